@@ -170,6 +170,10 @@ constexpr auto rows = std::to_array<OptionRow>({
     {{"log_level", "warning",
       "What is written to standard error: off, error, warning, info or debug."},
      store<&Settings::log_level, level>},
+    {{"tcp_streams", "auto",
+      "The connections and threads that share large tensors over TCP; auto is one for each 25 "
+      "Gbit/s of the interface."},
+     store_unless_auto<&Settings::tcp_streams, small_number<1, max_tcp_streams>>},
     {{"rdma_devices", "auto",
       "The RDMA ports to use, such as mlx5_0,mlx5_1:2; large tensors are striped over them."},
      store_unless_auto<&Settings::rdma_devices, verbatim>},

@@ -14,6 +14,7 @@ namespace pushmesh {
 /// Changes whenever nodes of two releases could no longer understand each other.
 inline constexpr std::uint32_t protocol_version = 1;
 
+inline constexpr int max_tcp_streams = 16;
 inline constexpr int max_rdma_queue_pairs = 8;
 
 /// A node's options, parsed and merged from all their sources. options.cc describes each.
@@ -48,6 +49,7 @@ struct Settings {
   LogLevel log_level = LogLevel::warning;
 
   // Those that are empty are chosen automatically.
+  std::optional<int> tcp_streams;
   std::string rdma_devices;
   std::string rdma_gpu;
   std::optional<int> rdma_gid_index;

@@ -11,5 +11,6 @@ pushmesh_layer(transport
           rdma/locked_memory.cc rdma/ports.cc rdma/route.cc rdma/topology.cc ${verbs_sources}
           shm/channel.cc shm/copy.cc shm/note.cc shm/receiver.cc shm/sender.cc shm/shm_link.cc
           shm/shm_transport.cc
-          tcp/byte_queue.cc tcp/stream.cc tcp/tcp_link.cc tcp/tcp_transport.cc
+          tcp/byte_queue.cc tcp/carriers.cc tcp/setup.cc tcp/sockets.cc tcp/stream.cc tcp/stripe.cc
+          tcp/striped_link.cc tcp/tcp_link.cc tcp/tcp_transport.cc
   USES pushmesh_wire PkgConfig::sodium ${CMAKE_DL_LIBS})

@@ -95,6 +95,11 @@ bool becomes_ready(pollfd entry, Duration timeout = patience);
 
 std::string random_bytes(std::size_t size, std::uint64_t seed);
 
+template <typename T>
+std::string bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
 /// Runs `action` while this process can open no descriptor.
 void without_descriptors(const std::function<void()>& action);
 

@@ -37,6 +37,11 @@ LinkPair connect_over(const char* transport) {
   return connect_with({.transport = transport}, {.transport = transport});
 }
 
+LinkPair connect_over_streams(int first, int second) {
+  return connect_with({.transport = "tcp", .tcp_streams = first},
+                      {.transport = "tcp", .tcp_streams = second});
+}
+
 LinkPair connect_over_rdma(const char* first_devices, const char* second_devices) {
   return watch(connect_with({.transport = "rdma", .rdma_devices = first_devices},
                             {.transport = "rdma", .rdma_devices = second_devices}));
@@ -52,6 +57,7 @@ std::vector<LinkKind> link_kinds() {
   return {
       {"shm", [] { return connect_over("shm"); }},
       {"tcp", [] { return connect_over("tcp"); }},
+      {"tcp_streams", [] { return connect_over_streams(3, 3); }},
       {"simulated", simulated_pair},
   };
 }

@@ -26,6 +26,9 @@ LinkPair connect_with(const Settings& first, const Settings& second);
 /// The same, with connectors that allow only `transport`.
 LinkPair connect_over(const char* transport);
 
+/// A TCP link whose ends ask for so many streams.
+LinkPair connect_over_streams(int first, int second);
+
 /// A link between Soft-RoCE devices, whose step() says whether the network still carries something.
 LinkPair connect_over_rdma(const char* first_devices, const char* second_devices);
 

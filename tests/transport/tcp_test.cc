@@ -14,11 +14,6 @@ namespace {
 
 using testing::HasSubstr;
 
-template <typename T>
-std::string bytes_of(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
 class Tcp : public Connected {
  protected:
   Tcp() : Connected(connect_over("tcp")) {}

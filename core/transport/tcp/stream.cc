@@ -36,7 +36,7 @@ void fail_connection(int cause) {
   if (cause == ENOBUFS || cause == ENOMEM) {
     fail_system("this node's kernel has no memory for the connection", cause);
   }
-  fail(Code::peer_lost, "its connection failed ({})", std::generic_category().message(cause));
+  throw Hangup(fmt::format("its connection failed ({})", std::generic_category().message(cause)));
 }
 
 std::byte* Sender::begin_frame(std::size_t size) {
@@ -45,7 +45,7 @@ std::byte* Sender::begin_frame(std::size_t size) {
 }
 
 void Sender::end_frame(std::size_t size) {
-  const bool first = !backlog();
+  const bool first = !backlog() || untried_;
   const auto word = static_cast<Word>(size);
   std::memcpy(frames_.front() + frames_.size(), &word, sizeof word);
   frames_.push(sizeof word + size);
@@ -55,6 +55,7 @@ void Sender::end_frame(std::size_t size) {
 }
 
 std::uint64_t Sender::write(Bytes source, RegionId region, std::uint64_t offset) {
+  start();
   if (backlog()) {
     return 0;
   }
@@ -63,11 +64,12 @@ std::uint64_t Sender::write(Bytes source, RegionId region, std::uint64_t offset)
   header_left_ = std::as_bytes(std::span(&header_, 1));
   piece_ = source.first(size);
   accepted_ += size;
-  flush();
+  untried_ = true;
   return size;
 }
 
 bool Sender::flush() {
+  untried_ = false;
   std::size_t done = header_left_.size() + piece_.size() + frames_.size();
   if (failure_ == 0) {
     const ssize_t sent = send_backlog();
@@ -113,7 +115,7 @@ bool Receiver::receive(LinkEvents& events) {
     fail_connection(errno);
   }
   if (count == 0) {
-    fail(Code::peer_lost, "its connection closed");
+    throw Hangup("its connection closed");
   }
 
   const auto total = static_cast<std::size_t>(count);

@@ -6,7 +6,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <utility>
 
+#include "base/status.h"
 #include "transport/link.h"
 #include "transport/tcp/byte_queue.h"
 
@@ -26,7 +29,13 @@ struct PieceHeader {
   std::uint64_t offset;
 };
 
-/// Sends at once when it can. Otherwise it holds one piece, by reference, and the frames behind it.
+/// The end of a connection, as opposed to a fault in what came over it.
+class Hangup : public Error {
+ public:
+  explicit Hangup(std::string why) : Error({Code::peer_lost, std::move(why)}) {}
+};
+
+/// Sends frames at once when it can. It holds one piece, by reference, and the frames behind it.
 /// After a failure it discards everything, so that the receiver can still deliver what has come.
 class Sender {
  public:
@@ -34,7 +43,16 @@ class Sender {
 
   std::byte* begin_frame(std::size_t size);
   void end_frame(std::size_t size);
+
+  /// The piece waits for the next call, so that a frame that follows it shares its last packet.
   std::uint64_t write(Bytes source, RegionId region, std::uint64_t offset);
+
+  /// Tries a piece that has not been tried yet.
+  void start() {
+    if (untried_) {
+      flush();
+    }
+  }
 
   /// Returns whether anything was sent or discarded.
   bool flush();
@@ -50,6 +68,7 @@ class Sender {
 
   int socket_;
   int failure_ = 0;
+  bool untried_ = false;
   PieceHeader header_{};
   Bytes header_left_;
   Bytes piece_;
@@ -81,7 +100,7 @@ class Receiver {
   std::size_t piece_left_ = 0;
 };
 
-/// Throws peer_lost for an errno value.
+/// Throws a Hangup for an errno value.
 [[noreturn]] void fail_connection(int cause);
 
 }  // namespace pushmesh::tcp

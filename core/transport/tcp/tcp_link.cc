@@ -1,13 +1,12 @@
 #include "transport/tcp/tcp_link.h"
 
-#include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/socket.h>
 
 #include <cerrno>
 #include <climits>
 
 #include "base/status.h"
+#include "transport/tcp/sockets.h"
 #include "transport/tcp/stream.h"
 
 namespace pushmesh::tcp {
@@ -24,10 +23,10 @@ class TcpLink final : public Link {
         socket_(std::move(socket)),
         sender_(socket_.get()),
         receiver_(socket_.get()) {
-    if (!set_option(TCP_NODELAY, 1)) {
+    if (!set_option(socket_.get(), TCP_NODELAY, 1)) {
       fail_system("cannot set TCP_NODELAY", errno);
     }
-    set_option(TCP_NOTSENT_LOWAT, max_unsent);
+    set_option(socket_.get(), TCP_NOTSENT_LOWAT, max_unsent);
   }
 
   ~TcpLink() override { close(); }
@@ -45,6 +44,8 @@ class TcpLink final : public Link {
   std::uint64_t write(const Buffer& source, const Region& target, std::uint64_t offset) override {
     return sender_.write({source.data, source.size}, target.id, offset);
   }
+
+  void flush() override { sender_.start(); }
 
   [[nodiscard]] std::uint64_t released() const override { return sender_.released(); }
 
@@ -74,7 +75,7 @@ class TcpLink final : public Link {
   bool close() noexcept override {
     if (socket_) {
       if (sender_.backlog()) {
-        set_option(TCP_NOTSENT_LOWAT, INT_MAX);
+        set_option(socket_.get(), TCP_NOTSENT_LOWAT, INT_MAX);
         sender_.flush();
       }
       // Closing with unread input would reset the connection, and discard what is yet to be sent.
@@ -85,10 +86,6 @@ class TcpLink final : public Link {
   }
 
  private:
-  bool set_option(int name, int value) {
-    return setsockopt(socket_.get(), IPPROTO_TCP, name, &value, sizeof value) == 0;
-  }
-
   Descriptor socket_;
   Sender sender_;
   Receiver receiver_;

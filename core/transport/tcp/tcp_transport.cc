@@ -1,83 +1,62 @@
 #include "transport/tcp/tcp_transport.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
-#include <cerrno>
+#include <fstream>
 
 #include "base/network.h"
+#include "base/process.h"
 #include "base/status.h"
-#include "transport/tcp/tcp_link.h"
+#include "transport/tcp/setup.h"
 
 namespace pushmesh::tcp {
 namespace {
 
-using Resolved = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-/// Numeric only, because a name look-up could block past any deadline.
-Resolved resolve(const Endpoint& endpoint) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &hints, &found) !=
-      0) {
-    fail(Code::invalid_argument, "\"{}\" is not a numeric IP address", endpoint.host);
+/// Of the interface that has the address `host`; 0 or less if its driver does not say.
+int megabits_at(const std::string& host) {
+  int megabits = 0;
+  for (const Interface& interface : list_interfaces()) {
+    if (std::ranges::find(interface.addresses, host) != interface.addresses.end()) {
+      std::ifstream(fmt::format("/sys/class/net/{}/speed", interface.name)) >> megabits;
+    }
   }
-  return {found, freeaddrinfo};
+  return megabits;
 }
-
-Descriptor open_socket(int family) {
-  return {socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
-          "cannot create a TCP socket"};
-}
-
-class Setup final : public LinkSetup {
- public:
-  std::unique_ptr<Link> advance(Descriptor& socket) override {
-    return make_link(std::move(socket));
-  }
-};
 
 class TcpTransport final : public SocketTransport {
  public:
-  using SocketTransport::SocketTransport;
-
-  [[nodiscard]] std::unique_ptr<LinkSetup> set_up(Side /*side*/) const override {
-    return std::make_unique<Setup>();
+  TcpTransport(const Settings& settings, const std::string& host)
+      : SocketTransport(host),
+        striping_{.streams = settings.tcp_streams ? *settings.tcp_streams
+                                                  : streams_for(megabits_at(host), usable_cores()),
+                  .host = host,
+                  .patience = settings.peer_timeout} {
+    if (striping_.streams > 1) {
+      striping_.carriers = std::make_shared<Carriers>(std::min(striping_.streams, usable_cores()));
+    }
   }
+
+  [[nodiscard]] std::unique_ptr<LinkSetup> set_up(Side side) const override {
+    return make_setup(striping_, side);
+  }
+
+ private:
+  Striping striping_;
 };
 
 }  // namespace
 
-SocketTransport::SocketTransport(const std::string& host) {
-  const Resolved local = resolve({host, 0});
-  listener_ = open_socket(local->ai_family);
-  sockaddr_in6 bound{};
-  socklen_t size = sizeof bound;
-  if (bind(listener_.get(), local->ai_addr, local->ai_addrlen) != 0 ||
-      listen(listener_.get(), SOMAXCONN) != 0 ||
-      getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
-    const int cause = errno;
-    fail_system(fmt::format("cannot listen for peers at {}", host), cause);
-  }
-  static_assert(offsetof(sockaddr_in6, sin6_port) == offsetof(sockaddr_in, sin_port));
-  address_ = to_string(Endpoint{host, ntohs(bound.sin6_port)});
+int streams_for(int megabits, int cores) {
+  constexpr int one_core = 25'000;
+  return std::clamp(std::min((megabits - 1) / one_core + 1, cores / 2), 1, 8);
 }
 
-Descriptor SocketTransport::connect(const std::string& address) const {
-  const Resolved remote = resolve(parse_endpoint(address));
-  Descriptor socket = open_socket(remote->ai_family);
-  if (::connect(socket.get(), remote->ai_addr, remote->ai_addrlen) != 0 && errno != EINPROGRESS) {
-    const int cause = errno;
-    fail_system(fmt::format("cannot connect to {}", address), cause);
-  }
-  return socket;
-}
-
-std::unique_ptr<Transport> open_transport(const Settings& /*settings*/, const std::string& host) {
-  return std::make_unique<TcpTransport>(host);
+std::unique_ptr<Transport> open_transport(const Settings& settings, const std::string& host) {
+  return std::make_unique<TcpTransport>(settings, host);
 }
 
 std::vector<std::string> report() {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/tcp/sockets.h"
 #include "transport/transport.h"
 
 namespace pushmesh::tcp {
@@ -12,16 +13,20 @@ namespace pushmesh::tcp {
 class SocketTransport : public Transport {
  public:
   /// Listens at the numeric address `host`, on a port that the system picks.
-  explicit SocketTransport(const std::string& host);
+  explicit SocketTransport(const std::string& host) : listener_(listen_at(host)) {}
 
-  [[nodiscard]] std::string address() const override { return address_; }
-  [[nodiscard]] int listener() const override { return listener_.get(); }
-  [[nodiscard]] Descriptor connect(const std::string& address) const override;
+  [[nodiscard]] std::string address() const override { return listener_.address; }
+  [[nodiscard]] int listener() const override { return listener_.socket.get(); }
+  [[nodiscard]] Descriptor connect(const std::string& address) const override {
+    return connect_to(address);
+  }
 
  private:
-  Descriptor listener_;
-  std::string address_;
+  Listener listener_;
 };
+
+/// What tcp_streams=auto means on an interface of this speed, in a process with so many cores.
+int streams_for(int megabits, int cores);
 
 std::unique_ptr<Transport> open_transport(const Settings& settings, const std::string& host);
 std::vector<std::string> report();

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "base/clock.h"
+#include "transport/secrets.h"
+#include "transport/tcp/carriers.h"
+#include "transport/transport.h"
+
+namespace pushmesh::tcp {
+
+struct StreamNote {
+  std::uint64_t streams = 0;  ///< Offered, chosen, or found.
+  Digest secret{};
+  std::array<char, 96> address{};
+};
+
+/// What one node brings to its links. Each link has the streams of the end that wants fewer.
+struct Striping {
+  int streams = 1;
+  std::shared_ptr<Carriers> carriers;  ///< Null for one stream.
+  std::string host;
+  /// Heartbeats take the first connection, so the kernel must notice a stripe that is cut off.
+  Duration patience{};
+};
+
+/// `striping` must outlive the result.
+std::unique_ptr<LinkSetup> make_setup(const Striping& striping, Side side);
+
+}  // namespace pushmesh::tcp

@@ -1,0 +1,131 @@
+#include "transport/tcp/stripe.h"
+
+#include <utility>
+
+namespace pushmesh::tcp {
+namespace {
+
+/// After so many, the other sockets that are ready come first.
+constexpr int most_turns = 8;
+
+}  // namespace
+
+Stripe::Stripe(std::unique_ptr<Link> connection, std::shared_ptr<Ledger> ledger, Carriers& carriers)
+    : connection_(std::move(connection)), ledger_(std::move(ledger)), carriers_(carriers) {}
+
+std::shared_ptr<Stripe> Stripe::start(std::unique_ptr<Link> connection,
+                                      std::shared_ptr<Ledger> ledger, Carriers& carriers) {
+  std::shared_ptr<Stripe> stripe(new Stripe(std::move(connection), std::move(ledger), carriers));
+  carriers.add(stripe->connection_->interest(), stripe);
+  return stripe;
+}
+
+void Stripe::queue(const Piece& piece) {
+  pieces_.push_back(piece);
+  queued_ += piece.source.size;
+  if (pieces_.size() == 1 && !busy_) {
+    watch();
+  }
+}
+
+void Stripe::watch() const {
+  pollfd interest = connection_->interest();
+  if (!pieces_.empty()) {
+    interest.events |= POLLOUT;
+  }
+  carriers_.watch_again(interest);
+}
+
+void Stripe::maintain() {
+  if (!busy_) {
+    connection_->maintain();
+  }
+}
+
+void Stripe::close() noexcept {
+  if (!std::exchange(closed_, true)) {
+    ledger_->let_go.wait(ledger_->mutex, [&] { return !busy_; });
+    carriers_.remove(connection_->interest().fd);
+    connection_->close();
+  }
+}
+
+void Stripe::serve() noexcept {
+  std::unique_lock lock(ledger_->mutex);
+  if (busy_ || closed_ || !end_.ok()) {
+    return;
+  }
+  busy_ = true;
+  lock.unlock();
+  Status outcome = attempt([&] {
+    for (int turn = 0; turn < most_turns && take_turn(); ++turn) {
+    }
+  });
+  lock.lock();
+  busy_ = false;
+  leave_region();
+  end_ = outcome.ok() ? attempt([&] { watch(); }) : std::move(outcome);
+  if (!end_.ok()) {
+    ledger_->announce();
+  }
+  if (closed_) {
+    ledger_->let_go.notify_all();
+  }
+}
+
+/// Returns whether another turn is worth trying.
+bool Stripe::take_turn() {
+  std::unique_lock lock(ledger_->mutex);
+  const Piece next = pieces_.empty() ? Piece{} : pieces_.front();
+  lock.unlock();
+
+  const bool taken = next.source.size != 0 &&
+                     connection_->write(next.source, {.id = next.region}, next.offset) != 0;
+  const bool moved = connection_->progress(*this);
+
+  lock.lock();
+  leave_region();
+  if (taken) {
+    pieces_.pop_front();
+  }
+  if (std::exchange(released_, connection_->released()) != connection_->released()) {
+    ledger_->announce();
+  }
+  return (taken || moved) && !closed_;
+}
+
+void Stripe::leave_region() {
+  if (std::exchange(filling_, std::nullopt)) {
+    ledger_->let_go.notify_all();
+  }
+}
+
+void Stripe::on_frame(Bytes /*frame*/) { fail_malformed("a frame came on a stream for tensors"); }
+
+std::byte* Stripe::locate(RegionId id, std::uint64_t offset, std::uint64_t size) {
+  const std::scoped_lock lock(ledger_->mutex);
+  leave_region();
+  const auto found = ledger_->regions.find(id);
+  if (found == ledger_->regions.end()) {
+    return nullptr;
+  }
+  const Buffer& buffer = found->second;
+  if (offset > buffer.size || size > buffer.size - offset) {
+    fail_malformed("a write does not fit its region");
+  }
+  filling_ = id;
+  return buffer.data + offset;
+}
+
+void Stripe::on_landed(RegionId id, std::uint64_t size) {
+  const std::scoped_lock lock(ledger_->mutex);
+  leave_region();
+  std::vector<Ledger::Arrival>& arrivals = ledger_->arrivals;
+  if (arrivals.empty() || arrivals.back().region != id) {
+    arrivals.push_back({id, 0});
+  }
+  arrivals.back().size += size;
+  ledger_->announce();
+}
+
+}  // namespace pushmesh::tcp

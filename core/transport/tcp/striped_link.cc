@@ -1,0 +1,250 @@
+#include "transport/tcp/striped_link.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "base/clock.h"
+#include "transport/tcp/stream.h"
+#include "transport/tcp/stripe.h"
+#include "transport/tcp/tcp_link.h"
+
+namespace pushmesh::tcp {
+namespace {
+
+/// A smaller write is over before a carrier has woken.
+constexpr std::uint64_t least_striped = std::uint64_t{128} << 10;
+
+/// Small enough to spread a megabyte over four streams.
+constexpr std::uint64_t stripe_piece = std::uint64_t{256} << 10;
+
+/// What keeps a carrier busy until the link's thread has woken to give it more.
+constexpr std::uint64_t stripe_backlog = std::uint64_t{1} << 20;
+
+/// A peer that goes ends all its connections, and they may still deliver for a while. One that was
+/// cut alone leaves the others open for ever, so the link fails once they have been idle so long.
+constexpr Duration end_patience = std::chrono::seconds(2);
+
+class StripedLink final : public Link {
+ public:
+  StripedLink(std::unique_ptr<Link> first, std::shared_ptr<Carriers> carriers)
+      : Link(first->capabilities()),
+        carriers_(std::move(carriers)),
+        first_(std::move(first)),
+        watched_(first_->interest()) {
+    ready_.add(watched_);
+    ready_.add({ledger_->news.fd(), POLLIN, 0});
+  }
+
+  ~StripedLink() override { close(); }
+
+  void add(Descriptor socket) {
+    const std::scoped_lock lock(ledger_->mutex);
+    stripes_.reserve(stripes_.size() + 1);
+    stripes_.push_back(Stripe::start(make_link(std::move(socket)), ledger_, *carriers_));
+  }
+
+  std::byte* begin_frame(std::size_t size) override { return first_->begin_frame(size); }
+
+  void end_frame(std::size_t size) override {
+    first_->end_frame(size);
+    follow_first();
+  }
+
+  Region expose(RegionId id, const Buffer& buffer) override {
+    const std::scoped_lock lock(ledger_->mutex);
+    ledger_->regions[id] = buffer;
+    return first_->expose(id, buffer);
+  }
+
+  void revoke(const Region& region) noexcept override {
+    std::unique_lock lock(ledger_->mutex);
+    ledger_->regions.erase(region.id);
+    ledger_->let_go.wait(lock, [&] {
+      return std::ranges::none_of(stripes_, [&](auto& one) { return one->filling(region.id); });
+    });
+  }
+
+  std::uint64_t write(const Buffer& source, const Region& target, std::uint64_t offset) override {
+    return source.size < least_striped ? write_on_first(source, target, offset)
+                                       : write_on_stripe(source, target, offset);
+  }
+
+  void flush() override {
+    first_->flush();
+    follow_first();
+  }
+
+  [[nodiscard]] std::uint64_t released() const override {
+    return unreleased_.empty() ? accepted_ : unreleased_.front().start;
+  }
+
+  bool progress(LinkEvents& events) override {
+    bool moved = progress_first(events);
+    moved = read_ledger() || moved;
+    for (const Ledger::Arrival& arrival : arrivals_) {
+      events.on_landed(arrival.region, arrival.size);
+    }
+    if (overdue_ || (first_ended_ && stripes_ended_)) {
+      throw Error(end_);
+    }
+    return moved;
+  }
+
+  [[nodiscard]] pollfd interest() const override { return {ready_.fd(), POLLIN, 0}; }
+
+  bool arm() override { return first_ended_ || first_->arm(); }
+  void disarm(bool ready) override { first_->disarm(ready); }
+
+  void maintain() override {
+    first_->maintain();
+    const std::scoped_lock lock(ledger_->mutex);
+    for (const auto& stripe : stripes_) {
+      stripe->maintain();
+    }
+    if (Clock::now() >= give_up_at_) {
+      overdue_ = true;
+      ledger_->announce();
+    }
+  }
+
+  bool close() noexcept override {
+    const std::scoped_lock lock(ledger_->mutex);
+    for (const auto& stripe : stripes_) {
+      stripe->close();
+    }
+    return first_->close();
+  }
+
+ private:
+  struct Unreleased {
+    std::uint64_t start;   ///< Among all the bytes that this link has accepted.
+    const Stripe* stripe;  ///< Null for the first connection.
+    std::uint64_t mark;    ///< What that one's released() must reach.
+  };
+
+  std::uint64_t write_on_first(const Buffer& source, const Region& target, std::uint64_t offset) {
+    const std::uint64_t size = first_->write(source, target, offset);
+    if (size != 0) {
+      accepted_on_first_ += size;
+      unreleased_.push_back({accepted_, nullptr, accepted_on_first_});
+      accepted_ += size;
+    }
+    follow_first();
+    return size;
+  }
+
+  std::uint64_t write_on_stripe(const Buffer& source, const Region& target, std::uint64_t offset) {
+    const auto backlog = [](const auto& one) { return one->queued() - one->released(); };
+    const std::scoped_lock lock(ledger_->mutex);
+    // Of those with the least to do, the one that has waited longest.
+    const auto idlest = std::ranges::min_element(stripes_, {}, backlog);
+    if (backlog(*idlest) >= stripe_backlog) {
+      return 0;
+    }
+    std::rotate(idlest, idlest + 1, stripes_.end());
+    Stripe& stripe = *stripes_.back();
+    const std::uint64_t size = std::min(source.size, stripe_piece);
+    stripe.queue({source.slice(0, size), target.id, offset});
+    unreleased_.push_back({accepted_, &stripe, stripe.queued()});
+    accepted_ += size;
+    return size;
+  }
+
+  bool progress_first(LinkEvents& events) {
+    if (first_ended_) {
+      return false;
+    }
+    try {
+      const bool moved = first_->progress(events);
+      follow_first();
+      return moved;
+    } catch (const Hangup& hangup) {
+      first_ended_ = true;
+      ready_.remove(watched_.fd);
+      note_end(hangup.status());
+      return true;
+    }
+  }
+
+  /// Keeps interest() true to the first connection's.
+  void follow_first() {
+    if (const pollfd wanted = first_->interest();
+        wanted.events != watched_.events && !first_ended_) {
+      ready_.change(watched_ = wanted);
+    }
+    if (!unreleased_.empty()) {
+      const std::scoped_lock lock(ledger_->mutex);
+      if (forget_released()) {
+        ledger_->announce();
+      }
+    }
+  }
+
+  bool forget_released() {
+    const auto held = std::ranges::find_if(unreleased_, [&](const Unreleased& write) {
+      return (write.stripe == nullptr ? first_->released() : write.stripe->released()) < write.mark;
+    });
+    const bool any = held != unreleased_.begin();
+    unreleased_.erase(unreleased_.begin(), held);
+    return any;
+  }
+
+  /// Returns whether there was news.
+  bool read_ledger() {
+    arrivals_.clear();
+    const std::scoped_lock lock(ledger_->mutex);
+    const bool released = forget_released();
+    if (!std::exchange(ledger_->has_news, false)) {
+      return released;
+    }
+    ledger_->news.clear();
+    arrivals_.swap(ledger_->arrivals);
+    if (!end_.ok() && !arrivals_.empty()) {
+      give_up_at_ = deadline_in(end_patience);
+    }
+    stripes_ended_ = true;
+    for (const auto& stripe : stripes_) {
+      stripes_ended_ = stripes_ended_ && !stripe->end().ok();
+      note_end(stripe->end());
+    }
+    return true;
+  }
+
+  void note_end(const Status& end) {
+    if (end_.ok() && !end.ok()) {
+      end_ = end;
+      give_up_at_ = deadline_in(end_patience);
+    }
+  }
+
+  std::shared_ptr<Carriers> carriers_;
+  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  std::unique_ptr<Link> first_;
+  std::vector<std::shared_ptr<Stripe>> stripes_;
+  Epoll ready_;
+  pollfd watched_;
+
+  std::deque<Unreleased> unreleased_;
+  std::uint64_t accepted_ = 0;
+  std::uint64_t accepted_on_first_ = 0;
+  std::vector<Ledger::Arrival> arrivals_;
+
+  Status end_;  ///< Of the connection that ended first.
+  Time give_up_at_ = never;
+  bool first_ended_ = false;
+  bool stripes_ended_ = false;
+  bool overdue_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> make_striped_link(Descriptor first, std::vector<Descriptor> stripes,
+                                        std::shared_ptr<Carriers> carriers) {
+  auto link = std::make_unique<StripedLink>(make_link(std::move(first)), std::move(carriers));
+  for (Descriptor& socket : stripes) {
+    link->add(std::move(socket));
+  }
+  return link;
+}
+
+}  // namespace pushmesh::tcp

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/descriptor.h"
+#include "transport/link.h"
+#include "transport/tcp/carriers.h"
+
+namespace pushmesh::tcp {
+
+/// A link for a network that one core or one flow cannot fill. `first` carries frames and small
+/// writes as a plain link does, and large writes are spread over `stripes`.
+std::unique_ptr<Link> make_striped_link(Descriptor first, std::vector<Descriptor> stripes,
+                                        std::shared_ptr<Carriers> carriers);
+
+}  // namespace pushmesh::tcp
