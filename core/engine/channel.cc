@@ -413,6 +413,18 @@ void Channel::expose(Landing& landing, const Buffer& buffer) {
   });
 }
 
+std::optional<Region> Channel::lend(const Buffer& buffer) {
+  std::optional<Region> region;
+  guarded([&] { region = link_->lend(buffer); });
+  return region;
+}
+
+Buffer Channel::map(const Region& region) {
+  Buffer view;
+  guarded([&] { view = link_->map(region); });
+  return view;
+}
+
 void Channel::hand_over(Landing& from, Landing& to) {
   to.regions_.swap(from.regions_);
   to.landed_ = std::exchange(from.landed_, 0);

@@ -96,6 +96,10 @@ class Channel final : LinkEvents, Immovable {
     }
   }
 
+  /// As Link::lend() and Link::map(). Both give nothing once the link has failed.
+  std::optional<Region> lend(const Buffer& buffer);
+  Buffer map(const Region& region);
+
   /// Gives the peer up at the next poll. `why` completes "the peer was lost: ".
   void sever(std::string why);
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "base/immovable.h"
 #include "memory/buffer.h"
@@ -91,7 +92,12 @@ class Link : Immovable {
   /// memory to expose() and write().
   virtual bool reaches(const Buffer& /*buffer*/) { return false; }
 
-  /// The peer's region as memory of this process, in a segment that the link keeps; or nothing.
+  /// A region through which the peer may map() `buffer` to read it, if the link can offer that and
+  /// it beats a write. It needs no revoke().
+  virtual std::optional<Region> lend(const Buffer& /*buffer*/) { return std::nullopt; }
+
+  /// The peer's region as memory of this process, in a segment that the link keeps; or nothing. A
+  /// peer that closes takes its memory back, so what was read counts only if this succeeds again.
   virtual Buffer map(const Region& /*region*/) { return {}; }
 
   /// Lets the peer write to `buffer`: host memory, not empty, valid until revoke().
@@ -105,12 +111,12 @@ class Link : Immovable {
   /// full. The caller has checked that `source` is host memory, is not empty, and fits.
   virtual std::uint64_t write(const Buffer& source, const Region& target, std::uint64_t offset) = 0;
 
-  /// Ends a run of writes. A link may hold small ones back until this, progress() or arm(), in
+  /// Ends a run of writes. A link may hold some back until this, progress() or arm(), in
   /// order to hand them over together.
   virtual void flush() {}
 
   /// How many of all the bytes that write() ever accepted, counted in order, are no longer read
-  /// from their sources. It changes only inside write() and progress().
+  /// from their sources. It changes only inside calls that send, and progress().
   [[nodiscard]] virtual std::uint64_t released() const = 0;
 
   /// All 0 for a link without a card of its own.

@@ -1,6 +1,7 @@
 #include "transport/simulated_link.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -154,6 +155,22 @@ class SimulatedLink final : public Link {
     const std::uint64_t key = ++fabric_->last_key;
     port_.regions[key] = buffer;
     return {.id = id, .direct = 1, .size = buffer.size, .address = {key}};
+  }
+
+  /// Half of what is offered is lent, and half of that can be mapped.
+  std::optional<Region> lend(const Buffer& buffer) override {
+    require_host_memory(buffer);
+    const std::scoped_lock lock(fabric_->mutex);
+    const std::uint64_t choice = fabric_->random() % 4;
+    const std::uint64_t address = choice == 0 ? reinterpret_cast<std::uintptr_t>(buffer.data) : 0;
+    return choice < 2 ? std::optional(Region{.size = buffer.size, .address = {0, address}})
+                      : std::nullopt;
+  }
+
+  Buffer map(const Region& region) override {
+    const std::scoped_lock lock(fabric_->mutex);
+    return out_.to->closed ? Buffer{}
+                           : Buffer{std::bit_cast<std::byte*>(region.address[1]), region.size};
   }
 
   void revoke(const Region& region) noexcept override {

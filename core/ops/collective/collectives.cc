@@ -146,6 +146,11 @@ void Collectives::on_message(Channel& from, std::uint8_t type, Reader& body) {
     } else {
       refuse(grant);
     }
+  } else if (message == Message::loan || message == Message::returned) {
+    const Grant loan = read_grant(from, body);
+    if (Job* job = find(loan.ours); job != nullptr && job->involves(from, loan.theirs)) {
+      job->on_loan(message, loan);
+    }
   } else if (message == Message::abort) {
     on_abort(from, read_abort(body));
   } else if (between_workers) {

@@ -64,8 +64,10 @@ void Execution::prepare() {
     step.index = index;
     step.state = Step::State::waiting;
     step.target.reset();
+    step.loan.reset();
     step.transfer.clear();
     if (planned.action == Action::send) {
+      step.number = static_cast<std::uint32_t>(parties_[planned.party].sends.size());
       parties_[planned.party].sends.push_back(index);
       ++planned.waits;  // For its grant.
     } else if (planned.action == Action::receive) {
@@ -152,20 +154,15 @@ void Execution::take(int index) {
   const Plan::Step& planned = plan_.steps[index];
   Step& step = steps_[index];
   switch (planned.action) {
-    case Action::receive: {
-      Channel& from = *parties_[planned.party].channel;
-      from.expose(step.landing, locate(planned.place, planned.size));
+    case Action::receive:
+      parties_[planned.party].channel->expose(step.landing, locate(planned.place, planned.size));
       step.state = Step::State::moving;
-      send_grant(from, {.theirs = plan_.parties[planned.party].ticket,
-                        .ours = ticket_,
-                        .number = step.number,
-                        .region = step.landing.regions().front()});
+      tell(index, Message::grant, step.landing.regions().front());
       return;
-    }
     case Action::send:
-      step.transfer.add(locate(planned.place, planned.size), *step.target);
-      step.state = Step::State::moving;
-      parties_[planned.party].channel->start(step.transfer, urgency_.priority);
+      if (!lend(index)) {
+        start_writing(index);
+      }
       return;
     case Action::admit:
       if (const std::uint64_t size = plan_.units[planned.place.unit].size; size != 0) {
@@ -184,6 +181,24 @@ void Execution::take(int index) {
       }
   }
   complete(index);
+}
+
+void Execution::tell(int index, Message type, const Region& region) {
+  const int party = plan_.steps[index].party;
+  send_grant(*parties_[party].channel,
+             {.theirs = plan_.parties[party].ticket,
+              .ours = ticket_,
+              .number = steps_[index].number,
+              .region = region},
+             type);
+}
+
+void Execution::start_writing(int index) {
+  const Plan::Step& planned = plan_.steps[index];
+  Step& step = steps_[index];
+  step.transfer.add(locate(planned.place, planned.size), *step.target);
+  step.state = Step::State::moving;
+  parties_[planned.party].channel->start(step.transfer, urgency_.priority);
 }
 
 void Execution::advance() {
@@ -217,8 +232,8 @@ DeviceWork Execution::compute(const Plan::Step& step) {
   const Plan::Formula& formula = step.formula;
   shop_.terms.clear();
   for (const Plan::Input& input : inputs) {
-    shop_.terms.push_back({locate(input.value.place, formula.count * input.dtype.bits / 8).data,
-                           input.dtype, input.scale});
+    shop_.terms.push_back(
+        {find_term(input, formula.count * input.dtype.bits / 8), input.dtype, input.scale});
   }
   const Combination work{formula.reduction, shop_.terms,   output.data,    formula.dtype,
                          formula.count,     formula.scale, formula.divisor};
@@ -227,12 +242,13 @@ DeviceWork Execution::compute(const Plan::Step& step) {
   }
   if (mesh_.self().role != Role::server) {
     shop_.crew.combine(work);
-    return {};
+  } else {
+    set_straggling(step.place.unit, false);
+    const Time start = Clock::now();
+    shop_.crew.combine(work);
+    shop_.clock.add_summation(Clock::now() - start);
   }
-  set_straggling(step.place.unit, false);
-  const Time start = Clock::now();
-  shop_.crew.combine(work);
-  shop_.clock.add_summation(Clock::now() - start);
+  return_loans(inputs);
   return {};
 }
 
@@ -302,7 +318,8 @@ bool Execution::still_needs(const Party& party) const {
   return std::ranges::any_of(party.receives,
                              [&](int step) { return steps_[step].state != Step::State::done; }) ||
          std::ranges::any_of(party.sends, [&](int step) {
-           return steps_[step].transfer.written() < plan_.steps[step].size;
+           return steps_[step].state != Step::State::done &&
+                  steps_[step].transfer.written() < plan_.steps[step].size;
          });
 }
 
@@ -371,12 +388,15 @@ bool Execution::may_be_touched_by(const Party& party) const {
   bool exposed = false;
   for (const int receive : party.receives) {
     const Step& step = steps_[receive];
-    landed += step.state == Step::State::done ? plan_.steps[receive].size : step.landing.landed();
+    const bool written = step.state == Step::State::done && !step.loan;
+    landed += written ? plan_.steps[receive].size : step.landing.landed();
     exposed = exposed || step.landing.direct();
   }
   return (exposed && (!party.promised || landed < *party.promised)) ||
-         std::ranges::any_of(party.sends,
-                             [&](int send) { return steps_[send].transfer.holds_sources(); });
+         std::ranges::any_of(party.sends, [&](int send) {
+           return steps_[send].transfer.holds_sources() ||
+                  (steps_[send].state == Step::State::lent && !party.promised);
+         });
 }
 
 void Execution::end() {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/recycling.h"
@@ -59,6 +60,8 @@ class Execution final : Task, Immovable {
   std::uint32_t take_paths() { return std::exchange(paths_, 0); }
 
   void on_grant(const Grant& grant);
+  void on_loan(const Grant& loan);
+  void on_return(const Grant& loan);
   /// The owner calls abort() afterwards.
   void on_abort(const Channel& from, const Abort& abort);
   void on_departure(const Channel& peer);
@@ -81,7 +84,7 @@ class Execution final : Task, Immovable {
 
  private:
   struct Step final : Task {
-    enum class State : std::uint8_t { waiting, moving, done };
+    enum class State : std::uint8_t { waiting, moving, lent, done };
 
     void advance() override { execution->on_step_moved(*this); }
 
@@ -90,6 +93,7 @@ class Execution final : Task, Immovable {
     std::uint32_t number = 0;  ///< Among the transfers in its direction with its party.
     State state = State::waiting;
     std::optional<Region> target;
+    std::optional<Region> loan;  ///< Of a term that stayed with its sender, at both ends.
     Transfer transfer{*this};
     Landing landing{*this};
     DeviceWork work;
@@ -113,6 +117,11 @@ class Execution final : Task, Immovable {
   void free_unit(int unit);
   void set_straggling(int unit, bool straggling);
   void on_step_moved(Step& step);
+  void start_writing(int index);
+  bool lend(int index);
+  void tell(int index, Message type, const Region& region);
+  const std::byte* find_term(const Plan::Input& input, std::uint64_t size);
+  void return_loans(std::span<const Plan::Input> inputs);
   void tell_of_abort(int party);
   [[nodiscard]] bool still_needs(const Party& party) const;
   [[nodiscard]] bool may_be_touched_by(const Party& party) const;

@@ -40,6 +40,10 @@ class Job : public Operation, Task, Execution::Owner {
     return execution_.involves(peer, theirs);
   }
   void on_grant(const Grant& grant);
+  /// For a job that involves() the sender.
+  void on_loan(Message type, const Grant& loan) {
+    type == Message::loan ? execution_.on_loan(loan) : execution_.on_return(loan);
+  }
   void on_abort(const Channel& from, const Abort& abort);
   void on_departure(const Channel& peer);
   /// A member of the epoch has gone or is regrouping. One that regroups has finished its part in a

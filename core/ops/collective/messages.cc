@@ -2,14 +2,13 @@
 
 namespace pushmesh::collective {
 
-void send_grant(Channel& to, const Grant& grant) {
-  to.send_soon(Service::collective, Message::grant, 3 * max_varint_size + sizeof(Region),
-               [&](Writer& out) {
-                 out.varint(grant.ours);
-                 out.varint(grant.theirs);
-                 out.varint(grant.number);
-                 out.fixed(grant.region);
-               });
+void send_grant(Channel& to, const Grant& grant, Message type) {
+  to.send_soon(Service::collective, type, 3 * max_varint_size + sizeof(Region), [&](Writer& out) {
+    out.varint(grant.ours);
+    out.varint(grant.theirs);
+    out.varint(grant.number);
+    out.fixed(grant.region);
+  });
 }
 
 Grant read_grant(Channel& from, Reader& in) {

@@ -15,6 +15,12 @@
 // asked for by its receiver.
 //
 //   grant     the receiver's ticket, the sender's, the transfer's number between the two, Region.
+//   loan      the sender's ticket, the receiver's, that number, Region. It answers a grant in place
+//   of
+//             a write, for a term of a sum that the receiver can read where it lies.
+//   returned  the receiver's ticket, the sender's, that number, and a Region of size 0 if the loan
+//   is
+//             over, or the grant's if it could not be mapped and is to be written after all.
 //   abort     this side's ticket, the other's or 0, bytes written to the other, code (u8), the
 //             culprit's role and rank + 1, message (sized).
 //
@@ -47,7 +53,9 @@ enum class Message : std::uint8_t {
   grant,
   abort,
   regrouping,
-  epoch
+  epoch,
+  loan,
+  returned
 };
 
 /// Bounds one worker's pending operations, and so what it can make its peers remember.
@@ -58,6 +66,7 @@ inline constexpr std::size_t max_name = 4096;
 
 inline Ticket read_ticket(Reader& in) { return static_cast<Ticket>(in.varint(UINT32_MAX)); }
 
+/// Also a loan, or its return.
 struct Grant {
   Channel* from = nullptr;
   Ticket theirs = 0;
@@ -74,7 +83,7 @@ struct Abort {
 };
 
 /// `grant` is from the point of view of the node that sends it: `ours` is its own ticket.
-void send_grant(Channel& to, const Grant& grant);
+void send_grant(Channel& to, const Grant& grant, Message type = Message::grant);
 Grant read_grant(Channel& from, Reader& in);
 
 void send_abort(Channel& to, const Abort& abort);

@@ -64,6 +64,15 @@ Value Plan::move(const Value& from, int to, const Place& place, std::uint64_t si
   return moved;
 }
 
+Value Plan::move_term(const Value& from, int to, std::uint64_t size) {
+  const std::size_t step = steps.size();
+  const Value moved = move(from, to, scratch(to, size), size);
+  if (step != steps.size()) {
+    steps[step].term = true;
+  }
+  return moved;
+}
+
 Value Plan::combine(int party, std::span<const Input> terms, const Place& place,
                     const Formula& formula) {
   Value result{party, place};

@@ -70,6 +70,8 @@ class Plan {
     Action action{};
     int party = 0;  ///< The other end of a transfer.
     Place place;    ///< What is sent, or written.
+    /// Of a transfer: one combine reads it, and nothing else, so the sender may lend it instead.
+    bool term = false;
     std::uint64_t size = 0;
     std::uint32_t waits = 0;
     int first_edge = -1;
@@ -98,12 +100,14 @@ class Plan {
 
   /// Brings `size` bytes to `place` at party `to`.
   Value move(const Value& from, int to, const Place& place, std::uint64_t size);
+  /// The same into the scratch of `to`, for the combine that follows. The bytes may stay where they
+  /// are, if `to` can read them there.
+  Value move_term(const Value& from, int to, std::uint64_t size);
   /// All `terms` are at `party`.
   Value combine(int party, std::span<const Input> terms, const Place& place,
                 const Formula& formula);
-  /// Starts a unit at `party`, from which scratch() cuts places.
+  /// Starts a unit at `party`, from whose scratch move_term() cuts places.
   void open_unit(int party, Level level, std::uint64_t position);
-  Place scratch(int party, std::uint64_t size);
   /// Counts `size` bytes of the result as final once `value` exists.
   void count_progress(const Value& value, std::uint64_t size);
 
@@ -125,6 +129,7 @@ class Plan {
   int add(const Step& step);
   void order(int first, int second);
   void use(int step, const Value& value);
+  Place scratch(int party, std::uint64_t size);
 };
 
 }  // namespace pushmesh::collective

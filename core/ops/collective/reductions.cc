@@ -112,8 +112,7 @@ Value Reducer::gather_and_add(int owner, Level level, std::uint64_t position, co
   plan_.open_unit(owner, level, position);
   for (Plan::Input& term : terms_) {
     if (term.value.party != owner) {
-      const std::uint64_t size = range.bytes(term.dtype);
-      term.value = plan_.move(term.value, owner, plan_.scratch(owner, size), size);
+      term.value = plan_.move_term(term.value, owner, range.bytes(term.dtype));
       target = target.value_or(term.value.place);
     }
   }

@@ -12,9 +12,6 @@ namespace {
 /// Small enough that the receiver starts soon, and that each chunk is still in a cache for it.
 constexpr std::size_t stage_chunk = std::size_t{64} << 10;
 
-/// Below this, waiting to hear that the peer has finished with a source costs more than copying it.
-constexpr std::size_t least_loan = std::size_t{32} << 10;
-
 }  // namespace
 
 std::uint64_t Sender::write(const Buffer& source, const Region& target, std::uint64_t offset) {

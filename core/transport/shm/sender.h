@@ -11,6 +11,9 @@
 
 namespace pushmesh::shm {
 
+/// Below this, waiting to hear that the peer has finished with a source costs more than copying it.
+inline constexpr std::size_t least_loan = std::size_t{32} << 10;
+
 /// The sending half of a link. For each write it picks the way with the least copying.
 class Sender {
  public:

@@ -35,7 +35,13 @@ class ShmLink final : public Link {
     return region;
   }
 
+  std::optional<Region> lend(const Buffer& buffer) override {
+    return buffer.size >= least_loan && channel_.share(buffer) ? std::optional(expose(0, buffer))
+                                                               : std::nullopt;
+  }
+
   Buffer map(const Region& region) override {
+    full_fence();
     return region.direct == 0 || channel_.peer_gone()
                ? Buffer{}
                : channel_.view(region.address[0], region.address[1], region.size);
