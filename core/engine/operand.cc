@@ -1,5 +1,8 @@
 #include "engine/operand.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "base/status.h"
 #include "kernels/pack.h"
 #include "pushmesh/op.h"
@@ -9,19 +12,16 @@ namespace pushmesh {
 void Operand::assign(const Tensor& tensor, Use use, const Memory& memory, Reach reach) {
   release();
   user_ = memory.view(tensor, use == Use::destination);
-  const bool strided = user_.size != 0 && tensor.strides != nullptr && !is_contiguous(tensor);
-  const auto rank = static_cast<std::size_t>(tensor.ndim);
-  dimensions_.resize(strided ? 2 * rank : rank);
-  for (std::size_t axis = 0; axis < rank; ++axis) {
-    dimensions_[axis] = tensor.shape[axis];
-    if (strided) {
-      dimensions_[rank + axis] = tensor.strides[axis];
-    }
+  // Most tensors have the shape of the one before, which is quicker to compare than to copy.
+  if (!std::ranges::equal(shape_, shape_of(tensor), std::equal_to{})) {
+    shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
   }
   tensor_ = tensor;
-  tensor_.shape = dimensions_.data();
-  tensor_.strides = strided ? dimensions_.data() + rank : nullptr;
-  if (strided) {
+  tensor_.shape = shape_.data();
+  tensor_.strides = nullptr;
+  if (user_.size != 0 && tensor.strides != nullptr && !is_contiguous(tensor)) {
+    strides_.assign(tensor.strides, tensor.strides + tensor.ndim);
+    tensor_.strides = strides_.data();
     packed_ = memory.heap_of(user_.device).allocate(user_.size);
   }
   if (reach == Reach::host) {

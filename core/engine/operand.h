@@ -65,7 +65,8 @@ class Operand {
   bool take_next_step();
 
   Tensor tensor_{};
-  std::vector<std::int64_t> dimensions_;  ///< The shape, then any strides.
+  std::vector<std::int64_t> shape_;
+  std::vector<std::int64_t> strides_;
   Buffer user_;
   Block packed_;  ///< For a strided tensor, in the same kind of memory.
   Block staged_;  ///< For one on a device, on the host.

@@ -11,7 +11,7 @@ namespace {
 
 constexpr unsigned byte_bits = 8;
 
-std::string shape_text(std::span<const std::int64_t> sizes) {
+[[gnu::cold, gnu::noinline]] std::string shape_text(std::span<const std::int64_t> sizes) {
   std::string text;
   for (const std::int64_t size : sizes) {
     text += fmt::format("{}{}", text.empty() ? "" : ", ", size);

@@ -59,6 +59,6 @@ bool is_contiguous(const Tensor& tensor);
 void check_strides(const Tensor& tensor, bool destination);
 
 /// "float32[128, 7168] (3670016 bytes)".
-std::string describe(const Tensor& tensor);
+[[gnu::cold]] std::string describe(const Tensor& tensor);
 
 }  // namespace pushmesh

@@ -44,7 +44,7 @@ class Writer {
     std::memcpy(claim(sizeof value), &value, sizeof value);
   }
 
-  void varint(std::uint64_t value) {
+  [[gnu::always_inline]] void varint(std::uint64_t value) {
     for (; value >= 0x80; value >>= 7) {
       *claim(1) = static_cast<std::byte>(value | 0x80);
     }
@@ -94,16 +94,9 @@ class Reader {
     return value;
   }
 
-  std::uint64_t varint() {
-    std::uint64_t value = 0;
-    for (unsigned shift = 0; shift < 64; shift += 7) {
-      const auto byte = fixed<std::uint8_t>();
-      value |= static_cast<std::uint64_t>(byte & 0x7f) << shift;
-      if (byte < 0x80) {
-        return value;
-      }
-    }
-    fail_malformed("an integer is too long");
+  [[gnu::always_inline]] std::uint64_t varint() {
+    const auto first = fixed<std::uint8_t>();
+    return first < 0x80 ? first : finish_varint(first);
   }
 
   std::uint64_t varint(std::uint64_t most) {
@@ -137,6 +130,8 @@ class Reader {
   [[nodiscard]] std::size_t left() const { return static_cast<std::size_t>(end_ - next_); }
 
  private:
+  std::uint64_t finish_varint(std::uint8_t first);
+
   const std::byte* next_;
   const std::byte* end_;
 };

@@ -145,7 +145,7 @@ void Execution::work() {
   }
   working_ = false;
   const auto busy = [&](const Party& party) { return may_be_touched_by(party); };
-  if (cause_.ok() ? unfinished_ == 0 : computing_.empty() && std::ranges::none_of(parties_, busy)) {
+  if (cause_.ok() ? unfinished_ == 0 : unsettled_.empty() && std::ranges::none_of(parties_, busy)) {
     end();
   }
 }
@@ -175,7 +175,7 @@ void Execution::take(int index) {
     default:
       step.work = compute(planned);
       if (device_ != nullptr) {
-        computing_.push_back(index);
+        unsettled_.push_back(index);
         mesh_.revisit(*this);
         return;
       }
@@ -202,14 +202,15 @@ void Execution::start_writing(int index) {
 }
 
 void Execution::advance() {
-  std::erase_if(computing_, [&](int index) {
-    const bool ended = !steps_[index].work.running();
+  std::erase_if(unsettled_, [&](int index) {
+    const bool ended = device_ != nullptr ? !steps_[index].work.running()
+                                          : taken_ == ready_.size() || !cause_.ok();
     if (ended) {
       complete(index);
     }
     return ended;
   });
-  if (!computing_.empty()) {
+  if (!unsettled_.empty()) {
     mesh_.revisit(*this);
   }
   work();

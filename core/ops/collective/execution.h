@@ -111,7 +111,7 @@ class Execution final : Task, Immovable {
   void satisfy(int step);
   void take(int index);
   DeviceWork compute(const Plan::Step& step);
-  /// Looks at the steps that the device is working on.
+  /// Looks at the steps that the device is working on, or takes up the next loan.
   void advance() override;
   void complete(int index);
   void free_unit(int unit);
@@ -137,7 +137,7 @@ class Execution final : Task, Immovable {
   bool working_ = false;
   Status cause_;  ///< Why it was aborted.
   DeviceMemory* device_ = nullptr;
-  std::vector<int> computing_;
+  std::vector<int> unsettled_;  ///< Steps for advance().
   std::uint32_t paths_ = 0;
   std::array<Buffer, 3> spaces_;
   Block staging_;

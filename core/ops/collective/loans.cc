@@ -24,7 +24,7 @@ void Execution::on_loan(const Grant& loan) {
   const std::vector<int>& receives = parties_[party_of(plan_, loan.from->id())].receives;
   const int index = loan.number < receives.size() ? receives[loan.number] : -1;
   if (index < 0 || !plan_.steps[index].term || steps_[index].state != Step::State::moving ||
-      loan.region.size != plan_.steps[index].size) {
+      steps_[index].loan || loan.region.size != plan_.steps[index].size) {
     fail_malformed("a loan does not fit its grant");
   }
   if (!cause_.ok()) {
@@ -38,8 +38,10 @@ void Execution::on_loan(const Grant& loan) {
   step.loan = loan.region;
   loan.from->revoke(step.landing);
   set_straggling(plan_.steps[index].place.unit, true);
-  complete(index);
-  work();
+  // One sum for each poll: between two, the peer's grants are answered, so that it never runs dry,
+  // and the result leaves while it is still in the cache.
+  unsettled_.push_back(index);
+  mesh_.revisit(*this);
 }
 
 void Execution::on_return(const Grant& loan) {

@@ -121,7 +121,7 @@ std::size_t Call::choose_carried(const Operands& operands,
   return server_->inline_limit() - room;
 }
 
-std::size_t Call::send(std::uint32_t id, Offers& offers) {
+[[gnu::flatten]] std::size_t Call::send(std::uint32_t id, Offers& offers) {
   large_pushes_.clear();
   id_ = id;
   stage_ = Stage::sent;

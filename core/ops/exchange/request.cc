@@ -22,7 +22,7 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
 
 }  // namespace
 
-void Request::read(Channel& from, Reader& body) {
+[[gnu::flatten]] void Request::read(Channel& from, Reader& body) {
   worker = &from;
   id = static_cast<std::uint32_t>(body.varint(std::numeric_limits<std::uint32_t>::max()));
   flags = body.fixed<std::uint8_t>();

@@ -103,7 +103,7 @@ void Response::advance() {
   }
 }
 
-void Response::send_answer() {
+[[gnu::flatten]] void Response::send_answer() {
   std::size_t bound = meta_.size() + sizeof request_->trace;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     bound += max_varint_size + (request_->pulls[index].region ? 0 : tensors_[index].size());
