@@ -1,4 +1,4 @@
-// Every option. A new one is a field of Settings, a row here and a row in docs/configuration.md.
+// Every option. A new one is a field of Settings and a row here; then run `make options-page`.
 #include "base/option_table.h"
 
 #include <sched.h>

@@ -5,5 +5,3 @@ target_link_options(fake_hosts INTERFACE LINKER:--wrap=getaddrinfo)
 pushmesh_test(base
   SOURCES network_test.cc options_test.cc values_test.cc
   USES pushmesh_base fake_hosts)
-target_compile_definitions(base_test
-  PRIVATE CONFIGURATION_PAGE="${PROJECT_SOURCE_DIR}/docs/configuration.md")

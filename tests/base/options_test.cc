@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include <fstream>
 #include <tuple>
 
 #include "base/failure.h"
@@ -248,25 +247,6 @@ TEST(OptionTable, StatesTheDefaultsOfSettings) {
         fmt::format("scheduler=a:1 {}={} scheduler=a:1", option.name, option.default_value);
     EXPECT_TRUE(fields(resolve(Role::worker, words)) == fields(Settings())) << option.name;
   }
-}
-
-TEST(OptionTable, IsWhatTheManualLists) {
-  std::vector<std::string> expected;
-  for (const auto& [name, default_value, help] : option_table()) {
-    expected.push_back(*default_value == '\0' ? fmt::format("| `{}` | ", name)
-                                              : fmt::format("| `{}` | `{}` ", name, default_value));
-  }
-  std::ifstream page(CONFIGURATION_PAGE);
-  std::vector<std::string> listed;
-  std::string section;
-  for (std::string line; std::getline(page, line);) {
-    if (line.starts_with("## ")) {
-      section = line;
-    } else if (section == "## Options" && line.starts_with("| `")) {
-      listed.push_back(line.substr(0, line.find('|', line.find('|', 1) + 1)));
-    }
-  }
-  EXPECT_EQ(listed, expected);
 }
 
 }  // namespace

@@ -1,0 +1,155 @@
+"""The blocks of Python. A fragment runs on real nodes, with the names that it takes as given."""
+
+import asyncio
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pushmesh
+from pushmesh import Server, Worker
+from python_jobs import DEADLINE, free_address, in_thread
+
+
+def execute(code, **names):
+    """Returns the names, with those that the code has made."""
+    names |= {"asyncio": asyncio, "np": np, "pushmesh": pushmesh}
+    exec(code, names)
+    return names
+
+
+def execute_together(*runs):
+    """Each run is code and its names, and has a thread of its own."""
+    threads = [in_thread(execute, code, **names) for code, names in runs]
+    return [thread.result(DEADLINE) for thread in threads]
+
+
+@pytest.fixture
+def launched(job, monkeypatch):
+    """Makes a job that `Worker()` joins, as under a launcher."""
+
+    def launch(*size, **options):
+        made = job(*size, **options)
+        for name, value in made.options.items():
+            monkeypatch.setenv(f"PUSHMESH_{name.upper()}", str(value))
+        return made
+
+    return launch
+
+
+def test_readme(blocks, shell):
+    program, command = blocks
+    assert program.count("\n") == 10
+    Path("job.py").write_text(program)
+    assert shell(command).count("[4. 4. 4. 4.]") == 2
+
+
+def test_concepts(blocks, job):
+    [code] = blocks
+    workers = job(2, 0).join(Worker, Worker)
+    for names in execute_together(*[(code, {"worker": worker}) for worker in workers]):
+        assert (names["gradient"] == 2).all()
+        assert names["loss"] == 0.25
+
+
+def test_exchange(blocks, job):
+    ask, answer = blocks
+    worker, server = job().join(Worker, Server)
+    serving = in_thread(execute, answer, server=server, f=np.negative)
+    y = execute(ask, worker=worker, x=np.arange(3), y=np.zeros(3, int))["y"]
+    worker.close()
+    assert serving.result(DEADLINE)["request"].meta == b"layer 3"
+    assert y.tolist() == [0, -1, -2]
+
+
+def test_collectives(blocks, job):
+    [code] = blocks
+    workers = job(2, 0).join(Worker, Worker)
+    given = [{"w": w, **{name: np.full(1, w.rank + 1.0) for name in "gtx"}} for w in workers]
+    for names in execute_together(*[(code, names) for names in given]):
+        assert [names[name].item() for name in "gtx"] == [1.5, 1, 1]
+
+
+def test_regrouping(blocks, job):
+    [code] = blocks
+    survivor, leaver = job(2, 0).join(Worker, Worker)
+    sums = []
+
+    started = in_thread(lambda: leaver.broadcast(np.zeros(1), root=leaver.regroup().senior))
+
+    def train(_state):
+        started.result(DEADLINE)
+        leaver.close()
+        sums.append(survivor.allreduce(np.ones(1)).item())
+
+    names = execute(code, worker=survivor, state=np.zeros(1), train=train)
+    assert list(names["members"].ranks) == [0]
+    assert sums == [1]
+
+
+def test_python_examples(blocks, shell):
+    [script] = blocks
+    output = shell(script)
+    assert "[10 11 12 13] squared is [100 121 144 169]" in output
+    assert output.count("accuracy 100.0%") == 3
+
+
+def test_python_in_one_process(blocks, capsys):
+    [code] = blocks
+    execute(code)
+    assert capsys.readouterr().out == "b'pong'\n"
+
+
+def test_python_collectives(blocks, launched):
+    [code] = blocks
+    launched(2, 0)
+    given = [
+        {"weights": np.full(2, value), "gradients": {"a": np.full(2, value)}, "loss": value}
+        for value in (1.0, 3.0)
+    ]
+    first, second = execute_together(*[(code, names) for names in given])
+    assert first["weights"].tolist() == second["weights"].tolist()
+    assert first["gradients"]["a"].tolist() == [2, 2]
+    assert sorted(first["losses"]) == [1, 3]
+
+
+def test_python_asyncio(blocks, job):
+    [code] = blocks
+    worker, server = job().join(Worker, Server)
+    y = np.zeros(2)
+
+    async def model(x):
+        return np.from_dlpack(x) + 1
+
+    async def main():
+        names = execute(code, model=model)
+        serving = asyncio.create_task(names["serve"](server))
+        await names["ask"](worker, np.ones(2), y)
+        await asyncio.to_thread(worker.close)
+        await asyncio.wait_for(serving, DEADLINE)
+
+    asyncio.run(main())
+    assert y.tolist() == [2, 2]
+
+
+def test_python_store(blocks, launched):
+    [code] = blocks
+    serving = launched(1, 1).start(Server)
+    names = execute(code, ids=[7, 1 << 40], gradients=np.ones((2, 64), np.float32))
+    serving.result(DEADLINE).close()
+    assert names["rows"].shape == (2, 64)
+    assert Path("snapshots/epoch-1/manifest").exists()
+
+
+def test_pytorch(blocks, scaffold, shell):
+    scaffold("routes.py", blocks)
+    assert shell("pushmesh run -w 2 -- python routes.py").count("all four routes agree") == 2
+
+
+def test_digits(blocks, shell):
+    [script] = blocks
+    # Where torch comes from conda-forge, its commands are not beside the interpreter.
+    torchrun = 'torchrun() { python -m torch.distributed.run "$@"; }\n'
+    port = free_address().split(":")[1]
+    output = shell(torchrun + script, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
+    assert output.count("unseen images") == 2
