@@ -9,8 +9,7 @@ HEAD = """\
 
 Workers, servers and the scheduler take the same options. `peer_timeout`, for example, is an argument
 of that name, the variable `PUSHMESH_PEER_TIMEOUT`, and the flag `--peer-timeout`.
-[configuration.md](configuration.md) says which of them wins and how values are written, and has
-[notes on single options](configuration.md#notes-on-options).
+[configuration.md](configuration.md) says which of them wins, and how values are written.
 
 | Option | Default | Meaning |
 |---|---|---|

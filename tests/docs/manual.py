@@ -42,6 +42,8 @@ def blocks_of(page):
     for node in nodes(page, "fence", "code_block"):
         language, *words = shlex.split(node.info) or [""]
         marks = dict(word.partition("=")[::2] for word in words)
+        if re.fullmatch(r"ctest .*\n", node.content):
+            marks.setdefault("unrun", "it runs other tests")
         yield Block(f"{page.name}:{node.map[0] + 1}", language, marks, node.content)
 
 

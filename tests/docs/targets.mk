@@ -3,10 +3,10 @@
 test: test-docs
 
 # The examples use the installed tree that java-package leaves in build/portable.
-test-docs: python-package java-package rust-tools
+test-docs: compat-package java-package rust-tools
 	@$(SETUP) training mpi
 	$(CARGO) build -q --locked -p pushmesh -p pushmesh-examples
-	$(WITH_CARGO) "$(VENV)/python" -m pytest -o pythonpath=tests/python tests/docs
+	$(WITH_CARGO) PYTHONPATH="$(CURDIR)/tests/python" "$(VENV)/python" -m pytest tests/docs
 
 options-page: python-package
 	"$(VENV)/python" packaging/options_page.py >build/options.md

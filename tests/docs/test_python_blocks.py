@@ -132,6 +132,11 @@ def test_python_asyncio(blocks, job):
     assert y.tolist() == [2, 2]
 
 
+def test_store(blocks, shell):
+    [script] = blocks
+    assert "loss" in shell(script)
+
+
 def test_python_store(blocks, launched):
     [code] = blocks
     serving = launched(1, 1).start(Server)

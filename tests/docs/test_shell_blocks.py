@@ -27,6 +27,11 @@ def on_this_host(script):
     return script.replace("head:7100", free_address())
 
 
+def test_demo(blocks, shell):
+    [script] = blocks
+    assert "matches" in shell(f'cd "$ROOT"\n{script}', ROOT=ROOT)
+
+
 def test_run(blocks, shell):
     [script] = blocks
     output = shell(script)
@@ -48,6 +53,14 @@ def test_by_hand(blocks, shell):
     output = "".join(map(shell.finish, roles))
     assert output.count("the sum is 8, with 2 servers") == 8
     assert "listening at 127.0.0.1:" in output
+
+
+def test_bpslaunch(blocks, shell):
+    [script] = blocks
+    host, port = free_address().split(":")
+    export, *hosts = script.replace("=head", f"={host}").replace("=7100", f"={port}").splitlines()
+    started = [shell.start(f"{export}\n{line}") for line in hosts]
+    assert "".join(map(shell.finish, started)).count("the sum is 4, with 1 servers") == 4
 
 
 def test_mpirun_with_servers(blocks, shell, monkeypatch):
