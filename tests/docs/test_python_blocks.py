@@ -134,7 +134,7 @@ def test_python_asyncio(blocks, job):
 
 def test_store(blocks, shell):
     [script] = blocks
-    assert "loss" in shell(script)
+    assert shell(script).count(" rows, accuracy ") == 2
 
 
 def test_python_store(blocks, launched):

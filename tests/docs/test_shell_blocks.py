@@ -29,7 +29,8 @@ def on_this_host(script):
 
 def test_demo(blocks, shell):
     [script] = blocks
-    assert "matches" in shell(f'cd "$ROOT"\n{script}', ROOT=ROOT)
+    output = shell(f'cd "$ROOT"\n{script}', ROOT=ROOT)
+    assert len(re.findall(r" (\d+) of \1 results equal", output)) == 2
 
 
 def test_run(blocks, shell):

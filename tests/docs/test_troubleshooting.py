@@ -1,4 +1,7 @@
-"""Makes each mistake of docs/troubleshooting.md, and finds the page's words in the error."""
+"""Finds each quotation of docs/troubleshooting.md in the error that its mistake brings.
+
+Where that takes a card, a minute or another release, one string of the source must have the words.
+"""
 
 import re
 import signal
@@ -111,6 +114,13 @@ def errors():
     return [error for group in groups for error in in_thread(list, group()).result(4 * DEADLINE)]
 
 
+@pytest.fixture(scope="module")
+def literals():
+    """The core's strings, with adjacent ones joined."""
+    source = "".join(file.read_text() for file in sorted(ROOT.glob("core/**/*.cc")))
+    return re.findall(r'"((?:[^"\\\n]|\\.)*)"', re.sub(r'"\n\s*"', "", source))
+
+
 def quotations():
     """The text in quotation marks that fills the first cell of a row."""
     cells = (row.children[0].children[0] for row in nodes(ROOT / "docs/troubleshooting.md", "tr"))
@@ -118,6 +128,6 @@ def quotations():
 
 
 @pytest.mark.parametrize("quotation", quotations())
-def test_the_page_quotes_a_real_error(quotation, errors):
-    pattern = ".*".join(map(re.escape, quotation.split("...")))
-    assert any(re.search(pattern, error) for error in errors), "\n".join(errors)
+def test_the_page_quotes_a_real_error(quotation, errors, literals):
+    pattern = re.compile(".*".join(map(re.escape, quotation.split("..."))))
+    assert any(map(pattern.search, errors + literals)), "\n".join(errors)
