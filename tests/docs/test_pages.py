@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import pushmesh
 from manual import BLOCKS, PAGES, ROOT, anchors_of, links_of
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -75,3 +76,8 @@ def test_an_unrun_script_parses_and_names_what_exists(block, shell):
 def test_the_options_page_is_current(shell):
     fresh = shell('"$PYTHON" "$ROOT/packaging/options_page.py"', PYTHON=sys.executable, ROOT=ROOT)
     assert (ROOT / "docs/options.md").read_text() == fresh, "run `make options-page`"
+
+
+def test_the_wire_format_is_that_of_this_protocol():
+    version = pushmesh.system_report()["protocol"]
+    assert f"This is protocol version {version}." in (ROOT / "docs/wire-format.md").read_text()

@@ -134,7 +134,7 @@ def test_python_asyncio(blocks, job):
 
 def test_store(blocks, shell):
     [script] = blocks
-    assert shell(script).count(" rows, accuracy ") == 2
+    assert shell(script).count("steps 0 to 100: 2000 rows") == 1
 
 
 def test_python_store(blocks, launched):
@@ -156,5 +156,9 @@ def test_digits(blocks, shell):
     # Where torch comes from conda-forge, its commands are not beside the interpreter.
     torchrun = 'torchrun() { python -m torch.distributed.run "$@"; }\n'
     port = free_address().split(":")[1]
-    output = shell(torchrun + script, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
-    assert output.count("unseen images") == 2
+    briefly = script.replace("digits.py", "digits.py --epochs 1")
+    started = [
+        shell.start(torchrun + line, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
+        for line in briefly.splitlines()
+    ]
+    assert "".join(map(shell.finish, started)).count("unseen images") == 2

@@ -15,11 +15,12 @@ pushmesh() {
 """
 
 BUSY_WORKER = """
-import os, pathlib, pushmesh
+import os, pathlib, time, pushmesh
 with pushmesh.Worker() as worker:
-    print(os.environ["PUSHMESH_SCHEDULER"])
+    print(os.environ["PUSHMESH_SCHEDULER"], os.environ["PUSHMESH_TOKEN"])
     while not pathlib.Path("stop").exists():
         worker.push_pull()
+        time.sleep(0.01)  # Keeps the timeline small.
 """
 
 
@@ -85,9 +86,10 @@ def test_token(blocks, shell):
 def test_status(blocks, shell):
     status, timelines = blocks
     Path("busy.py").write_text(BUSY_WORKER)
-    run = shell.start("exec pushmesh run -w 2 -s 2 -- python busy.py", PUSHMESH_TOKEN="secret")
-    address = run.stdout.readline().split()[-1]
-    output = shell(status.replace("4121", str(run.pid)).replace("head:7100", address))
+    run = shell.start("exec pushmesh run -w 2 -s 2 -- python busy.py")
+    *_, address, token = run.stdout.readline().split()
+    status = status.replace("4121", str(run.pid)).replace("head:7100", address)
+    output = shell(status.replace("=secret", f"={token}"))
     assert output.count("The job has 2 workers and 2 servers") == 3
 
     shell(timelines)
