@@ -7,8 +7,8 @@ HEAD = """\
 
 <!-- `make options-page` writes this page from core/base/option_table.cc. Edit that file. -->
 
-Workers, servers and the scheduler take the same options. `peer_timeout`, for example, is an argument
-of that name, the variable `PUSHMESH_PEER_TIMEOUT`, and the flag `--peer-timeout`.
+Workers, servers and the scheduler take the same options. `peer_timeout`, for example, is an
+argument of that name, the variable `PUSHMESH_PEER_TIMEOUT`, and the flag `--peer-timeout`.
 [configuration.md](configuration.md) says which of them wins, and how values are written.
 
 | Option | Default | Meaning |

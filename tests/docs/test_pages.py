@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 import pushmesh
-from manual import BLOCKS, PAGES, ROOT, anchors_of, links_of
+from manual import BLOCKS, PAGES, ROOT, anchors_of, links_of, nodes
+
+SOURCE_PATH = re.compile(r"(?<![\w/])(?:bindings|capi|core|examples|packaging|tests)/[\w./-]+")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -37,6 +39,12 @@ def test_links_resolve(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchors_of(target).count(anchor) == 1, link
+
+
+@each_page
+def test_named_files_exist(page):
+    code = " ".join(node.content for node in nodes(page, "code_inline"))
+    assert [path for path in SOURCE_PATH.findall(code) if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
@@ -67,7 +75,7 @@ def test_an_excerpt_is_exact(block):
 def test_an_unrun_script_parses_and_names_what_exists(block, shell):
     shell('bash -n -c "$SCRIPT"', SCRIPT=block.code)
     code = re.sub(r"(^|\s)#.*", "", block.code)
-    for path in re.findall(r"(?<![\w/])(?:bindings|examples|packaging|tests)/[\w./-]+", code):
+    for path in SOURCE_PATH.findall(code):
         assert (ROOT / path).exists(), path
     for target in re.findall(r"^make ([\w-]+)", code, re.MULTILINE):
         shell(f'make --dry-run -C "$ROOT" {target}', ROOT=ROOT)
