@@ -15,18 +15,6 @@ std::string missing_in(const std::string& name, const Team& team) {
   return name.empty() ? team.missing() : fmt::format("in team \"{}\", {}", name, team.missing());
 }
 
-std::string token_problem(const Join& join, const std::string& token) {
-  if (same(join.proof, prove(token, join.nonce))) {
-    return {};
-  }
-  if (token.empty()) {
-    return "it has a token, but the scheduler has none";
-  }
-  return same(join.proof, prove("", join.nonce))
-             ? "it has no token, but the job has one; set PUSHMESH_TOKEN"
-             : "its token differs from the job's";
-}
-
 }  // namespace
 
 void SchedulerProtocol::greet(const Connection& from, const Hello& hello) {
@@ -42,30 +30,19 @@ void SchedulerProtocol::greet(const Connection& from, const Hello& hello) {
                    hello.version, protocol_version)});
 }
 
-/// The nonce follows from the connection, so a stranger who has not proved the token costs no
-/// state.
+/// The nonce follows from the connection, so one that has not joined costs no state.
 void SchedulerProtocol::challenge(const Connection& to) {
   send(to, Challenge{derive(secret_, "nonce", to)});
 }
 
-std::string SchedulerProtocol::objection_to(const Connection& from, const Inquiry& inquiry) const {
-  return same(inquiry.nonce, derive(secret_, "nonce", from))
-             ? token_problem({inquiry.nonce, inquiry.proof}, settings_.token)
-             : "it did not answer this connection's challenge";
-}
-
 void SchedulerProtocol::join(const Connection& from, const Join& join, Time now) {
-  if (!same(join.nonce, derive(secret_, "nonce", from))) {
+  if (join.nonce != derive(secret_, "nonce", from)) {
     return;
   }
   if (sessions_.contains(from)) {
     if (join.last_call) {
       give_up(from);
     }
-    return;
-  }
-  if (const std::string problem = token_problem(join, settings_.token); !problem.empty()) {
-    refuse(from, join.member, problem);
     return;
   }
   if (!supersede(join)) {

@@ -54,10 +54,7 @@ void Inquiries::receive(const Connection& from, const Message& message, Time now
 }
 
 void Inquiries::on_inquiry(const Connection& from, const Inquiry& inquiry, Time now) {
-  if (const std::string problem = protocol_.objection_to(from, inquiry); !problem.empty()) {
-    deliveries_.push_back(
-        {{from}, Refusal{Code::mismatch, "the scheduler refused this observer: " + problem}});
-  } else if (rounds_.size() >= most_rounds) {
+  if (rounds_.size() >= most_rounds) {
     deliveries_.push_back(
         {{from},
          Refusal{Code::unavailable,

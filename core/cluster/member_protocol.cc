@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cluster/proof.h"
-
 namespace pushmesh::control {
 namespace {
 
@@ -19,7 +17,6 @@ constexpr Duration shortest_silence = std::chrono::seconds(2);
 MemberProtocol::MemberProtocol(const Settings& settings, Member self, Membership::Events events,
                                Time now)
     : scheduler_(settings.scheduler),
-      token_(settings.token),
       join_timeout_(settings.join_timeout),
       peer_timeout_(settings.peer_timeout),
       events_(std::move(events)),
@@ -29,10 +26,10 @@ MemberProtocol::MemberProtocol(const Settings& settings, Member self, Membership
             .size = {settings.workers, settings.servers},
             .elasticity = Elasticity::of(settings)},
       deadline_(after(now, settings.join_timeout)) {
-  // The scheduler would drop it as junk, and the node would wait for its time-out. The nonce and
-  // the proof are still zeros, which encode shorter.
+  // The scheduler would drop it as junk, and the node would wait for its time-out. The nonce is
+  // still zeros, which encode shorter.
   const std::string bytes = encode(join_);
-  if (bytes.size() + (4 * sizeof(Digest)) > max_node_message || !decode(bytes)) {
+  if (bytes.size() + (2 * sizeof(Digest)) > max_node_message || !decode(bytes)) {
     fail(Code::invalid_argument,
          "{} cannot join: its role, rank, job size or addresses are out of range",
          to_string(join_.member));
@@ -61,7 +58,6 @@ void MemberProtocol::receive(Message message) {
     if (const auto* const challenge = std::get_if<Challenge>(&message)) {
       answered_ = ever_answered_ = true;
       join_.nonce = challenge->nonce;
-      join_.proof = prove(token_, challenge->nonce);
       messages_.emplace_back(join_);
     } else if (const auto* const refusal = std::get_if<Refusal>(&message)) {
       abort({refusal->code, refusal->reason});

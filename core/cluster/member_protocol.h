@@ -56,7 +56,6 @@ class MemberProtocol {
   void finish();
 
   std::string scheduler_;
-  std::string token_;
   Duration join_timeout_;
   Duration peer_timeout_;
   Membership::Events events_;

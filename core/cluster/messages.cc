@@ -27,8 +27,7 @@ auto fields(Hello& m) { return std::tie(m.version); }
 auto fields(Refusal& m) { return std::tie(m.code, m.reason); }
 auto fields(Challenge& m) { return std::tie(m.nonce); }
 auto fields(Join& m) {
-  return std::tie(m.nonce, m.proof, m.member, m.team, m.teams, m.size, m.attempt, m.last_call,
-                  m.elasticity);
+  return std::tie(m.nonce, m.member, m.team, m.teams, m.size, m.attempt, m.last_call, m.elasticity);
 }
 auto fields(Roster& m) {
   return std::tie(m.job, m.epoch, m.workers, m.servers, m.members, m.spare_ranks, m.elastic);
@@ -38,7 +37,7 @@ auto fields(Arrival& m) { return std::tie(m.member); }
 auto fields(Regroup& m) { return std::tie(m.epoch, m.min_workers, m.lost); }
 auto fields(Lineup& m) { return std::tie(m.epoch, m.ranks, m.senior); }
 auto fields(monitor::Query& m) { return std::tie(m.watch_ms, m.reader, m.most_spans); }
-auto fields(Inquiry& m) { return std::tie(m.nonce, m.proof, m.query); }
+auto fields(Inquiry& m) { return std::tie(m.query); }
 auto fields(Question& m) { return std::tie(m.round, m.asked, m.query); }
 auto fields(Answer& m) {
   return std::tie(m.round, m.asked, m.received, m.sent, m.index, m.last, m.part);

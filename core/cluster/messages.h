@@ -4,7 +4,7 @@
 //   scheduler         Challenge      Roster | Refusal  Heartbeat  Departures        Farewell
 //
 // A newcomer gets its Roster at once, and the others an Arrival. Regroup gets a Lineup or a
-// Refusal.
+// Refusal. No message shows the token: a Channel carries none between ends whose tokens differ.
 #pragma once
 
 #include <array>
@@ -38,6 +38,8 @@ struct Refusal {
   std::string reason;
 };
 
+/// Join repeats the nonce. ZeroMQ reconnects by itself, and could otherwise deliver a Join on a
+/// connection that its node has given up, or to a scheduler that never saw its version.
 struct Challenge {
   Digest nonce{};
 };
@@ -64,7 +66,6 @@ struct Elasticity {
 
 struct Join {
   Digest nonce{};
-  Digest proof{};
   Member member;
   std::string team;
   std::int32_t teams = 1;
@@ -108,8 +109,6 @@ struct Farewell {};
 // scheduler puts a Question to each node, and sends the Answers on as Findings.
 
 struct Inquiry {
-  Digest nonce{};
-  Digest proof{};
   monitor::Query query;
 };
 

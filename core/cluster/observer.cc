@@ -23,14 +23,12 @@ class Observer {
   explicit Observer(const Settings& settings)
       : address_(settings.scheduler), channel_(located(parse_endpoint(address_)), settings.token) {
     channel_.send(control::Hello{protocol_version});
-    inquiry_.nonce = await<control::Challenge>().nonce;
-    inquiry_.proof = control::prove(settings.token, inquiry_.nonce);
+    await<control::Challenge>();
     greeted_ = true;
   }
 
   monitor::Survey ask(const monitor::Query& query) {
-    inquiry_.query = query;
-    channel_.send(inquiry_);
+    channel_.send(control::Inquiry{query});
     auto survey = monitor::decode_survey(await<control::Findings>().survey);
     if (!survey) {
       fail(Code::mismatch, "the answer of the scheduler at {} is malformed", address_);
@@ -74,7 +72,6 @@ class Observer {
 
   std::string address_;
   control::Channel channel_;
-  control::Inquiry inquiry_;
   bool greeted_ = false;
 };
 

@@ -38,10 +38,6 @@ Digest derive(const Digest& key, std::string_view purpose, std::string_view subj
   return hash(fmt::format("pushmesh {}:{}", purpose, subject), &key);
 }
 
-Digest prove(std::string_view token, const Digest& nonce) {
-  return derive(hash(token, nullptr), "join", std::string(nonce.begin(), nonce.end()));
-}
-
 KeyPair key_pair(const Digest& seed) {
   static_assert(sizeof(Digest) == crypto_box_SEEDBYTES);
   initialize();

@@ -14,9 +14,6 @@ Digest random_digest();
 /// A value that only the holders of `key` can compute, and that is of no use for another purpose.
 Digest derive(const Digest& key, std::string_view purpose, std::string_view subject);
 
-/// Shows knowledge of `token` to the sender of `nonce`.
-Digest prove(std::string_view token, const Digest& nonce);
-
 struct KeyPair {
   Digest public_key{};
   Digest secret_key{};

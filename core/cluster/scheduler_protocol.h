@@ -51,8 +51,6 @@ class SchedulerProtocol {
 
   // For Inquiries.
 
-  /// Why an observer is not to be answered, or "" if it is.
-  [[nodiscard]] std::string objection_to(const Connection& from, const Inquiry& inquiry) const;
   /// The node that is seated on `connection`, if any.
   [[nodiscard]] std::optional<monitor::Sighting> sight(const Connection& connection) const;
   void for_each_team(const auto& visit) const {

@@ -44,7 +44,6 @@ TEST_F(Admission, RefusesNewcomersThatDisagreeAndGoesOn) {
   EXPECT_TRUE(refused(worker({.workers = 3}), "it has workers=3, but the job has workers=2"));
   EXPECT_TRUE(refused(worker({.servers = 1}), "it has servers=1, but the job has servers=0"));
   EXPECT_TRUE(refused(worker({.rank = 2}), "it has rank=2, but the job has workers=2"));
-  EXPECT_TRUE(refused(worker({.token = "x"}), "the scheduler has none"));
   EXPECT_TRUE(refused(worker({.team = "b"}), "team=\"b\", but the job has teams=1"));
   EXPECT_TRUE(worker().roster);
   EXPECT_TRUE(refused(worker(), "3 workers, but the job has workers=2 and is full"));
@@ -60,11 +59,9 @@ TEST_F(Admission, RefusesAnotherVersion) {
       refused(node, fmt::format("version 99, but the job speaks version {}", protocol_version)));
 }
 
-TEST_F(Admission, TakesProofOfTheTokenButNoReplay) {
-  start_scheduler({.workers = 2, .token = "hunter2"});
-  EXPECT_TRUE(refused(worker(), "it has no token"));
-  EXPECT_TRUE(refused(worker({.token = "Hunter2"}), "its token differs"));
-  Node& node = start(Role::worker, {.token = "hunter2"});
+TEST_F(Admission, AJoinCountsOnlyOnTheConnectionThatWasChallenged) {
+  start_scheduler({.workers = 2});
+  Node& node = start(Role::worker, {});
   Message overheard;
   node.tamper = [&](Message& message) {
     if (std::holds_alternative<Join>(message)) {
@@ -72,13 +69,12 @@ TEST_F(Admission, TakesProofOfTheTokenButNoReplay) {
     }
   };
   run(1s);
-  EXPECT_EQ(encode(overheard).find("hunter2"), std::string::npos);
   std::get<Join>(overheard).member.incarnation = 999;
   scheduler_messages = 0;
   inject("stranger", overheard);
   EXPECT_EQ(scheduler_messages, 0U)
       << "a seat would have completed the team, and begun a roll call";
-  EXPECT_TRUE(worker({.token = "hunter2"}).roster);
+  EXPECT_TRUE(worker().roster);
 }
 
 TEST_F(Admission, NodesThatCameBeforeTheSizeMustFitIt) {

@@ -5,7 +5,6 @@
 #include <random>
 
 #include "base/text.h"
-#include "cluster/proof.h"
 #include "monitor/clocks.h"
 #include "monitor/formats.h"
 
@@ -14,16 +13,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A scheduler with a token and an assembled team, whose connections are named by rank.
+/// A scheduler with an assembled team, whose connections are named by rank.
 class Watched {
  public:
-  explicit Watched(int workers)
-      : protocol_({.token = "secret", .log_level = LogLevel::off}, {}, workers, now) {
+  explicit Watched(int workers) : protocol_({.log_level = LogLevel::off}, {}, workers, now) {
     for (int rank = 0; rank < workers; ++rank) {
       const Digest nonce = challenge(std::to_string(rank));
       const Member member{{Role::worker, rank}, static_cast<std::uint64_t>(rank) + 1};
-      protocol_.receive(std::to_string(rank),
-                        Join{nonce, prove("secret", nonce), member, "", 1, {workers, 0}}, now);
+      protocol_.receive(std::to_string(rank), Join{nonce, member, "", 1, {workers, 0}}, now);
     }
     protocol_.tick(now);
     protocol_.tick(now += 10ms);
@@ -36,9 +33,8 @@ class Watched {
   }
 
   /// What the scheduler sends in return.
-  std::vector<Delivery> inquire(std::string_view token) {
-    const Digest nonce = challenge("observer");
-    inquiries.receive("observer", Inquiry{nonce, prove(token, nonce)}, now);
+  std::vector<Delivery> inquire() {
+    inquiries.receive("observer", Inquiry{}, now);
     return after(0s);
   }
 
@@ -63,7 +59,7 @@ monitor::Survey findings_in(const std::vector<Delivery>& deliveries) {
 TEST(Inquiries, AskEachOf1024NodesOnceAndNothingWhileUnwatched) {
   Watched job(1024);
   EXPECT_EQ(job.inquiries.next_tick(), never);
-  const std::vector<Delivery> asked = job.inquire("secret");
+  const std::vector<Delivery> asked = job.inquire();
   ASSERT_EQ(asked.size(), 1U);
   ASSERT_EQ(asked[0].to.size(), 1024U);
   const auto parts = answer(std::get<Question>(asked[0].message), job.now, {.pending = 7});
@@ -78,17 +74,11 @@ TEST(Inquiries, AskEachOf1024NodesOnceAndNothingWhileUnwatched) {
   EXPECT_EQ(job.inquiries.next_tick(), never);
 }
 
-TEST(Inquiries, NeedTheToken) {
-  const std::vector<Delivery> refused = Watched(2).inquire("guess");
-  ASSERT_EQ(refused.size(), 1U);
-  EXPECT_THAT(std::get<Refusal>(refused[0].message).reason, testing::HasSubstr("token differs"));
-}
-
 TEST(Inquiries, WaitForASilentNodeOnceAndPutLongAnswersTogether) {
   Watched job(2);
   const monitor::Report large{.spans = std::vector<monitor::Span>(3000, {"allreduce", "layer"})};
   for (const Duration patience : {Duration(1s), Duration(100ms)}) {
-    const auto parts = answer(std::get<Question>(job.inquire("secret")[0].message), job.now, large);
+    const auto parts = answer(std::get<Question>(job.inquire()[0].message), job.now, large);
     EXPECT_GT(parts.size(), 2U);
     for (const Answer& part : parts) {
       EXPECT_LE(encode(part).size(), max_node_message);

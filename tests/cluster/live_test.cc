@@ -15,6 +15,7 @@
 #include "base/fake_hosts.h"
 #include "base/network.h"
 #include "cluster/expectations.h"
+#include "cluster/observer.h"
 #include "cluster/scheduler.h"
 
 namespace pushmesh {
@@ -58,6 +59,21 @@ TEST(Live, AJobAssemblesWithItsSchedulerLastAndEnds) {
   EXPECT_FALSE(scheduler.wait(Clock::now()));
   workers.clear();
   EXPECT_TRUE(says(outcome(scheduler), Code::ok));
+}
+
+TEST(Live, NodesAndObserversNeedTheJobsToken) {
+  for (const auto& [ours, theirs, reason] : {std::tuple("secret", "Secret", "its token differs"),
+                                             std::tuple("secret", "", "it has no token"),
+                                             std::tuple("", "secret", "the scheduler has none")}) {
+    const Scheduler scheduler(
+        {.scheduler = any_port, .workers = 1, .token = ours, .log_level = LogLevel::off});
+    const Settings stranger{.scheduler = scheduler.address(), .token = theirs};
+    EXPECT_TRUE(says(LiveWorker(stranger).verdict(), Code::mismatch, reason));
+    EXPECT_THAT(failure_of([&] { observe_job(stranger, {}, ""); }, Code::mismatch),
+                HasSubstr(reason));
+    EXPECT_TRUE(
+        says(LiveWorker({.scheduler = scheduler.address(), .token = ours}).verdict(), Code::ok));
+  }
 }
 
 TEST(Live, TheSchedulersNameMayResolveLateAndToLoopback) {

@@ -17,7 +17,7 @@ std::vector<Message> samples() {
   return {Hello{3},
           Refusal{Code::peer_lost, "why"},
           Challenge{{1, 255}},
-          Join{{1}, {2}, member(), "team", 2, {4, std::nullopt}, 3, true},
+          Join{{1}, member(), "team", 2, {4, std::nullopt}, 3, true},
           Roster{UINT64_MAX, 1, 1, 0, {member()}},
           Heartbeat{},
           Departures{{{{Role::server, 2}, "lost"}}},
@@ -26,7 +26,7 @@ std::vector<Message> samples() {
           Arrival{member()},
           Regroup{2, 3, {UINT64_MAX}},
           Lineup{2, {0, 2}, 2},
-          Inquiry{{1}, {2}, {3, 4, 5}},
+          Inquiry{{3, 4, 5}},
           Question{1, UINT64_MAX, {}},
           Answer{1, 2, 3, 4, 5, true, {0, 255}},
           Findings{{128}}};

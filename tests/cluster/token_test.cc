@@ -1,5 +1,7 @@
 // What CURVE lets through, for clients that are not Pushmesh's own.
 #include <gmock/gmock.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <zmq.h>
 
 #include "cluster/channel.h"
@@ -67,6 +69,27 @@ TEST_F(Curve, AdmitsTheKeyThatFollowsFromTheToken) {
 TEST_F(Curve, RefusesAnyOtherClientKey) {
   EXPECT_EQ(greet_with(curve_keys("Secret")->node), ZMQ_EVENT_HANDSHAKE_FAILED_AUTH);
   EXPECT_FALSE(scheduler.receive());
+}
+
+TEST_F(Curve, RefusesTheVersionsOfZmtpThatHaveNoSecurity) {
+  using namespace std::string_literals;
+  const std::string hello = encode(Hello{});
+  const auto size = static_cast<char>(hello.size());
+  // For 1.0 and 2.0: the greeting, an empty identity, and the head of a frame.
+  for (const std::string& opening : {"\x01\0"s + static_cast<char>(size + 1) + '\0',
+                                     "\xff\0\0\0\0\0\0\0\x01\x7f\x01\x05\0\0\0"s + size}) {
+    const Descriptor plain(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+    const sockaddr_in target{AF_INET, htons(address.port), {htonl(INADDR_LOOPBACK)}};
+    ASSERT_EQ(connect(plain.get(), reinterpret_cast<const sockaddr*>(&target), sizeof target), 0);
+    const std::string bytes = opening + hello;
+    ASSERT_EQ(send(plain.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
+    EXPECT_TRUE(serve_until([&] {
+      std::array<char, 64> answer{};
+      const ssize_t count = recv(plain.get(), answer.data(), answer.size(), MSG_DONTWAIT);
+      return count == 0 || (count < 0 && errno != EAGAIN);
+    }));
+    EXPECT_FALSE(scheduler.receive());
+  }
 }
 
 TEST_F(Curve, TheRightTokenIsNotBlamedForAFailedHandshake) {
