@@ -1,7 +1,7 @@
 pushmesh_layer(cluster
-  SOURCES admission.cc borrowed_sockets.cc cbor_check.cc channel.cc listener.cc member_protocol.cc
-          membership.cc messages.cc noticeboard.cc pmix.cc proof.cc rendezvous.cc roster.cc
-          scheduler.cc scheduler_protocol.cc strangers.cc survival.cc team.cc team_changes.cc
-          token_probe.cc inquiries.cc observer.cc watchtower.cc
-  USES pushmesh_monitor PkgConfig::zmq PkgConfig::sodium nlohmann_json::nlohmann_json
-       ${CMAKE_DL_LIBS})
+  SOURCES admission.cc borrowed_sockets.cc cbor_check.cc channel.cc inquiries.cc keys.cc listener.cc
+          member_protocol.cc membership.cc messages.cc noticeboard.cc observer.cc pmix.cc
+          rendezvous.cc roster.cc scheduler.cc scheduler_protocol.cc strangers.cc survival.cc
+          team.cc team_changes.cc token_probe.cc watchtower.cc
+  USES pushmesh_monitor pushmesh_transport PkgConfig::zmq PkgConfig::sodium
+       nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "cluster/proof.h"
+#include "cluster/keys.h"
 #include "cluster/scheduler_protocol.h"
 
 namespace pushmesh::control {

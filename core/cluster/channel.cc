@@ -196,7 +196,8 @@ void Channel::check_client_keys() {
     request.resize(parts);
     Digest offered{};
     request[key].copy(reinterpret_cast<char*>(offered.data()), offered.size());
-    const bool admitted = request[mechanism] == "CURVE" && same(offered, keys_->node.public_key);
+    const bool admitted =
+        request[mechanism] == "CURVE" && same_digest(offered, keys_->node.public_key);
     // The status is followed by its text, a user's id and metadata, all of them empty.
     const std::array<std::string_view, 5> reply{request[version], request[id],
                                                 admitted ? "200" : "400", "", ""};

@@ -13,9 +13,9 @@
 #include "base/immovable.h"
 #include "base/log.h"
 #include "base/network.h"
+#include "cluster/keys.h"
 #include "cluster/listener.h"
 #include "cluster/messages.h"
-#include "cluster/proof.h"
 #include "cluster/strangers.h"
 
 namespace pushmesh::control {

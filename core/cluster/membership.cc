@@ -11,7 +11,6 @@
 #include "cluster/channel.h"
 #include "cluster/inquiries.h"
 #include "cluster/member_protocol.h"
-#include "cluster/proof.h"
 
 namespace pushmesh {
 namespace {
@@ -19,13 +18,6 @@ namespace {
 /// After this long without an answer the name is looked up again, as it may have moved.
 constexpr Duration redial_interval = std::chrono::seconds(5);
 constexpr int pause_after_hangup_ms = 100;
-
-Member with_incarnation(Member member) {
-  if (member.incarnation == 0) {
-    member.incarnation = control::to_id(control::random_digest());
-  }
-  return member;
-}
 
 }  // namespace
 
@@ -129,12 +121,11 @@ struct Membership::State {
 };
 
 Membership::Membership(const Settings& settings, Member self, Events events)
-    : state_(new State{
-          parse_endpoint(settings.scheduler),
-          settings.token,
-          Log(settings.log_level),
-          std::exchange(events.asked, {}),
-          {settings, with_incarnation(std::move(self)), std::move(events), Clock::now()}}) {
+    : state_(new State{parse_endpoint(settings.scheduler),
+                       settings.token,
+                       Log(settings.log_level),
+                       std::exchange(events.asked, {}),
+                       {settings, std::move(self), std::move(events), Clock::now()}}) {
   state_->thread = start_thread("pushmesh-member", [state = state_.get()] { state->run(); });
 }
 

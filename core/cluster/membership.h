@@ -33,7 +33,8 @@ class Membership : Immovable {
     std::function<monitor::Report(const monitor::Query& query)> asked;
   };
 
-  /// Asks to join as `self`, whose rank is -1 if the scheduler is to choose. It does not block.
+  /// Asks to join as `self`, whose incarnation is random and whose rank is -1 if the scheduler is
+  /// to choose. It does not block.
   Membership(const Settings& settings, Member self, Events events);
 
   /// Tells the scheduler that this node leaves, waits briefly for that to arrive, and stops.

@@ -7,7 +7,6 @@
 // Refusal. No message shows the token: a Channel carries none between ends whose tokens differ.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -20,13 +19,12 @@
 #include "base/status.h"
 #include "cluster/roster.h"
 #include "monitor/report.h"
+#include "transport/secrets.h"
 
 namespace pushmesh::control {
 
 inline constexpr std::size_t max_node_message = std::size_t{16} << 10;
 inline constexpr std::size_t max_scheduler_message = std::size_t{256} << 20;
-
-using Digest = std::array<std::uint8_t, 32>;
 
 /// Hello and Refusal keep their form in every version, so that any two can tell that they differ.
 struct Hello {

@@ -5,7 +5,7 @@
 #include "base/launchers.h"
 #include "base/network.h"
 #include "cluster/channel.h"
-#include "cluster/proof.h"
+#include "cluster/keys.h"
 #include "monitor/timeline.h"
 
 namespace pushmesh {
@@ -15,7 +15,7 @@ namespace {
 constexpr Duration observer_patience = std::chrono::seconds(5);
 
 /// Nodes are asked at least this often, so that they stop timing soon after an observer has gone.
-constexpr Duration longest_pause = std::chrono::seconds(2);
+constexpr Duration asking_interval = std::chrono::seconds(2);
 constexpr std::uint32_t observer_watch_ms = 5000;
 
 class Observer {
@@ -88,7 +88,7 @@ monitor::Overview observe_job(const Settings& settings, Duration duration,
   std::optional<monitor::Timeline> file;
   if (!timeline.empty()) {
     file.emplace(timeline);
-    query.reader = std::max(control::to_id(control::random_digest()), control::timeline_reader + 1);
+    query.reader = std::max(control::random_id(), control::timeline_reader + 1);
   }
   const auto ask = [&] {
     monitor::Survey survey = observer.ask(query);
@@ -106,7 +106,7 @@ monitor::Overview observe_job(const Settings& settings, Duration duration,
     return monitor::compare(first, first);
   }
   while (true) {
-    const Time next = deadline_in(file ? monitor::timeline_interval : longest_pause);
+    const Time next = deadline_in(file ? monitor::timeline_interval : asking_interval);
     std::this_thread::sleep_until(std::min(next, end));
     const monitor::Survey latest = ask();
     if (next >= end) {

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/network.h"
+#include "cluster/keys.h"
 #include "cluster/noticeboard.h"
-#include "cluster/proof.h"
 
 namespace pushmesh {
 namespace {
@@ -15,8 +15,7 @@ namespace {
 constexpr Duration longest_pause = std::chrono::milliseconds(200);
 
 std::string random_token() {
-  return fmt::format("{:016x}{:016x}", control::to_id(control::random_digest()),
-                     control::to_id(control::random_digest()));
+  return fmt::format("{:016x}{:016x}", control::random_id(), control::random_id());
 }
 
 /// The notice's token is only for nodes that were given none.

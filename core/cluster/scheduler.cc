@@ -8,7 +8,6 @@
 
 #include "base/launchers.h"
 #include "cluster/channel.h"
-#include "cluster/proof.h"
 #include "cluster/scheduler_protocol.h"
 #include "cluster/watchtower.h"
 
@@ -26,7 +25,7 @@ constexpr Duration receive_time = std::chrono::milliseconds(100);
 struct Scheduler::State {
   State(const Settings& settings, control::Listener listener)
       : address(to_string(listener.endpoint)),
-        protocol(settings, control::random_digest(), control::connection_capacity(), Clock::now()),
+        protocol(settings, random_digest(), control::connection_capacity(), Clock::now()),
         watchtower(settings, protocol, wake),
         channel(std::make_unique<control::Channel>(std::move(listener), settings.token,
                                                    Log(settings.log_level))) {}

@@ -5,7 +5,7 @@
 
 #include "base/descriptor.h"
 #include "base/network.h"
-#include "cluster/proof.h"
+#include "cluster/keys.h"
 
 namespace pushmesh::control {
 

@@ -2,20 +2,14 @@
 
 #include <unistd.h>
 
-#include <random>
-
 #include "base/launchers.h"
 #include "base/network.h"
+#include "cluster/keys.h"
 #include "cluster/rendezvous.h"
 #include "ops/barrier/barriers.h"
 
 namespace pushmesh {
 namespace {
-
-std::uint64_t random_id() {
-  std::random_device source;
-  return std::uniform_int_distribution<std::uint64_t>(1)(source);
-}
 
 Identity identity(const Roster& roster, const Member& member) {
   return {roster.job, member.id, member.incarnation};
@@ -102,14 +96,14 @@ void Startup::regroup(const control::Regroup& request) {
 
 void Startup::join_job() {
   Member self{.id = {role_, settings_.rank.value_or(-1)},
-              .incarnation = random_id(),
+              .incarnation = control::random_id(),
               .host = host_name(),
               .pid = getpid()};
   if (settings_.scheduler.empty()) {
     self.id.rank = 0;
     const Engine::Lock lock(engine_);
-    engine_.mesh().assemble({.job = random_id(), .epoch = 1, .workers = 1, .members = {self}},
-                            self.id);
+    engine_.mesh().assemble(
+        {.job = control::random_id(), .epoch = 1, .workers = 1, .members = {self}}, self.id);
     events_.assembled();
     return;
   }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/options.h"
+#include "cluster/keys.h"
 #include "cluster/membership.h"
 #include "cluster/scheduler.h"
 
@@ -46,7 +47,8 @@ void run(std::string_view role, std::span<char*> arguments) {
   }
   const Settings settings = options.resolve(Role::worker, {});
   const Membership membership(
-      settings, {{Role::worker, settings.rank.value_or(-1)}, 0, "host", getpid()},
+      settings,
+      {{Role::worker, settings.rank.value_or(-1)}, control::random_id(), "host", getpid()},
       {[](const Roster&, NodeId) { say("assembled"); },
        [](const Status& why) { say(why.message()); }, [](NodeId, const Status&) {}});
   obey_input();

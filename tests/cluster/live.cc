@@ -9,12 +9,18 @@
 #include <array>
 #include <csignal>
 
+#include "cluster/keys.h"
+
 namespace pushmesh {
 
 LiveWorker::LiveWorker(const Settings& settings) {
   membership_.emplace(
       settings,
-      Member{{Role::worker, settings.rank.value_or(-1)}, 0, "here", getpid(), {{"tcp", "there"}}},
+      Member{{Role::worker, settings.rank.value_or(-1)},
+             control::random_id(),
+             "here",
+             getpid(),
+             {{"tcp", "there"}}},
       Membership::Events{[this](Roster roster, NodeId) {
                            roster_ = std::move(roster);
                            record(-1, {});
