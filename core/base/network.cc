@@ -37,6 +37,16 @@ std::string numeric(const sockaddr* address) {
   return text.data();
 }
 
+std::uint16_t port_of(int socket, decltype(&getsockname) get_name) {
+  // The port lies at the same offset for both families.
+  sockaddr_in6 address{};
+  socklen_t size = sizeof address;
+  const bool known = get_name(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0;
+  return known && (address.sin6_family == AF_INET || address.sin6_family == AF_INET6)
+             ? ntohs(address.sin6_port)
+             : 0;
+}
+
 struct Lookup {
   std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> list{nullptr, freeaddrinfo};
   int error = EAI_AGAIN;
@@ -178,6 +188,10 @@ std::string to_string(const Endpoint& endpoint) {
   return is_ipv6(endpoint.host) ? fmt::format("[{}]:{}", endpoint.host, endpoint.port)
                                 : fmt::format("{}:{}", endpoint.host, endpoint.port);
 }
+
+std::uint16_t local_port(int socket) { return port_of(socket, getsockname); }
+
+std::uint16_t remote_port(int socket) { return port_of(socket, getpeername); }
 
 std::vector<Interface> list_interfaces() {
   ifaddrs* list = nullptr;

@@ -21,6 +21,10 @@ struct Endpoint {
 Endpoint parse_endpoint(std::string_view text);
 std::string to_string(const Endpoint& endpoint);
 
+/// The port at this end of a socket, and at the other; 0 if there is none.
+std::uint16_t local_port(int socket);
+std::uint16_t remote_port(int socket);
+
 struct Interface {
   std::string name;
   std::vector<std::string> addresses;

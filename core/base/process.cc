@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <ranges>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -25,6 +27,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::unordered_set<int> descriptors;
+  std::unordered_map<int, ino_t> borrowed;  ///< Stale entries are harmless, and numbers are reused.
   std::vector<std::weak_ptr<Closable>> closables;
 };
 
@@ -38,6 +41,11 @@ void in_child() {
   const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const int fd : state.descriptors) {
     dup3(null, fd, O_CLOEXEC);
+  }
+  for (const auto& [fd, inode] : state.borrowed) {
+    if (socket_inode(fd) == inode) {
+      dup3(null, fd, O_CLOEXEC);
+    }
   }
   ::close(null);
   state.descriptors.clear();
@@ -97,6 +105,16 @@ void hide_from_children(int fd) {
 void stop_hiding(int fd) {
   const std::scoped_lock lock(registry().mutex);
   registry().descriptors.erase(fd);
+}
+
+void hide_while_open(int fd, ino_t inode) {
+  const std::scoped_lock lock(registry().mutex);
+  registry().borrowed[fd] = inode;
+}
+
+ino_t socket_inode(int fd) {
+  struct stat status{};
+  return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
 void close_at_exit(std::weak_ptr<Closable> object) {

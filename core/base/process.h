@@ -1,6 +1,8 @@
 // The library's one piece of global state: what must be dealt with at fork and at exit.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -32,6 +34,13 @@ void hide_from_children(int fd);
 
 /// Undoes hide_from_children(). Call it before `fd` is closed.
 void stop_hiding(int fd);
+
+/// Hides a socket that a library closes without asking, for as long as `fd` has this
+/// socket_inode().
+void hide_while_open(int fd, ino_t inode);
+
+/// What tells one socket from another; 0 unless `fd` is a socket.
+ino_t socket_inode(int fd);
 
 /// Something that must say goodbye to its peers even if the program forgets to close it.
 class Closable {

@@ -12,7 +12,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cluster/borrowed_sockets.h"
+#include "base/process.h"
 #include "cluster/token_probe.h"
 
 namespace pushmesh::control {
@@ -66,6 +66,16 @@ void* new_socket(void* context, int type) {
   void* const socket = zmq_socket(context, type);
   check(socket != nullptr, "cannot create a ZeroMQ socket");
   return socket;
+}
+
+/// libzmq may have closed `fd` by now, and the number may belong to another file. So it counts only
+/// if one end of it has `port`.
+void hide_borrowed_socket(int fd, std::uint16_t port) {
+  const ino_t inode = socket_inode(fd);
+  if (inode != 0 && (local_port(fd) == port || remote_port(fd) == port) &&
+      socket_inode(fd) == inode) {
+    hide_while_open(fd, inode);
+  }
 }
 
 class Frame : Immovable {

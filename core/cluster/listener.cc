@@ -8,7 +8,6 @@
 #include <memory>
 
 #include "base/status.h"
-#include "cluster/borrowed_sockets.h"
 
 namespace pushmesh::control {
 namespace {

@@ -8,7 +8,8 @@
 
 #include <algorithm>
 
-#include "cluster/borrowed_sockets.h"
+#include "base/network.h"
+#include "base/process.h"
 
 namespace pushmesh::control {
 namespace {
