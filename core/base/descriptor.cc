@@ -47,4 +47,10 @@ bool Signal::raised() const noexcept {
   return poll(&entry, 1, 0) > 0;
 }
 
+void Signal::wait(Time deadline) const noexcept {
+  pollfd entry{fd(), POLLIN, 0};
+  while (poll(&entry, 1, milliseconds_until(deadline)) < 0 && errno == EINTR) {
+  }
+}
+
 }  // namespace pushmesh

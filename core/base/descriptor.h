@@ -3,6 +3,8 @@
 #include <string_view>
 #include <utility>
 
+#include "base/clock.h"
+
 namespace pushmesh {
 
 /// Owns a file descriptor, and hides it from forked children.
@@ -31,6 +33,8 @@ class Signal {
   void raise() const noexcept;
   void clear() const noexcept;
   [[nodiscard]] bool raised() const noexcept;
+  /// Sleeps until it is raised, or until `deadline`.
+  void wait(Time deadline) const noexcept;
   [[nodiscard]] int fd() const { return event_.get(); }
 
  private:

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstring>
 #include <fstream>
 #include <memory>
 #include <mutex>
@@ -187,6 +188,17 @@ Endpoint parse_endpoint(std::string_view text) {
 std::string to_string(const Endpoint& endpoint) {
   return is_ipv6(endpoint.host) ? fmt::format("[{}]:{}", endpoint.host, endpoint.port)
                                 : fmt::format("{}:{}", endpoint.host, endpoint.port);
+}
+
+std::optional<SocketAddress> socket_address(const Endpoint& endpoint) {
+  const Lookup found =
+      look_up(endpoint.host, AI_NUMERICHOST, std::to_string(endpoint.port).c_str());
+  if (!found.list) {
+    return std::nullopt;
+  }
+  SocketAddress address{.size = found.list->ai_addrlen};
+  std::memcpy(&address.storage, found.list->ai_addr, address.size);
+  return address;
 }
 
 std::uint16_t local_port(int socket) { return port_of(socket, getsockname); }

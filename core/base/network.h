@@ -1,7 +1,10 @@
 // Host names, addresses and interfaces.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +23,18 @@ struct Endpoint {
 /// "name:port", "1.2.3.4:port" or "[::1]:port". Throws invalid_argument.
 Endpoint parse_endpoint(std::string_view text);
 std::string to_string(const Endpoint& endpoint);
+
+/// An endpoint as bind() and connect() take it.
+struct SocketAddress {
+  [[nodiscard]] int family() const { return storage.ss_family; }
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+
+  sockaddr_storage storage{};
+  socklen_t size = 0;
+};
+
+/// Nothing if the host is a name, since looking that up could block past any deadline.
+std::optional<SocketAddress> socket_address(const Endpoint& endpoint);
 
 /// The port at this end of a socket, and at the other; 0 if there is none.
 std::uint16_t local_port(int socket);

@@ -1,11 +1,9 @@
 #include "cluster/listener.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <memory>
 
 #include "base/status.h"
 
@@ -14,13 +12,11 @@ namespace {
 
 /// Returns 0 and sets `result`, or returns an errno value.
 int try_listen(const std::string& address, std::uint16_t port, Descriptor& result) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
+  const std::optional<SocketAddress> found = socket_address({address, port});
+  if (!found) {
     return EADDRNOTAVAIL;
   }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  const int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  const int fd = socket(found->family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   if (fd < 0) {
     return errno;
   }
@@ -28,10 +24,10 @@ int try_listen(const std::string& address, std::uint16_t port, Descriptor& resul
   const int on = 1;
   const int off = 0;
   setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  if (found->ai_family == AF_INET6) {
+  if (found->family() == AF_INET6) {
     setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   }
-  if (bind(fd, found->ai_addr, found->ai_addrlen) != 0 || listen(fd, SOMAXCONN) != 0) {
+  if (bind(fd, found->get(), found->size) != 0 || listen(fd, SOMAXCONN) != 0) {
     return errno;
   }
   result = std::move(candidate);

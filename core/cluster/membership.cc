@@ -1,7 +1,5 @@
 #include "cluster/membership.h"
 
-#include <poll.h>
-
 #include <algorithm>
 #include <mutex>
 #include <thread>
@@ -17,7 +15,7 @@ namespace {
 
 /// After this long without an answer the name is looked up again, as it may have moved.
 constexpr Duration redial_interval = std::chrono::seconds(5);
-constexpr int pause_after_hangup_ms = 100;
+constexpr Duration pause_after_hangup = std::chrono::milliseconds(100);
 
 }  // namespace
 
@@ -79,8 +77,7 @@ struct Membership::State {
     }
     protocol.disconnected();
     if (!protocol.finished()) {
-      pollfd entry{stop.fd(), POLLIN, 0};
-      poll(&entry, 1, pause_after_hangup_ms);
+      stop.wait(deadline_in(pause_after_hangup));
       protocol.tick(Clock::now());
     }
   }

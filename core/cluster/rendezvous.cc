@@ -1,7 +1,5 @@
 #include "cluster/rendezvous.h"
 
-#include <poll.h>
-
 #include <algorithm>
 
 #include "base/network.h"
@@ -50,8 +48,7 @@ std::string await_notice(Noticeboard& board, Duration timeout, const Signal& sto
                                to_seconds(timeout)),
                    {Role::worker, 0}});
     }
-    pollfd entry{stop.fd(), POLLIN, 0};
-    poll(&entry, 1, milliseconds_until(std::min(deadline, deadline_in(pause))));
+    stop.wait(std::min(deadline, deadline_in(pause)));
     if (stop.raised()) {
       fail(Code::closed, "this node was closed before its job had assembled");
     }

@@ -1,14 +1,12 @@
 // The bytes are those of ZMTP 3.0 and CurveZMQ: ZeroMQ's RFCs 23 and 26.
 #include "cluster/token_probe.h"
 
-#include <netdb.h>
 #include <poll.h>
 #include <sodium.h>
 #include <sys/socket.h>
 
 #include <array>
 #include <cerrno>
-#include <memory>
 #include <string_view>
 
 namespace pushmesh::control {
@@ -56,14 +54,10 @@ std::string curve_hello(const Digest& server) {
 class Probe {
  public:
   Probe(const Endpoint& target, const Signal* stop) : stop_(stop) {
-    const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-    addrinfo* found = nullptr;
-    if (getaddrinfo(target.host.c_str(), std::to_string(target.port).c_str(), &hints, &found) ==
-        0) {
-      const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-      socket_ = Descriptor(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+    if (const std::optional<SocketAddress> found = socket_address(target)) {
+      socket_ = Descriptor(socket(found->family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
                            "cannot create a socket");
-      if (connect(socket_.get(), found->ai_addr, found->ai_addrlen) != 0 && errno != EINPROGRESS) {
+      if (connect(socket_.get(), found->get(), found->size) != 0 && errno != EINPROGRESS) {
         socket_.reset();
       }
     }

@@ -19,7 +19,7 @@ constexpr std::size_t longest_request = 8192;
 constexpr Duration call_time = std::chrono::seconds(10);
 
 /// After a failure, such as a lack of descriptors, which may last.
-constexpr int pause_ms = 1000;
+constexpr Duration pause_after_failure = std::chrono::seconds(1);
 
 std::shared_ptr<const std::string> http_response(std::string_view status, std::string_view body) {
   return std::make_shared<const std::string>(
@@ -49,8 +49,7 @@ void Responder::run() {
     } catch (const std::exception& error) {
       Log()(LogLevel::warning, "cannot serve metrics: {}", error.what());
       callers_.clear();
-      pollfd entry{stop_.fd(), POLLIN, 0};
-      poll(&entry, 1, pause_ms);
+      stop_.wait(deadline_in(pause_after_failure));
     }
   }
 }
