@@ -10,9 +10,6 @@
 
 namespace pushmesh {
 
-/// The most workers, servers or teams that a job can have.
-inline constexpr std::int32_t max_nodes = 65536;
-
 /// A launcher's view of the job, for one node.
 struct Launch {
   const char* source = "";  ///< The variable that gave the size, for messages.

@@ -44,7 +44,8 @@ std::string to_string(NodeId id) {
   if (id.role == Role::scheduler) {
     return "the scheduler";
   }
-  return fmt::format("{} {}", role_name(id.role), id.rank);
+  return id.rank < 0 ? fmt::format("a {}", role_name(id.role))
+                     : fmt::format("{} {}", role_name(id.role), id.rank);
 }
 
 std::string to_string(std::span<const NodeId> ids) {

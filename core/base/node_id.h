@@ -16,6 +16,9 @@ enum class Role : std::uint8_t {
   scheduler = PUSHMESH_ROLE_SCHEDULER,
 };
 
+/// The most workers, servers or teams that a job can have.
+inline constexpr std::int32_t max_nodes = 65536;
+
 /// A node's place in its team.
 struct NodeId {
   Role role = Role::none;
@@ -26,7 +29,7 @@ struct NodeId {
 
 const char* role_name(Role role);
 
-/// "worker 3", or "the scheduler".
+/// "worker 3", "a worker" for one without a rank, or "the scheduler".
 std::string to_string(NodeId id);
 
 /// "workers 0-2, 5 and server 1".

@@ -8,7 +8,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "base/launchers.h"
 #include "cluster/cbor_check.h"
 
 namespace pushmesh::control {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "base/launchers.h"
 #include "base/text.h"
 
 namespace pushmesh::control {

@@ -5,7 +5,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "base/launchers.h"
 #include "wire/codec.h"
 
 namespace pushmesh::monitor {
@@ -137,10 +136,6 @@ std::optional<Survey> decode_survey(const Blob& bytes) { return from_blob<Survey
 
 std::string title(std::string_view verb, std::string_view name) {
   return name.empty() ? std::string(verb) : fmt::format("{} \"{}\"", verb, name);
-}
-
-std::string node_name(NodeId id) {
-  return id.rank < 0 ? fmt::format("a {}", role_name(id.role)) : to_string(id);
 }
 
 std::string_view code_name(Code code) {

@@ -152,9 +152,6 @@ std::optional<Survey> decode_survey(const Blob& bytes);
 /// `verb "name"`.
 std::string title(std::string_view verb, std::string_view name);
 
-/// "worker 3", or "a worker" for one without a rank.
-std::string node_name(NodeId id);
-
 /// "ok", "timeout", "peer_lost".
 std::string_view code_name(Code code);
 

@@ -76,9 +76,9 @@ std::string node_table(const Overview& overview, const TeamView& team) {
   std::vector<Row> rows{
       {"NODE", "HOST", "PID", "OPS/S", "SENT", "RECEIVED", "PENDING", "FAILED", "LINKS"}};
   for (const NodeView& node : team.nodes) {
-    Row& row = rows.emplace_back(Row{node_name(node.id), node.host, std::to_string(node.pid)});
+    Row& row = rows.emplace_back(Row{to_string(node.id), node.host, std::to_string(node.pid)});
     if (node.state == NodeView::State::absent) {
-      row = {node_name(node.id), node.fate.empty() ? "absent" : "absent: " + node.fate};
+      row = {to_string(node.id), node.fate.empty() ? "absent" : "absent: " + node.fate};
     } else if (node.state == NodeView::State::silent) {
       row.emplace_back("not answering");
     } else {

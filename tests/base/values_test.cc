@@ -87,6 +87,7 @@ TEST(NodeId, ListsRanksAsRanges) {
                                 {Role::worker, 1}};
   EXPECT_EQ(to_string(ids), "workers 0-2, 5 and server 1");
   EXPECT_EQ(to_string(ids[0]), "server 1");
+  EXPECT_EQ(to_string(NodeId{Role::worker}), "a worker");
   EXPECT_EQ(to_string(NodeId{Role::scheduler, 0}), "the scheduler");
 }
 
