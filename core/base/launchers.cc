@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/network.h"
+#include "base/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 

@@ -17,6 +17,7 @@
 #include <mutex>
 #include <sstream>
 
+#include "base/parse.h"
 #include "base/process.h"
 #include "base/status.h"
 #include "base/text.h"

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/options.h"
+#include "base/parse.h"
 
 namespace pushmesh {
 

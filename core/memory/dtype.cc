@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "base/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 

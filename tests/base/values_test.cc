@@ -8,6 +8,7 @@
 #include "base/id_table.h"
 #include "base/log.h"
 #include "base/node_id.h"
+#include "base/parse.h"
 #include "base/text.h"
 
 namespace pushmesh {

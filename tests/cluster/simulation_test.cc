@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/options.h"
-#include "base/text.h"
+#include "base/parse.h"
 #include "cluster/expectations.h"
 
 namespace pushmesh::control {

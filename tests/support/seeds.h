@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "base/text.h"
+#include "base/parse.h"
 
 namespace pushmesh {
 
