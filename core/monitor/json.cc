@@ -1,114 +1,126 @@
+#include <nlohmann/json.hpp>
+
 #include "base/text.h"
 #include "monitor/formats.h"
 
 namespace pushmesh::monitor {
 namespace {
 
-/// `write(item)` for each of `items`, as an array.
-std::string json_list(const auto& items, const auto& write) {
-  std::string list;
+using Json = nlohmann::ordered_json;
+
+/// Names can hold any bytes, and JSON only UTF-8.
+Json text_json(std::string_view text) {
+  std::string valid;
+  while (!text.empty()) {
+    const Character next = first_character(text);
+    const std::string_view bytes = text.substr(0, next.size);
+    valid += next.valid ? std::string(bytes) : printable(bytes);
+    text.remove_prefix(next.size);
+  }
+  return valid;
+}
+
+Json text_or_null(std::string_view text) { return text.empty() ? Json() : text_json(text); }
+
+/// In ASCII, so that no character can steer a terminal.
+std::string dump(const Json& value) { return value.dump(-1, ' ', true); }
+
+Json json_list(const auto& items, const auto& convert) {
+  Json list = Json::array();
   for (const auto& item : items) {
-    append_item(list, write(item), ",");
+    list.push_back(convert(item));
   }
-  return '[' + list + ']';
+  return list;
 }
 
-std::string id_members(NodeId id) {
-  return fmt::format(R"("role":"{}","rank":{})", role_name(id.role),
-                     id.rank < 0 ? "null" : std::to_string(id.rank));
+Json id_json(NodeId id) {
+  return {{"role", role_name(id.role)}, {"rank", id.rank < 0 ? Json() : Json(id.rank)}};
 }
 
-std::string id_json(NodeId id) { return '{' + id_members(id) + '}'; }
-
-std::string text_or_null(std::string_view text) {
-  return text.empty() ? "null" : json_string(text);
+Json with_id(NodeId id, const Json& members) {
+  Json object = id_json(id);
+  object.update(members);
+  return object;
 }
 
-std::string wait_json(const Wait& wait) {
-  return fmt::format(R"({{"operation":{},"name":{},"seconds":{},"waits_for":{},"reason":{}}})",
-                     json_string(wait.verb), json_string(wait.name), seconds_of(wait.age),
-                     json_list(wait.nodes, id_json), json_string(wait.reason));
+Json wait_json(const Wait& wait) {
+  return {{"operation", text_json(wait.verb)},
+          {"name", text_json(wait.name)},
+          {"seconds", seconds_of(wait.age)},
+          {"waits_for", json_list(wait.nodes, id_json)},
+          {"reason", text_json(wait.reason)}};
 }
 
-std::string report_members(const Overview& overview, const Report& report, const Report& gain) {
-  std::size_t index = 0;
-  const std::string operations = json_list(report.tallies, [&](const Tally& tally) {
-    return fmt::format(R"({{"operation":{},"ended":{},"failed":{},"per_second":{}}})",
-                       json_string(tally.verb), tally.ended, tally.failed,
-                       overview.rate(gain.tallies[index++].ended));
+Json operations_json(const Overview& overview, const NodeView& node) {
+  auto gain = node.gain.tallies.begin();
+  return json_list(node.report.tallies, [&](const Tally& tally) -> Json {
+    return {{"operation", text_json(tally.verb)},
+            {"ended", tally.ended},
+            {"failed", tally.failed},
+            {"per_second", overview.rate((gain++)->ended)}};
   });
-  index = 0;
-  const std::string links = json_list(report.links, [&](const Traffic& link) {
-    const Traffic& gained = gain.links[index++];
-    return fmt::format(R"({{{},"transport":{},"state":"{}","sent_bytes":{},"received_bytes":{},)"
-                       R"("sent_bytes_per_second":{},"received_bytes_per_second":{}}})",
-                       id_members(link.peer), json_string(link.transport),
-                       link_states.at(static_cast<std::size_t>(link.state)), link.sent,
-                       link.received, overview.rate(gained.sent), overview.rate(gained.received));
-  });
-  return fmt::format(R"("operations":{},"links":{},"pending":{},"oldest":{})", operations, links,
-                     report.pending, json_list(report.waits, wait_json));
 }
 
-std::string node_json(const Overview& overview, const NodeView& node) {
+Json links_json(const Overview& overview, const NodeView& node) {
+  auto gain = node.gain.links.begin();
+  return json_list(node.report.links, [&](const Traffic& link) {
+    const Traffic& gained = *gain++;
+    return with_id(link.peer, {{"transport", text_json(link.transport)},
+                               {"state", link_states.at(static_cast<std::size_t>(link.state))},
+                               {"sent_bytes", link.sent},
+                               {"received_bytes", link.received},
+                               {"sent_bytes_per_second", overview.rate(gained.sent)},
+                               {"received_bytes_per_second", overview.rate(gained.received)}});
+  });
+}
+
+Json node_json(const Overview& overview, const NodeView& node) {
   const bool absent = node.state == NodeView::State::absent;
-  return fmt::format(R"({{{},"state":"{}","host":{},"pid":{},"fate":{},{}}})", id_members(node.id),
-                     node_states.at(static_cast<std::size_t>(node.state)),
-                     absent ? "null" : json_string(node.host),
-                     absent ? "null" : std::to_string(node.pid), text_or_null(node.fate),
-                     report_members(overview, node.report, node.gain));
+  return with_id(node.id, {{"state", node_states.at(static_cast<std::size_t>(node.state))},
+                           {"host", absent ? Json() : text_json(node.host)},
+                           {"pid", absent ? Json() : Json(node.pid)},
+                           {"fate", text_or_null(node.fate)},
+                           {"operations", operations_json(overview, node)},
+                           {"links", links_json(overview, node)},
+                           {"pending", node.report.pending},
+                           {"oldest", json_list(node.report.waits, wait_json)}});
 }
 
-std::string exchanges_json(const Exchanges& server) {
-  std::string stages;
+Json exchanges_json(const Exchanges& server) {
+  Json means;
   for (std::size_t stage = 0; stage < exchange_stages; ++stage) {
-    append_item(
-        stages,
-        fmt::format(R"("{}":{})", stage_names.at(stage), server.mean(static_cast<Stage>(stage))),
-        ",");
+    means[std::string(stage_names.at(stage))] = server.mean(static_cast<Stage>(stage));
   }
-  return fmt::format(R"({{{},"count":{:.0f},"mean_seconds":{{{}}}}})", id_members(server.node),
-                     server.count, stages);
+  return with_id(server.node, {{"count", server.count}, {"mean_seconds", means}});
 }
 
-std::string straggler_json(const Straggler& straggler) {
-  return fmt::format(R"({{{},"stage":"{}","seconds":{},"evidence":{}}})", id_members(straggler.id),
-                     straggler.stage, straggler.seconds, json_string(straggler.evidence));
+Json straggler_json(const Straggler& straggler) {
+  return with_id(straggler.id, {{"stage", straggler.stage},
+                                {"seconds", straggler.seconds},
+                                {"evidence", text_json(straggler.evidence)}});
+}
+
+Json team_json(const Overview& overview, const TeamView& team) {
+  const auto convert = [&](const NodeView& node) { return node_json(overview, node); };
+  return {{"name", text_json(team.facts.name)},
+          {"assembled", team.facts.assembled},
+          {"workers", team.facts.workers},
+          {"servers", team.facts.servers},
+          {"missing", text_or_null(team.facts.missing)},
+          {"nodes", json_list(team.nodes, convert)},
+          {"exchanges", json_list(team.servers, exchanges_json)},
+          {"stragglers", json_list(team.stragglers, straggler_json)}};
 }
 
 }  // namespace
 
 std::string as_json(const Overview& overview) {
-  const std::string teams = json_list(overview.teams, [&](const TeamView& team) {
-    const TeamFacts& facts = team.facts;
-    return fmt::format(
-        R"({{"name":{},"assembled":{},"workers":{},"servers":{},"missing":{},"nodes":{},)"
-        R"("exchanges":{},"stragglers":{}}})",
-        json_string(facts.name), facts.assembled, facts.workers, facts.servers,
-        text_or_null(facts.missing),
-        json_list(team.nodes, [&](const NodeView& node) { return node_json(overview, node); }),
-        json_list(team.servers, exchanges_json), json_list(team.stragglers, straggler_json));
-  });
-  return fmt::format(R"({{"seconds":{},"metrics":{},"teams":{}}})", overview.seconds,
-                     text_or_null(overview.metrics), teams);
+  const auto convert = [&](const TeamView& team) { return team_json(overview, team); };
+  return dump({{"seconds", overview.seconds},
+               {"metrics", text_or_null(overview.metrics)},
+               {"teams", json_list(overview.teams, convert)}});
 }
 
-std::string json_string(std::string_view text) {
-  std::string result(1, '"');
-  while (!text.empty()) {
-    const Character next = first_character(text);
-    if (!next.valid) {
-      result += fmt::format(R"(\\x{:02x})", next.code);
-    } else if (next.is_control()) {
-      result += fmt::format(R"(\u{:04x})", next.code);
-    } else {
-      result.append(next.code == '"' || next.code == '\\' ? 1 : 0, '\\')
-          .append(text.substr(0, next.size));
-    }
-    text.remove_prefix(next.size);
-  }
-  result += '"';
-  return result;
-}
+std::string json_string(std::string_view text) { return dump(text_json(text)); }
 
 }  // namespace pushmesh::monitor

@@ -100,7 +100,7 @@ std::vector<Exchanges> by_server(const std::vector<NodeView>& nodes) {
 }  // namespace
 
 void Exchanges::add(const Timing& timing) {
-  count += static_cast<double>(timing.exchanges);
+  count += timing.exchanges;
   ++peers;
   for (std::size_t stage = 0; stage < sums.size(); ++stage) {
     sums.at(stage) += seconds_of(timing.stages.at(stage));
@@ -108,11 +108,12 @@ void Exchanges::add(const Timing& timing) {
 }
 
 double Exchanges::mean(Stage stage) const {
-  return count > 0 ? sums.at(static_cast<std::size_t>(stage)) / count : 0;
+  return count > 0 ? sums.at(static_cast<std::size_t>(stage)) / static_cast<double>(count) : 0;
 }
 
 double Exchanges::mean() const {
-  return count > 0 ? std::accumulate(sums.begin(), sums.end(), 0.0) / count : 0;
+  return count > 0 ? std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(count)
+                   : 0;
 }
 
 Overview compare(const Survey& first, const Survey& last) {

@@ -32,7 +32,7 @@ struct Exchanges {
   [[nodiscard]] double mean() const;
 
   NodeId node;
-  double count = 0;
+  std::uint64_t count = 0;
   double peers = 0;
   std::array<double, exchange_stages> sums{};
 };

@@ -113,7 +113,7 @@ std::string link_table(const Overview& overview, const TeamView& team) {
 std::string exchange_table(const TeamView& team) {
   Ranking slowest;
   for (const Exchanges& server : team.servers) {
-    Row row{to_string(server.node), fmt::format("{:.0f}", server.count)};
+    Row row{to_string(server.node), std::to_string(server.count)};
     for (std::size_t stage = 0; stage < exchange_stages; ++stage) {
       row.push_back(duration_text(server.mean(static_cast<Stage>(stage))));
     }

@@ -139,7 +139,7 @@ TEST(Names, StayText) {
   const std::string name = "\"\\\n\x1b\xc2\x9b\xc0\xaf\xed\xa0\x80 \xe6\xbc\xa2 \xe6\xbc";
   EXPECT_EQ(printable(name), R"("\\x0a\x1b\xc2\x9b\xc0\xaf\xed\xa0\x80 漢 \xe6\xbc)");
   EXPECT_EQ(monitor::json_string(name),
-            R"("\"\\\u000a\u001b\u009b\\xc0\\xaf\\xed\\xa0\\x80 漢 \\xe6\\xbc")");
+            R"("\"\\\n\u001b\u009b\\xc0\\xaf\\xed\\xa0\\x80 \u6f22 \\xe6\\xbc")");
   EXPECT_EQ(clip("a漢", 3), "a");
 }
 
