@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/network.h"
-#include "base/process.h"
+#include "base/threads.h"
 #include "boundary.h"
 #include "cuda/support.h"
 #include "transport/connector.h"

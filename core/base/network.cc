@@ -18,9 +18,9 @@
 #include <sstream>
 
 #include "base/parse.h"
-#include "base/process.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/threads.h"
 
 namespace pushmesh {
 namespace {

@@ -2,12 +2,9 @@
 
 #include <fcntl.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <csignal>
 #include <cstdlib>
 #include <mutex>
 #include <ranges>
@@ -15,7 +12,6 @@
 #include <unordered_set>
 #include <vector>
 
-#include "base/immovable.h"
 #include "base/status.h"
 
 namespace pushmesh {
@@ -80,19 +76,6 @@ Registry& registry() {
   return *instance;
 }
 
-class SignalsBlocked : Immovable {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
-
 }  // namespace
 
 ForkGuard::ForkGuard() : forks_(detail::forks.load(std::memory_order_relaxed)) { registry(); }
@@ -121,22 +104,6 @@ void close_at_exit(std::weak_ptr<Closable> object) {
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().closables, [](const auto& entry) { return entry.expired(); });
   registry().closables.push_back(std::move(object));
-}
-
-std::thread start_thread(const char* name, std::function<void()> body) {
-  const SignalsBlocked blocked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
-}
-
-int usable_cores() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    return CPU_COUNT(&allowed);
-  }
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
 }  // namespace pushmesh

@@ -5,9 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <thread>
 
 namespace pushmesh {
 
@@ -51,11 +49,5 @@ class Closable {
 
 /// Closes `object` at exit if it is still alive then, newest first, and never in a forked child.
 void close_at_exit(std::weak_ptr<Closable> object);
-
-/// Starts a named thread with all signals blocked, so that they reach the application's threads.
-std::thread start_thread(const char* name, std::function<void()> body);
-
-/// The cores that this thread may run on.
-int usable_cores();
 
 }  // namespace pushmesh

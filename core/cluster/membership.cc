@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "base/network.h"
-#include "base/process.h"
+#include "base/threads.h"
 #include "cluster/channel.h"
 #include "cluster/inquiries.h"
 #include "cluster/member_protocol.h"

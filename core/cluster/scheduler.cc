@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/launchers.h"
+#include "base/threads.h"
 #include "cluster/channel.h"
 #include "cluster/scheduler_protocol.h"
 #include "cluster/watchtower.h"

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/process.h"
+#include "base/threads.h"
 
 namespace pushmesh::cuda {
 namespace {

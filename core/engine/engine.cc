@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/threads.h"
+
 namespace pushmesh {
 namespace {
 

@@ -15,7 +15,7 @@
 
 #include "base/clock.h"
 #include "base/pinning.h"
-#include "base/process.h"
+#include "base/threads.h"
 #include "kernels/range.h"
 
 namespace pushmesh {

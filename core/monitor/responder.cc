@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/log.h"
-#include "base/process.h"
 #include "base/status.h"
+#include "base/threads.h"
 
 namespace pushmesh::monitor {
 namespace {

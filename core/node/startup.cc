@@ -4,6 +4,7 @@
 
 #include "base/launchers.h"
 #include "base/network.h"
+#include "base/threads.h"
 #include "cluster/keys.h"
 #include "cluster/rendezvous.h"
 #include "ops/barrier/barriers.h"

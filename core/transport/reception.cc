@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "base/process.h"
 #include "base/status.h"
+#include "base/threads.h"
 
 namespace pushmesh {
 namespace {

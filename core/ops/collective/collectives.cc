@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/process.h"
+#include "base/threads.h"
 #include "ops/collective/judge.h"
 
 namespace pushmesh::collective {

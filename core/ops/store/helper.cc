@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/pinning.h"
-#include "base/process.h"
+#include "base/threads.h"
 
 namespace pushmesh::store {
 
