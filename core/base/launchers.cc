@@ -147,11 +147,6 @@ void seat_first_process(Role role, const Environment& environment, const char* p
 
 }  // namespace
 
-std::string_view variable(const Environment& environment, std::string_view name) {
-  const auto found = environment.find(name);
-  return found == environment.end() ? std::string_view() : trim(found->second);
-}
-
 bool is_secret(std::string_view token) {
   return !token.empty() && !token.starts_with(public_token_start);
 }

@@ -6,7 +6,9 @@
 #include <string>
 #include <string_view>
 
-#include "base/options.h"
+#include "base/environment.h"
+#include "base/node_id.h"
+#include "base/settings.h"
 
 namespace pushmesh {
 
@@ -36,8 +38,5 @@ bool is_secret(std::string_view token);
 
 /// One of 20,000 ports below those that Linux hands to outgoing connections.
 std::uint16_t port_for(std::uint64_t seed);
-
-/// The variable's value without surrounding spaces, or "".
-std::string_view variable(const Environment& environment, std::string_view name);
 
 }  // namespace pushmesh

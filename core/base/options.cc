@@ -1,7 +1,5 @@
 #include "base/options.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "base/launchers.h"
@@ -131,17 +129,6 @@ void choose_host(Role role, Settings& settings) {
 
 }  // namespace
 
-Environment process_environment() {
-  Environment environment;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    if (const std::size_t equals = text.find('='); equals != std::string::npos) {
-      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
-    }
-  }
-  return environment;
-}
-
 void Options::set(std::string_view name, std::optional<std::string_view> value) {
   const std::string key = option_name(name);
   const OptionRow& row = nearest_row(key);
@@ -164,12 +151,11 @@ Settings Options::resolve(Role role, const Environment& environment) const {
   read_dmlc_options(role, environment, settings);
   bool host_chosen = false;
   for (const OptionRow& row : option_rows()) {
-    const std::string variable = variable_name(row.info.name);
+    const std::string name = variable_name(row.info.name);
     if (const auto given = values_.find(row.info.name); given != values_.end()) {
       row.store(settings, trim(given->second));
-    } else if (const auto set = environment.find(variable);
-               set != environment.end() && !trim(set->second).empty()) {
-      store(row, variable, set->second, settings);
+    } else if (const std::string_view value = variable(environment, name); !value.empty()) {
+      store(row, name, value, settings);
     } else {
       continue;
     }

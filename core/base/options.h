@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/environment.h"
 #include "base/node_id.h"
 #include "base/settings.h"
 
@@ -20,10 +21,6 @@ struct OptionInfo {
 
 /// Every option, for the environment, `--help`, the docs and the bindings.
 std::span<const OptionInfo> option_table();
-
-using Environment = std::map<std::string, std::string, std::less<>>;
-
-Environment process_environment();
 
 /// The options that a program gave as arguments.
 class Options {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/environment.h"
 #include "base/immovable.h"
-#include "base/options.h"
 
 namespace pushmesh {
 

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "base/launchers.h"
 #include "base/status.h"
 
 namespace pushmesh {

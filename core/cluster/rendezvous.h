@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "base/descriptor.h"
-#include "base/options.h"
+#include "base/environment.h"
 #include "cluster/scheduler.h"
 
 namespace pushmesh {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <thread>
 
-#include "base/options.h"
+#include "base/environment.h"
 #include "cluster/membership.h"
 #include "cluster/scheduler.h"
 #include "engine/engine.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/network.h"
+#include "base/options.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "transport/rdma/locked_memory.h"

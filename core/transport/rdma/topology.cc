@@ -79,9 +79,7 @@ std::optional<std::size_t> guess_gpu(std::size_t count, const Environment& envir
   std::optional<std::size_t> rank;
   for (const char* name :
        {"STEPMESH_GPU", "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
-    if (const auto found = environment.find(name); !rank && found != environment.end()) {
-      rank = to_index(found->second);
-    }
+    rank = rank ? rank : to_index(variable(environment, name));
   }
   std::vector<std::optional<std::size_t>> visible;
   if (const auto found = environment.find("CUDA_VISIBLE_DEVICES"); found != environment.end()) {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "base/options.h"
+#include "base/environment.h"
 #include "transport/rdma/ports.h"
 
 namespace pushmesh::rdma {
