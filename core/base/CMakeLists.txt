@@ -1,4 +1,4 @@
 pushmesh_layer(base
-  SOURCES descriptor.cc environment.cc launchers.cc log.cc network.cc node_id.cc option_table.cc options.cc
-          parse.cc pinning.cc process.cc status.cc text.cc threads.cc
+  SOURCES descriptor.cc environment.cc interfaces.cc launchers.cc log.cc network.cc node_id.cc
+          option_table.cc options.cc parse.cc pinning.cc process.cc status.cc text.cc threads.cc
   USES fmt::fmt Threads::Threads)

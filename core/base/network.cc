@@ -1,21 +1,16 @@
 #include "base/network.h"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <fstream>
 #include <memory>
 #include <mutex>
-#include <sstream>
 
 #include "base/parse.h"
 #include "base/status.h"
@@ -26,18 +21,6 @@ namespace pushmesh {
 namespace {
 
 constexpr auto lookup_interval = std::chrono::milliseconds(500);
-
-bool is_ipv6(std::string_view address) { return address.find(':') != std::string::npos; }
-
-/// Such an address means nothing on another host, where the interface has another name.
-bool is_link_local(std::string_view address) { return address.starts_with("fe80:"); }
-
-std::string numeric(const sockaddr* address) {
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  std::array<char, NI_MAXHOST> text{};
-  getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  return text.data();
-}
 
 std::uint16_t port_of(int socket, decltype(&getsockname) get_name) {
   // The port lies at the same offset for both families.
@@ -97,68 +80,6 @@ Lookup look_up_name(const std::string& host, Time deadline, const Signal& stop) 
   return std::move(shared->lookup);
 }
 
-/// The address that the kernel would send from. Connecting a datagram socket sends nothing.
-std::string source_address(const std::string& destination, const Endpoint& scheduler) {
-  const Lookup target = look_up(destination, AI_NUMERICHOST, "1");
-  const std::string action = "cannot reach the scheduler at " + to_string(scheduler);
-  if (!target.list) {
-    fail(Code::unavailable, "{}: {}", action, gai_strerror(target.error));
-  }
-  const Descriptor probe(socket(target.list->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), action);
-  sockaddr_storage storage{};
-  auto* const source = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  if (connect(probe.get(), target.list->ai_addr, target.list->ai_addrlen) != 0 ||
-      getsockname(probe.get(), source, &size) != 0) {
-    fail_system(action, errno);
-  }
-  return numeric(source);
-}
-
-/// The interface's first address that peers can use, of the preferred family if it has one.
-std::string usable_address(const Interface& interface, bool prefer_ipv6) {
-  std::string best;
-  for (const std::string& address : interface.addresses) {
-    if (!is_link_local(address) &&
-        (best.empty() || (is_ipv6(best) != prefer_ipv6 && is_ipv6(address) == prefer_ipv6))) {
-      best = address;
-    }
-  }
-  return best;
-}
-
-std::string interface_address(const std::string& wanted, bool prefer_ipv6) {
-  std::string known;
-  for (const Interface& interface : list_interfaces()) {
-    if (std::ranges::find(interface.addresses, wanted) != interface.addresses.end()) {
-      return wanted;
-    }
-    std::string address = usable_address(interface, prefer_ipv6);
-    if (interface.name == wanted && !address.empty()) {
-      return address;
-    }
-    append_item(known,
-                fmt::format("{} ({})", interface.name, address.empty() ? "no address" : address));
-  }
-  fail(
-      Code::invalid_argument,
-      "the interface \"{}\" does not exist on {}, is down or has no address; the interfaces are {}",
-      wanted, host_name(), known);
-}
-
-std::string default_route_interface() {
-  std::ifstream routes("/proc/net/route");
-  for (std::string line; std::getline(routes, line);) {
-    std::string name;
-    std::string destination;
-    std::istringstream(line) >> name >> destination;
-    if (destination == "00000000") {
-      return name;
-    }
-  }
-  return {};
-}
-
 }  // namespace
 
 Endpoint parse_endpoint(std::string_view text) {
@@ -202,37 +123,16 @@ std::optional<SocketAddress> socket_address(const Endpoint& endpoint) {
   return address;
 }
 
+std::string numeric_host(const sockaddr* address) {
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
 std::uint16_t local_port(int socket) { return port_of(socket, getsockname); }
 
 std::uint16_t remote_port(int socket) { return port_of(socket, getpeername); }
-
-std::vector<Interface> list_interfaces() {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) {
-    fail_system("cannot list the network interfaces", errno);
-  }
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
-  std::vector<Interface> interfaces;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if ((entry->ifa_flags & IFF_UP) == 0) {
-      continue;
-    }
-    auto interface = std::ranges::find(interfaces, entry->ifa_name, &Interface::name);
-    if (interface == interfaces.end()) {
-      interface = interfaces.insert(interface, {entry->ifa_name, {}});
-    }
-    const sockaddr* const address = entry->ifa_addr;
-    if (address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6)) {
-      interface->addresses.push_back(numeric(address));
-    }
-  }
-  return interfaces;
-}
-
-std::string host_name() {
-  std::array<char, NI_MAXHOST> name{};
-  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
-}
 
 bool is_numeric(const std::string& host) { return look_up(host, AI_NUMERICHOST).list != nullptr; }
 
@@ -241,21 +141,8 @@ bool is_loopback(const std::string& host) {
   if (!lookup.list) {
     return normalize(host) == "localhost";
   }
-  const std::string address = numeric(lookup.list->ai_addr);
+  const std::string address = numeric_host(lookup.list->ai_addr);
   return address.starts_with("127.") || address == "::1";
-}
-
-std::string outward_address() {
-  const std::string preferred = default_route_interface();
-  std::string best;
-  for (const Interface& interface : list_interfaces()) {
-    const std::string address = usable_address(interface, false);
-    if (!address.empty() && !is_loopback(address) &&
-        (best.empty() || interface.name == preferred)) {
-      best = address;
-    }
-  }
-  return best.empty() ? "127.0.0.1" : best;
 }
 
 std::string locate_scheduler(const Endpoint& scheduler, Time deadline, const Signal& stop) {
@@ -278,21 +165,10 @@ std::string locate_scheduler(const Endpoint& scheduler, Time deadline, const Sig
   }
   for (const addrinfo* entry = lookup.list.get(); entry != nullptr; entry = entry->ai_next) {
     if (entry->ai_family == AF_INET) {
-      return numeric(entry->ai_addr);
+      return numeric_host(entry->ai_addr);
     }
   }
-  return numeric(lookup.list->ai_addr);
-}
-
-std::string advertised_address(const Settings& settings, Time deadline, const Signal& stop) {
-  const Endpoint scheduler =
-      settings.scheduler.empty() ? Endpoint{"127.0.0.1"} : parse_endpoint(settings.scheduler);
-  if (!settings.interface.empty()) {
-    return interface_address(settings.interface, is_ipv6(scheduler.host));
-  }
-  const std::string source = source_address(locate_scheduler(scheduler, deadline, stop), scheduler);
-  // Debian maps a host's own name to 127.0.1.1. The job may still have nodes on other hosts.
-  return is_loopback(source) && !is_loopback(scheduler.host) ? outward_address() : source;
+  return numeric_host(lookup.list->ai_addr);
 }
 
 }  // namespace pushmesh

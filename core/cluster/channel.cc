@@ -160,7 +160,7 @@ Channel::Channel(const Endpoint& scheduler, std::string_view token)
     set_option(socket_.get(), ZMQ_CURVE_PUBLICKEY, keys_->node.public_key);
     set_option(socket_.get(), ZMQ_CURVE_SECRETKEY, keys_->node.secret_key);
   }
-  set_option(socket_.get(), ZMQ_IPV6, scheduler.host.find(':') != std::string::npos ? 1 : 0);
+  set_option(socket_.get(), ZMQ_IPV6, is_ipv6(scheduler.host) ? 1 : 0);
   set_option(socket_.get(), ZMQ_RECONNECT_IVL, 20);
   set_option(socket_.get(), ZMQ_RECONNECT_IVL_MAX, 250);
   check(zmq_connect(socket_.get(), ("tcp://" + to_string(scheduler)).c_str()) == 0,

@@ -5,6 +5,7 @@
 
 #include <cerrno>
 
+#include "base/interfaces.h"
 #include "base/status.h"
 
 namespace pushmesh::control {

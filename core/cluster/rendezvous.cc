@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/interfaces.h"
 #include "base/network.h"
 #include "cluster/keys.h"
 #include "cluster/noticeboard.h"

@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
+#include "base/interfaces.h"
 #include "base/launchers.h"
-#include "base/network.h"
 #include "base/threads.h"
 #include "cluster/keys.h"
 #include "cluster/rendezvous.h"

@@ -6,6 +6,7 @@
 
 #include "base/failure.h"
 #include "base/fake_hosts.h"
+#include "base/interfaces.h"
 
 namespace pushmesh {
 namespace {

@@ -13,6 +13,7 @@
 
 #include "base/failure.h"
 #include "base/fake_hosts.h"
+#include "base/interfaces.h"
 #include "base/network.h"
 #include "cluster/expectations.h"
 #include "cluster/observer.h"
