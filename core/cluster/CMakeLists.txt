@@ -3,5 +3,4 @@ pushmesh_layer(cluster
           member_protocol.cc membership.cc messages.cc noticeboard.cc observer.cc pmix.cc
           rendezvous.cc roster.cc scheduler.cc scheduler_protocol.cc strangers.cc survival.cc
           team.cc team_changes.cc token_probe.cc watchtower.cc
-  USES pushmesh_monitor pushmesh_transport PkgConfig::zmq PkgConfig::sodium
-       nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  USES pushmesh_monitor PkgConfig::zmq nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

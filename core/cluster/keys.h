@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::control {
 

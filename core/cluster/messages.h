@@ -19,7 +19,7 @@
 #include "base/status.h"
 #include "cluster/roster.h"
 #include "monitor/report.h"
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::control {
 

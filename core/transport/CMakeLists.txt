@@ -7,9 +7,9 @@ else()
 endif()
 
 pushmesh_layer(transport
-  SOURCES connector.cc handshake.cc reception.cc secrets.cc transport.cc
+  SOURCES connector.cc handshake.cc reception.cc transport.cc
           rdma/locked_memory.cc rdma/ports.cc rdma/route.cc rdma/topology.cc ${verbs_sources}
           shm/channel.cc shm/copy.cc shm/note.cc shm/receiver.cc shm/sender.cc shm/shm_link.cc
           shm/shm_transport.cc
           tcp/byte_queue.cc tcp/stream.cc tcp/tcp_link.cc tcp/tcp_transport.cc
-  USES pushmesh_wire PkgConfig::sodium ${CMAKE_DL_LIBS})
+  USES pushmesh_wire ${CMAKE_DL_LIBS})

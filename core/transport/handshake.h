@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "transport/connector.h"
-#include "transport/secrets.h"
 #include "transport/transport.h"
+#include "wire/secrets.h"
 
 namespace pushmesh {
 

@@ -1,1 +1,1 @@
-pushmesh_layer(wire SOURCES codec.cc USES pushmesh_memory)
+pushmesh_layer(wire SOURCES codec.cc secrets.cc USES pushmesh_memory PkgConfig::sodium)

@@ -2,7 +2,7 @@
 
 #include <sodium.h>
 
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::store {
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::store {
 

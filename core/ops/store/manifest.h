@@ -7,7 +7,7 @@
 
 #include "ops/store/declaration.h"
 #include "ops/store/progress.h"
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::store {
 

@@ -10,7 +10,7 @@
 
 #include "base/status.h"
 #include "transport/rdma/protocol.h"
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::rdma {
 namespace {

@@ -10,10 +10,10 @@
 #include <fstream>
 
 #include "base/status.h"
-#include "transport/secrets.h"
 #include "transport/shm/layout.h"
 #include "transport/shm/note.h"
 #include "transport/shm/shm_link.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::shm {
 namespace {

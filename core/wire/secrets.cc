@@ -1,4 +1,4 @@
-#include "transport/secrets.h"
+#include "wire/secrets.h"
 
 #include <sodium.h>
 

@@ -1,4 +1,4 @@
-// The little cryptography that links need.
+// Random bytes and keyed hashes, from libsodium.
 #pragma once
 
 #include <array>
