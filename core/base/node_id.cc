@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/text.h"
+
 namespace pushmesh {
 namespace {
 
@@ -16,7 +18,7 @@ std::string rank_ranges(std::span<const NodeId> ids) {
     while (last + 1 < ids.size() && ids[last + 1].rank == ids[last].rank + 1) {
       ++last;
     }
-    text += fmt::format("{}{}", first == 0 ? "" : ", ", ids[first].rank);
+    append_item(text, std::to_string(ids[first].rank));
     if (last > first) {
       text += fmt::format("-{}", ids[last].rank);
     }

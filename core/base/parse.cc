@@ -131,9 +131,7 @@ std::int64_t parse_integer(std::string_view text, std::int64_t least, std::int64
 
 std::vector<int> parse_ranges(std::string_view text, int most) {
   std::vector<int> numbers;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::string_view range = text.substr(start, text.find(',', start) - start);
-    start += range.size() + 1;
+  for (const std::string_view range : split(text, ',')) {
     const std::size_t dash = range.find('-');
     const int first = whole_number<int>(trim(range.substr(0, dash))).value_or(-1);
     const int last = dash == std::string_view::npos

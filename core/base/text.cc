@@ -97,6 +97,14 @@ std::string_view clip(std::string_view text, std::size_t size) {
   return text.substr(0, size);
 }
 
+std::vector<std::string_view> split(std::string_view list, char separator) {
+  std::vector<std::string_view> items;
+  for (std::size_t start = 0; start <= list.size(); start += items.back().size() + 1) {
+    items.push_back(list.substr(start, list.find(separator, start) - start));
+  }
+  return items;
+}
+
 void append_item(std::string& list, std::string_view item, std::string_view separator) {
   if (!list.empty()) {
     list += separator;

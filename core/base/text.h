@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace pushmesh {
 
@@ -37,6 +38,9 @@ std::string printable(std::string_view text);
 
 /// The first `size` bytes of `text` at most, without half a character.
 std::string_view clip(std::string_view text, std::size_t size);
+
+/// The items of a list, with the empty ones: at least one.
+std::vector<std::string_view> split(std::string_view list, char separator);
 
 /// Appends `item` to a list whose items are parted by `separator`.
 void append_item(std::string& list, std::string_view item, std::string_view separator = ", ");

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "base/text.h"
 
 namespace pushmesh {
 namespace {
@@ -14,7 +15,7 @@ constexpr unsigned byte_bits = 8;
 std::string shape_text(std::span<const std::int64_t> sizes) {
   std::string text;
   for (const std::int64_t size : sizes) {
-    text += fmt::format("{}{}", text.empty() ? "" : ", ", size);
+    append_item(text, std::to_string(size));
   }
   return "[" + text + "]";
 }

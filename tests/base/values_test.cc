@@ -73,6 +73,11 @@ TEST(Text, KeepsIntegersInRange) {
   }
 }
 
+TEST(Text, SplitsListsAndKeepsEmptyItems) {
+  EXPECT_THAT(split("", ','), testing::ElementsAre(""));
+  EXPECT_THAT(split("a,, b,", ','), testing::ElementsAre("a", "", " b", ""));
+}
+
 TEST(Text, CountsSlips) {
   EXPECT_EQ(edit_distance("rank", "rank"), 0);
   EXPECT_EQ(edit_distance("rnak", "rank"), 1);

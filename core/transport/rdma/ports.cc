@@ -89,14 +89,12 @@ const Port* find_named(const Candidates& ports, std::string_view name) {
 
 Candidates choose_named(const Candidates& ports, std::string_view list) {
   Candidates chosen;
-  for (std::size_t start = 0; start <= list.size();) {
-    const std::size_t end = std::min(list.find(',', start), list.size());
-    const Port* port = find_named(ports, trim(list.substr(start, end - start)));
+  for (const std::string_view name : split(list, ',')) {
+    const Port* port = find_named(ports, trim(name));
     if (std::ranges::count(chosen, port) != 0) {
       fail(Code::invalid_argument, "rdma_devices names {} twice", port->name());
     }
     chosen.push_back(port);
-    start = end + 1;
   }
   if (chosen.size() > max_rails) {
     fail(Code::invalid_argument, "rdma_devices names {} ports, and a node can use {}",
