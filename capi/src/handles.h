@@ -42,6 +42,13 @@ inline pushmesh_op* to_handle(Operation& operation) {
   return reinterpret_cast<pushmesh_op*>(&operation);
 }
 
+/// For a group or a queue of `owner`'s that is used with `user`.
+inline void check_owner(const Engine& owner, const Engine& user, const char* what) {
+  if (&owner != &user) {
+    fail(Code::invalid_argument, "the {} belongs to another node", what);
+  }
+}
+
 Settings resolve(const pushmesh_config* config, Role role);
 
 /// Creates a worker's or a server's handle, and with `wait` waits until it is ready.

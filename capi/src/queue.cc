@@ -18,9 +18,7 @@ pushmesh_status pushmesh_queue_watch(pushmesh_queue* queue, pushmesh_op* op, uin
   return guarded(error, [&] {
     Engine& engine = *require(queue, "queue").engine;
     Operation& operation = from_handle(require(op, "op"));
-    if (operation.holder.get() != &engine) {
-      fail(Code::invalid_argument, "the queue belongs to another node");
-    }
+    check_owner(engine, *operation.holder, "queue");
     const Engine::Lock lock(engine);
     queue->queue->check_room();
     operation.report_to(queue->queue, tag);

@@ -48,8 +48,8 @@ Status await_requests(pushmesh_server* server, const pushmesh_receive_options* g
       offsetof(pushmesh_receive_options, min_workers) + sizeof(int32_t);
   const auto options = read_options(given, first_size, "pushmesh_receive_options");
   const exchange::Selection selection = check_selection(options, engine.mesh());
-  if (options.wake != nullptr && options.wake->engine.get() != &engine) {
-    fail(Code::invalid_argument, "the queue belongs to another node");
+  if (options.wake != nullptr) {
+    check_owner(*options.wake->engine, engine, "queue");
   }
   if (engine.wait(to_timeout(timeout), [&] { return take(service, selection); })) {
     return {};
