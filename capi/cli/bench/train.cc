@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "failure.h"
+#include "run/process.h"
 
 namespace pushmesh::cli {
 namespace {
@@ -29,11 +30,7 @@ main()
 void bench_train(const Command& arguments) {
   Command command = {"python3", "-c", train_script, needs_package, "bench", "train"};
   command.insert(command.end(), arguments.begin(), arguments.end());
-  std::vector<char*> words;
-  for (std::string& word : command) {
-    words.push_back(word.data());
-  }
-  words.push_back(nullptr);
+  const std::vector<char*> words = pointers_to(command);
   execvp(words.front(), words.data());
   throw Failure(fmt::format("{} (python3: {})", needs_package, describe_errno(errno)));
 }

@@ -21,16 +21,6 @@ namespace {
 constexpr int not_executable_status = 126;
 constexpr int not_found_status = 127;
 
-std::vector<char*> pointers_to(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& string : strings) {
-    pointers.push_back(string.data());
-  }
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 /// Runs between fork and exec, where nothing may lock or allocate. It returns only on failure.
 void execute(char* const* arguments, char* const* environment, const std::array<int, 3>& streams,
              const cpu_set_t* cores, pid_t parent) {
@@ -80,6 +70,16 @@ std::multimap<pid_t, pid_t> process_tree() {
 }
 
 }  // namespace
+
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& string : strings) {
+    pointers.push_back(string.data());
+  }
+  pointers.push_back(nullptr);
+  return pointers;
+}
 
 pid_t spawn(std::vector<std::string> command, std::vector<std::string> variables,
             const std::array<int, 3>& streams, const cpu_set_t* cores) {

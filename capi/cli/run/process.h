@@ -9,6 +9,9 @@
 
 namespace pushmesh::cli {
 
+/// `strings` as exec takes them.
+std::vector<char*> pointers_to(std::vector<std::string>& strings);
+
 /// Starts `command` in a process group of its own, with `streams` as its standard input, output and
 /// error, with `variables` ("NAME=value") added to the environment, and on `cores` unless that is
 /// null. It is killed if this thread ends. Throws a Failure with the status that a shell would give
