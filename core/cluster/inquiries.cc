@@ -30,16 +30,6 @@ std::uint32_t spans_for_each(std::size_t nodes) {
 
 }  // namespace
 
-std::optional<monitor::Sighting> SchedulerProtocol::sight(const Connection& connection) const {
-  const auto session = sessions_.find(connection);
-  if (session == sessions_.end()) {
-    return std::nullopt;
-  }
-  const std::string& team = session->second.team;
-  const Member& member = teams_.at(team).team.member(connection);
-  return monitor::Sighting{team, member.id, member.incarnation, member.host, member.pid};
-}
-
 void Inquiries::receive(const Connection& from, const Message& message, Time now) {
   if (const auto* const inquiry = std::get_if<Inquiry>(&message)) {
     on_inquiry(from, *inquiry, now);

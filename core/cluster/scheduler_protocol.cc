@@ -128,6 +128,16 @@ Time SchedulerProtocol::next_tick() const {
   return next;
 }
 
+std::optional<monitor::Sighting> SchedulerProtocol::sight(const Connection& connection) const {
+  const auto session = sessions_.find(connection);
+  if (session == sessions_.end()) {
+    return std::nullopt;
+  }
+  const std::string& team = session->second.team;
+  const Member& member = teams_.at(team).team.member(connection);
+  return monitor::Sighting{team, member.id, member.incarnation, member.host, member.pid};
+}
+
 /// Nodes speak only when spoken to, so their silence counts only while the scheduler runs.
 void SchedulerProtocol::advance(Time now) {
   awake_ += std::min(now - last_run_, 2 * heartbeat_interval_);
