@@ -1,0 +1,1 @@
+pushmesh_test(monitor SOURCES monitor_test.cc USES pushmesh_monitor)
