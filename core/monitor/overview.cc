@@ -47,7 +47,7 @@ NodeView view_of(const Sighting& node, const Sighting* earlier) {
   if (std::optional<Report> report = decode_report(node.report)) {
     view.state = NodeView::State::answering;
     view.report = std::move(*report);
-    view.report.spans = {};
+    view.report.spans = std::vector<Span>();  // Assigning {} would keep their memory.
     const std::optional<Report> first =
         earlier != nullptr ? decode_report(earlier->report) : std::nullopt;
     const Report& before = first ? *first : view.report;

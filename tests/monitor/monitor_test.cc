@@ -32,6 +32,16 @@ TEST(Reports, ThatAreCutShortAreRefusedAndDamagedOnesStillPrint) {
   }
 }
 
+TEST(Overviews, HoldNoMemoryForSpans) {
+  const Blob report = encode(Report{.pending = 3, .spans = std::vector<Span>(1000)});
+  const Survey survey{.teams = {{"", true, 1, 0}},
+                      .nodes = {{.id = {Role::worker, 0}, .report = report}}};
+  const Overview overview = compare(survey, survey);
+  const Report& kept = overview.teams.at(0).nodes.at(0).report;
+  EXPECT_EQ(kept.pending, 3);
+  EXPECT_EQ(kept.spans.capacity(), 0);
+}
+
 TEST(Clocks, FollowADriftingHostAndKeepItsNodesTogether) {
   std::mt19937 random(1);
   const auto delay = [&] { return static_cast<std::int64_t>(20'000 + (random() % 2'000'000)); };
