@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "rdma/round_trip.h"
 #include "support/failure.h"
 #include "support/sample.h"
 #include "support/team.h"
@@ -38,13 +39,7 @@ void exchange_through(Team& team, Place place) {
   const Sample push(team.worker().memory(), place, pattern(size, 1));
   const Sample pull(team.worker().memory(), place, Contents(size));
   const Sample reply(team.server().memory(), place, pattern(size, 2));
-  Operation& call = team.push_pull({{push.tensor()}, {pull.tensor()}});
-  exchange::Request& request = team.receive();
-  EXPECT_TRUE(contents_of(*request.info.push, team.server().memory()) == push.contents());
-  EXPECT_THAT(team.wait(team.respond(request, {reply.tensor()})), IsOk());
-  team.release(request);
-  EXPECT_THAT(team.wait(call), IsOk());
-  EXPECT_TRUE(pull.contents() == reply.contents());
+  round_trip(team, push, pull, reply);
 }
 
 TEST(Registration, ARefusalFailsALinksSetUpOrIsMadeUpForByCopying) {
@@ -54,7 +49,7 @@ TEST(Registration, ARefusalFailsALinksSetUpOrIsMadeUpForByCopying) {
     SCOPED_TRACE(testing::Message() << "registration " << ++nth);
     until_refusal = nth;
     const Status outcome = thrown_by([] {
-      Team team(1, 1, [](NodeId, NodeId) { return connect_over_rdma("rxe0", "rxe1"); });
+      Team team(1, 1, over_softroce);
       exchange_through(team, Place::ordinary);
       exchange_through(team, Place::alloc);
     });

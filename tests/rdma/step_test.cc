@@ -1,6 +1,7 @@
 // What one step of attention/FFN disaggregation costs over RDMA. It runs in the guest.
 #include <optional>
 
+#include "rdma/round_trip.h"
 #include "support/failure.h"
 #include "support/sample.h"
 #include "support/team.h"
@@ -27,13 +28,7 @@ class SteadyStep : public testing::TestWithParam<Slot> {
   void step(std::uint64_t seed) {
     push.fill(pattern(push_size, seed));
     reply.fill(pattern(pull_size, seed + 1));
-    Operation& call = team.push_pull({{push.tensor()}, {pull.tensor()}});
-    exchange::Request& request = team.receive();
-    EXPECT_TRUE(contents_of(*request.info.push, team.server().memory()) == push.contents());
-    EXPECT_THAT(team.wait(team.respond(request, {reply.tensor()})), IsOk());
-    team.release(request);
-    EXPECT_THAT(team.wait(call), IsOk());
-    EXPECT_TRUE(pull.contents() == reply.contents());
+    round_trip(team, push, pull, reply);
   }
 
   std::array<LinkCounters, 2> counters() {
@@ -42,7 +37,7 @@ class SteadyStep : public testing::TestWithParam<Slot> {
   }
 
   std::optional<Sample> slot;
-  Team team{1, 1, [](NodeId, NodeId) { return connect_over_rdma("rxe0", "rxe1"); }};
+  Team team{1, 1, over_softroce};
   Sample push{team.worker().memory(), Place::alloc, Contents(push_size)};
   Sample pull{team.worker().memory(), Place::alloc, Contents(pull_size)};
   Sample reply{team.server().memory(), Place::alloc, Contents(pull_size)};
