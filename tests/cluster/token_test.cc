@@ -1,6 +1,5 @@
 // What CURVE lets through, for clients that are not Pushmesh's own.
 #include <gmock/gmock.h>
-#include <netinet/in.h>
 #include <sys/socket.h>
 #include <zmq.h>
 
@@ -71,24 +70,33 @@ TEST_F(Curve, RefusesAnyOtherClientKey) {
   EXPECT_FALSE(scheduler.receive());
 }
 
-TEST_F(Curve, RefusesTheVersionsOfZmtpThatHaveNoSecurity) {
+/// Whether a scheduler with `token` takes a message from a client that sends `bytes`, rather than
+/// hanging up.
+std::optional<bool> hears(std::string_view token, const std::string& bytes) {
+  Listener listener = listen_at({"127.0.0.1", 0});
+  const SocketAddress target = *socket_address(listener.endpoint);
+  Channel scheduler(std::move(listener), token, Log(LogLevel::off));
+  const Descriptor client(socket(target.family(), SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+  EXPECT_EQ(connect(client.get(), target.get(), target.size), 0);
+  EXPECT_EQ(send(client.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
+  for (const Time deadline = deadline_in(patience); Clock::now() < deadline;) {
+    scheduler.wait(deadline, nullptr);
+    if (const auto received = scheduler.receive(); received || scheduler.broken()) {
+      return received && received->message;
+    }
+  }
+  return std::nullopt;
+}
+
+TEST(Zmtp, TheVersionsThatHaveNoSecurityAreRefusedIfThereIsAToken) {
   using namespace std::string_literals;
   const std::string hello = encode(Hello{});
   const auto size = static_cast<char>(hello.size());
   // For 1.0 and 2.0: the greeting, an empty identity, and the head of a frame.
   for (const std::string& opening : {"\x01\0"s + static_cast<char>(size + 1) + '\0',
                                      "\xff\0\0\0\0\0\0\0\x01\x7f\x01\x05\0\0\0"s + size}) {
-    const Descriptor plain(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
-    const sockaddr_in target{AF_INET, htons(address.port), {htonl(INADDR_LOOPBACK)}};
-    ASSERT_EQ(connect(plain.get(), reinterpret_cast<const sockaddr*>(&target), sizeof target), 0);
-    const std::string bytes = opening + hello;
-    ASSERT_EQ(send(plain.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
-    EXPECT_TRUE(serve_until([&] {
-      std::array<char, 64> answer{};
-      const ssize_t count = recv(plain.get(), answer.data(), answer.size(), MSG_DONTWAIT);
-      return count == 0 || (count < 0 && errno != EAGAIN);
-    }));
-    EXPECT_FALSE(scheduler.receive());
+    EXPECT_EQ(hears("", opening + hello), true);
+    EXPECT_EQ(hears("secret", opening + hello), false);
   }
 }
 
