@@ -7,7 +7,7 @@
 namespace pushmesh::capi {
 
 void check_options(const pushmesh_op_options& given, const Engine& engine,
-                         CheckedOptions& checked) {
+                   CheckedOptions& checked) {
   constexpr std::size_t first_size = offsetof(pushmesh_op_options, group) + sizeof(void*);
   const auto options = read_options(&given, first_size, "pushmesh_op_options");
   constexpr uint32_t known = PUSHMESH_OP_ALLOW_SHORT | PUSHMESH_OP_WILL_WAIT |

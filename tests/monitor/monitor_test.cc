@@ -12,10 +12,10 @@ namespace {
 TEST(Reports, ThatAreCutShortAreRefusedAndDamagedOnesStillPrint) {
   const NodeId peer{Role::server, 0};
   const Blob whole = encode(Report{{{"send", 2, 1}},
-                                                              {{peer, "shm"}},
-                                                              {{peer, 1, {}, 1, 5}},
-                                                              1,
-                                                              {{"recv", "x", 9, "y", {peer}}}});
+                                   {{peer, "shm"}},
+                                   {{peer, 1, {}, 1, 5}},
+                                   1,
+                                   {{"recv", "x", 9, "y", {peer}}}});
   std::mt19937 random(1);
   for (std::size_t place = 0; place < whole.size(); ++place) {
     Blob bytes = whole;
@@ -24,7 +24,7 @@ TEST(Reports, ThatAreCutShortAreRefusedAndDamagedOnesStillPrint) {
     bytes = whole;
     bytes[place] = static_cast<std::uint8_t>(random());
     const Survey survey{.teams = {{"", true, 1, 1}},
-                                 .nodes = {{.id = {Role::worker, 0}, .report = bytes}}};
+                        .nodes = {{.id = {Role::worker, 0}, .report = bytes}}};
     const Overview overview = compare(survey, survey);
     EXPECT_THAT(as_table(overview), testing::HasSubstr("worker 0"));
     EXPECT_THAT(as_json(overview), testing::HasSubstr("absent"));
