@@ -4,9 +4,9 @@
 
 #include <future>
 
+#include "base/failure.h"
 #include "base/fake_hosts.h"
 #include "base/interfaces.h"
-#include "support/failure.h"
 
 namespace pushmesh {
 namespace {

@@ -5,9 +5,9 @@
 #include <fstream>
 #include <tuple>
 
+#include "base/failure.h"
 #include "base/launchers.h"
 #include "base/text.h"
-#include "support/failure.h"
 
 namespace pushmesh {
 namespace {

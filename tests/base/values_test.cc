@@ -4,12 +4,12 @@
 #include <map>
 #include <random>
 
+#include "base/failure.h"
 #include "base/id_table.h"
 #include "base/log.h"
 #include "base/node_id.h"
 #include "base/parse.h"
 #include "base/text.h"
-#include "support/failure.h"
 
 namespace pushmesh {
 namespace {

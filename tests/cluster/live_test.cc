@@ -11,13 +11,13 @@
 #include <list>
 #include <random>
 
+#include "base/failure.h"
 #include "base/fake_hosts.h"
 #include "base/interfaces.h"
 #include "base/network.h"
 #include "cluster/expectations.h"
 #include "cluster/observer.h"
 #include "cluster/scheduler.h"
-#include "support/failure.h"
 
 namespace pushmesh {
 namespace {

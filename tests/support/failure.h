@@ -3,7 +3,6 @@
 #include <gmock/gmock.h>
 
 #include <ostream>
-#include <string>
 
 #include "base/status.h"
 
@@ -22,13 +21,6 @@ Status thrown_by(const Call& call) {
     return error.status();
   }
   return {};
-}
-
-/// The message of what `call` throws, if that has `code`; else text that says otherwise.
-template <typename Call>
-std::string failure_of(const Call& call, Code code = Code::invalid_argument) {
-  const Status status = thrown_by(call);
-  return status.code() == code ? status.message() : status.ok() ? "(no error)" : "(another code)";
 }
 
 MATCHER(IsOk, "") { return arg.ok(); }
