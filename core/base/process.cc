@@ -2,18 +2,16 @@
 
 #include <fcntl.h>
 #include <pthread.h>
-#include <sched.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <csignal>
 #include <cstdlib>
 #include <mutex>
 #include <ranges>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
-#include "base/immovable.h"
 #include "base/status.h"
 
 namespace pushmesh {
@@ -25,6 +23,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::unordered_set<int> descriptors;
+  std::unordered_map<int, ino_t> borrowed;  ///< Stale entries are harmless, and numbers are reused.
   std::vector<std::weak_ptr<Closable>> closables;
 };
 
@@ -38,6 +37,11 @@ void in_child() {
   const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (const int fd : state.descriptors) {
     dup3(null, fd, O_CLOEXEC);
+  }
+  for (const auto& [fd, inode] : state.borrowed) {
+    if (socket_inode(fd) == inode) {
+      dup3(null, fd, O_CLOEXEC);
+    }
   }
   ::close(null);
   state.descriptors.clear();
@@ -72,19 +76,6 @@ Registry& registry() {
   return *instance;
 }
 
-class SignalsBlocked : Immovable {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
-
 }  // namespace
 
 ForkGuard::ForkGuard() : forks_(detail::forks.load(std::memory_order_relaxed)) { registry(); }
@@ -99,26 +90,20 @@ void stop_hiding(int fd) {
   registry().descriptors.erase(fd);
 }
 
+void hide_while_open(int fd, ino_t inode) {
+  const std::scoped_lock lock(registry().mutex);
+  registry().borrowed[fd] = inode;
+}
+
+ino_t socket_inode(int fd) {
+  struct stat status{};
+  return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
 void close_at_exit(std::weak_ptr<Closable> object) {
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().closables, [](const auto& entry) { return entry.expired(); });
   registry().closables.push_back(std::move(object));
-}
-
-std::thread start_thread(const char* name, std::function<void()> body) {
-  const SignalsBlocked blocked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
-}
-
-int usable_cores() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    return CPU_COUNT(&allowed);
-  }
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
 }  // namespace pushmesh

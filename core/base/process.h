@@ -1,11 +1,11 @@
 // The library's one piece of global state: what must be dealt with at fork and at exit.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <thread>
 
 namespace pushmesh {
 
@@ -33,6 +33,13 @@ void hide_from_children(int fd);
 /// Undoes hide_from_children(). Call it before `fd` is closed.
 void stop_hiding(int fd);
 
+/// Hides a socket that a library closes without asking, for as long as `fd` has this
+/// socket_inode().
+void hide_while_open(int fd, ino_t inode);
+
+/// What tells one socket from another; 0 unless `fd` is a socket.
+ino_t socket_inode(int fd);
+
 /// Something that must say goodbye to its peers even if the program forgets to close it.
 class Closable {
  public:
@@ -42,11 +49,5 @@ class Closable {
 
 /// Closes `object` at exit if it is still alive then, newest first, and never in a forked child.
 void close_at_exit(std::weak_ptr<Closable> object);
-
-/// Starts a named thread with all signals blocked, so that they reach the application's threads.
-std::thread start_thread(const char* name, std::function<void()> body);
-
-/// The cores that this thread may run on.
-int usable_cores();
 
 }  // namespace pushmesh

@@ -12,7 +12,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cluster/borrowed_sockets.h"
+#include "base/process.h"
 #include "cluster/token_probe.h"
 
 namespace pushmesh::control {
@@ -66,6 +66,16 @@ void* new_socket(void* context, int type) {
   void* const socket = zmq_socket(context, type);
   check(socket != nullptr, "cannot create a ZeroMQ socket");
   return socket;
+}
+
+/// libzmq may have closed `fd` by now, and the number may belong to another file. So it counts only
+/// if one end of it has `port`.
+void hide_borrowed_socket(int fd, std::uint16_t port) {
+  const ino_t inode = socket_inode(fd);
+  if (inode != 0 && (local_port(fd) == port || remote_port(fd) == port) &&
+      socket_inode(fd) == inode) {
+    hide_while_open(fd, inode);
+  }
 }
 
 class Frame : Immovable {
@@ -150,7 +160,7 @@ Channel::Channel(const Endpoint& scheduler, std::string_view token)
     set_option(socket_.get(), ZMQ_CURVE_PUBLICKEY, keys_->node.public_key);
     set_option(socket_.get(), ZMQ_CURVE_SECRETKEY, keys_->node.secret_key);
   }
-  set_option(socket_.get(), ZMQ_IPV6, scheduler.host.find(':') != std::string::npos ? 1 : 0);
+  set_option(socket_.get(), ZMQ_IPV6, is_ipv6(scheduler.host) ? 1 : 0);
   set_option(socket_.get(), ZMQ_RECONNECT_IVL, 20);
   set_option(socket_.get(), ZMQ_RECONNECT_IVL_MAX, 250);
   check(zmq_connect(socket_.get(), ("tcp://" + to_string(scheduler)).c_str()) == 0,
@@ -196,7 +206,8 @@ void Channel::check_client_keys() {
     request.resize(parts);
     Digest offered{};
     request[key].copy(reinterpret_cast<char*>(offered.data()), offered.size());
-    const bool admitted = request[mechanism] == "CURVE" && same(offered, keys_->node.public_key);
+    const bool admitted =
+        request[mechanism] == "CURVE" && same_digest(offered, keys_->node.public_key);
     // The status is followed by its text, a user's id and metadata, all of them empty.
     const std::array<std::string_view, 5> reply{request[version], request[id],
                                                 admitted ? "200" : "400", "", ""};

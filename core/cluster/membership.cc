@@ -1,31 +1,21 @@
 #include "cluster/membership.h"
 
-#include <poll.h>
-
 #include <algorithm>
 #include <mutex>
 #include <thread>
 
 #include "base/network.h"
-#include "base/process.h"
+#include "base/threads.h"
 #include "cluster/channel.h"
 #include "cluster/inquiries.h"
 #include "cluster/member_protocol.h"
-#include "cluster/proof.h"
 
 namespace pushmesh {
 namespace {
 
 /// After this long without an answer the name is looked up again, as it may have moved.
 constexpr Duration redial_interval = std::chrono::seconds(5);
-constexpr int pause_after_hangup_ms = 100;
-
-Member with_incarnation(Member member) {
-  if (member.incarnation == 0) {
-    member.incarnation = control::to_id(control::random_digest());
-  }
-  return member;
-}
+constexpr Duration pause_after_hangup = std::chrono::milliseconds(100);
 
 }  // namespace
 
@@ -87,8 +77,7 @@ struct Membership::State {
     }
     protocol.disconnected();
     if (!protocol.finished()) {
-      pollfd entry{stop.fd(), POLLIN, 0};
-      poll(&entry, 1, pause_after_hangup_ms);
+      stop.wait(deadline_in(pause_after_hangup));
       protocol.tick(Clock::now());
     }
   }
@@ -129,12 +118,11 @@ struct Membership::State {
 };
 
 Membership::Membership(const Settings& settings, Member self, Events events)
-    : state_(new State{
-          parse_endpoint(settings.scheduler),
-          settings.token,
-          Log(settings.log_level),
-          std::exchange(events.asked, {}),
-          {settings, with_incarnation(std::move(self)), std::move(events), Clock::now()}}) {
+    : state_(new State{parse_endpoint(settings.scheduler),
+                       settings.token,
+                       Log(settings.log_level),
+                       std::exchange(events.asked, {}),
+                       {settings, std::move(self), std::move(events), Clock::now()}}) {
   state_->thread = start_thread("pushmesh-member", [state = state_.get()] { state->run(); });
 }
 

@@ -4,10 +4,9 @@
 //   scheduler         Challenge      Roster | Refusal  Heartbeat  Departures        Farewell
 //
 // A newcomer gets its Roster at once, and the others an Arrival. Regroup gets a Lineup or a
-// Refusal.
+// Refusal. No message shows the token: a Channel carries none between ends whose tokens differ.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -20,13 +19,12 @@
 #include "base/status.h"
 #include "cluster/roster.h"
 #include "monitor/report.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::control {
 
 inline constexpr std::size_t max_node_message = std::size_t{16} << 10;
 inline constexpr std::size_t max_scheduler_message = std::size_t{256} << 20;
-
-using Digest = std::array<std::uint8_t, 32>;
 
 /// Hello and Refusal keep their form in every version, so that any two can tell that they differ.
 struct Hello {
@@ -38,6 +36,8 @@ struct Refusal {
   std::string reason;
 };
 
+/// Join repeats the nonce. ZeroMQ reconnects by itself, and could otherwise deliver a Join on a
+/// connection that its node has given up, or to a scheduler that never saw its version.
 struct Challenge {
   Digest nonce{};
 };
@@ -64,7 +64,6 @@ struct Elasticity {
 
 struct Join {
   Digest nonce{};
-  Digest proof{};
   Member member;
   std::string team;
   std::int32_t teams = 1;
@@ -108,8 +107,6 @@ struct Farewell {};
 // scheduler puts a Question to each node, and sends the Answers on as Findings.
 
 struct Inquiry {
-  Digest nonce{};
-  Digest proof{};
   monitor::Query query;
 };
 

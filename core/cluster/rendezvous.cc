@@ -1,12 +1,11 @@
 #include "cluster/rendezvous.h"
 
-#include <poll.h>
-
 #include <algorithm>
 
+#include "base/interfaces.h"
 #include "base/network.h"
+#include "cluster/keys.h"
 #include "cluster/noticeboard.h"
-#include "cluster/proof.h"
 
 namespace pushmesh {
 namespace {
@@ -15,8 +14,7 @@ namespace {
 constexpr Duration longest_pause = std::chrono::milliseconds(200);
 
 std::string random_token() {
-  return fmt::format("{:016x}{:016x}", control::to_id(control::random_digest()),
-                     control::to_id(control::random_digest()));
+  return fmt::format("{:016x}{:016x}", control::random_id(), control::random_id());
 }
 
 /// The notice's token is only for nodes that were given none.
@@ -51,8 +49,7 @@ std::string await_notice(Noticeboard& board, Duration timeout, const Signal& sto
                                to_seconds(timeout)),
                    {Role::worker, 0}});
     }
-    pollfd entry{stop.fd(), POLLIN, 0};
-    poll(&entry, 1, milliseconds_until(std::min(deadline, deadline_in(pause))));
+    stop.wait(std::min(deadline, deadline_in(pause)));
     if (stop.raised()) {
       fail(Code::closed, "this node was closed before its job had assembled");
     }

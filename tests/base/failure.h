@@ -2,19 +2,15 @@
 
 #include <string>
 
-#include "base/status.h"
+#include "support/failure.h"
 
 namespace pushmesh {
 
-/// The message of the Error that `action` throws, if it has `code`; else text that says otherwise.
-template <typename Action>
-std::string failure_of(Action action, Code code = Code::invalid_argument) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error.status().code() == code ? error.what() : "(another code)";
-  }
-  return "(no error)";
+/// The message of what `call` throws, if that has `code`; else text that says otherwise.
+template <typename Call>
+std::string failure_of(const Call& call, Code code = Code::invalid_argument) {
+  const Status status = thrown_by(call);
+  return status.code() == code ? status.message() : status.ok() ? "(no error)" : "(another code)";
 }
 
 }  // namespace pushmesh

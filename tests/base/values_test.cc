@@ -8,6 +8,7 @@
 #include "base/id_table.h"
 #include "base/log.h"
 #include "base/node_id.h"
+#include "base/parse.h"
 #include "base/text.h"
 
 namespace pushmesh {
@@ -72,6 +73,11 @@ TEST(Text, KeepsIntegersInRange) {
   }
 }
 
+TEST(Text, SplitsListsAndKeepsEmptyItems) {
+  EXPECT_THAT(split("", ','), testing::ElementsAre(""));
+  EXPECT_THAT(split("a,, b,", ','), testing::ElementsAre("a", "", " b", ""));
+}
+
 TEST(Text, CountsSlips) {
   EXPECT_EQ(edit_distance("rank", "rank"), 0);
   EXPECT_EQ(edit_distance("rnak", "rank"), 1);
@@ -87,6 +93,7 @@ TEST(NodeId, ListsRanksAsRanges) {
                                 {Role::worker, 1}};
   EXPECT_EQ(to_string(ids), "workers 0-2, 5 and server 1");
   EXPECT_EQ(to_string(ids[0]), "server 1");
+  EXPECT_EQ(to_string(NodeId{Role::worker}), "a worker");
   EXPECT_EQ(to_string(NodeId{Role::scheduler, 0}), "the scheduler");
 }
 

@@ -1,15 +1,14 @@
 #include "transport/rdma/setup.h"
 
-#include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 
 #include "base/status.h"
+#include "transport/notes.h"
 #include "transport/rdma/rdma_link.h"
+#include "transport/tcp/sockets.h"
 
 namespace pushmesh::rdma {
 namespace {
@@ -26,12 +25,9 @@ struct Note {
   RemoteMemory inbox;
   std::array<char, 512> reason{};
 };
-static_assert(std::has_unique_object_representations_v<Note>);
 
 /// Several packets of any MTU, since a switch that drops large ones passes an empty write.
 constexpr std::size_t probe_size = 8192;
-
-[[noreturn]] void fail_hung_up() { fail(Code::peer_lost, "it hung up while RDMA was set up"); }
 
 class Setup final : public LinkSetup {
  public:
@@ -43,7 +39,8 @@ class Setup final : public LinkSetup {
     if (awaited_ == Topic::none) {
       introduce_rails();
     }
-    while (receive()) {
+    while (const Note* note = reader_.receive(socket_)) {
+      incoming_ = *note;
       if (awaited_ == Topic::proven && incoming_.topic == awaited_ && side_ == Side::acceptor) {
         return make_link(std::move(connection_), std::move(socket));
       }
@@ -61,27 +58,10 @@ class Setup final : public LinkSetup {
   }
 
  private:
-  void send(const Note& note) const {
-    // A new socket's buffer has room for all the notes.
-    if (::send(socket_, &note, sizeof note, MSG_NOSIGNAL) != sizeof note) {
-      fail_hung_up();
-    }
-  }
-
-  /// Returns whether a whole note has come.
-  bool receive() {
-    const ssize_t count = recv(socket_, reinterpret_cast<std::byte*>(&incoming_) + received_,
-                               sizeof incoming_ - received_, 0);
-    if (count == 0 || (count < 0 && errno != EAGAIN)) {
-      fail_hung_up();
-    }
-    received_ = (received_ + std::max<ssize_t>(count, 0)) % sizeof incoming_;
-    return count > 0 && received_ == 0;
-  }
+  void send(const Note& note) const { send_note(socket_, note); }
 
   void introduce_rails() {
-    const int on = 1;
-    setsockopt(socket_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    tcp::set_option(socket_, TCP_NODELAY, 1);
     Note note{.topic = Topic::rails, .rail_count = static_cast<std::uint32_t>(hub_->rail_count())};
     for (std::size_t rail = 0; rail < note.rail_count; ++rail) {
       note.rails.at(rail) = address_of(hub_->device(rail).rail());
@@ -197,7 +177,7 @@ class Setup final : public LinkSetup {
   int socket_ = -1;
   Topic awaited_ = Topic::none;  ///< `refusal` once this side has refused.
   Note incoming_;
-  std::size_t received_ = 0;
+  NoteReader<Note> reader_;
   std::unique_ptr<Connection> connection_;
   std::vector<Ticket> probes_;
   Time probe_deadline_;

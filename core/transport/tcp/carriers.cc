@@ -1,6 +1,6 @@
 #include "transport/tcp/carriers.h"
 
-#include "base/process.h"
+#include "base/threads.h"
 
 namespace pushmesh::tcp {
 

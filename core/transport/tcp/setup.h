@@ -6,9 +6,9 @@
 #include <string>
 
 #include "base/clock.h"
-#include "transport/secrets.h"
 #include "transport/tcp/carriers.h"
 #include "transport/transport.h"
+#include "wire/secrets.h"
 
 namespace pushmesh::tcp {
 

@@ -8,8 +8,8 @@
 #include <array>
 #include <fstream>
 
-#include "base/network.h"
-#include "base/process.h"
+#include "base/interfaces.h"
+#include "base/pinning.h"
 #include "base/status.h"
 #include "transport/tcp/setup.h"
 
