@@ -5,6 +5,7 @@ is the median over the rounds. A missed target is reported, and is no failure.
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -35,9 +36,8 @@ def measure(commands: list[Command], rounds: int, what: str) -> dict[Command, li
     return results
 
 
-def table_line(row: Row, rounds: list[list[float]]) -> str:
+def table_line(row: Row, medians: list[float], rounds: list[tuple[float, ...]]) -> str:
     """`rounds` holds the row's figures in each round."""
-    medians = [statistics.median(values) for values in zip(*rounds, strict=True)]
     result = row.result(*medians)
     results = [row.result(*values) for values in rounds]
     cells = [
@@ -69,6 +69,7 @@ def main() -> None:
         "--netlab-rounds", type=int, default=1, help="its links are slow but steady"
     )
     parser.add_argument("--seconds", type=float, default=0.5, help="timed, a program and round")
+    parser.add_argument("--json", type=Path, help="a file for each row's medians, for chart.py")
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.netlab_rounds) < 1:
         parser.error("--rounds and --netlab-rounds must be at least 1")
@@ -93,12 +94,16 @@ def main() -> None:
     if any(command[0] == programs.mpirun for command in commands):
         print(f"Open MPI {programs.mpi_version} ({programs.mpirun})")
     print(format_cells(["row", "figure", "Pushmesh", "other", "result", "by round", "target", ""]))
+    medians = {}
     for row in rows:
         if row.ours.command(programs) not in results:
             print(format_cells([row.name, row.meaning, "", "", "", "", "", "NOT RUN"]))
             continue
-        columns = [map(each.read, results[each.command(programs)]) for each in row.figures()]
-        print(table_line(row, [list(values) for values in zip(*columns, strict=True)]))
+        columns = [[*map(each.read, results[each.command(programs)])] for each in row.figures()]
+        medians[row.name] = [statistics.median(column) for column in columns]
+        print(table_line(row, medians[row.name], list(zip(*columns, strict=True))))
+    if arguments.json is not None:
+        arguments.json.write_text(json.dumps(medians))
 
 
 if __name__ == "__main__":

@@ -61,6 +61,20 @@ def sweep_row(transport: str, name: str, size: int) -> Row:
     return Row(f"sweep-{transport}-{name}", "us / MPI, UCX", ours, peers, target)
 
 
+def stream_rows() -> list[Row]:
+    """Several streams against one: where each flow is limited, and where no core is to spare."""
+    four, one = (
+        Figure(partial(Programs.limited_flows, workload=Workload(BUCKET, 8), streams=streams))
+        for streams in (4, 1)
+    )
+    rows = [Row("streams-limited", "4 streams, us / 1's", four, [one], None)]
+    for name, workload in WORKLOADS.items():
+        two = exchange(workload, "tcp", "--tcp-streams=2")
+        one = exchange(workload, "tcp")
+        rows.append(Row(f"streams-{name}", "2 streams, us / 1's", two, [one], None))
+    return rows
+
+
 ROWS = [
     *(row for name, workload in WORKLOADS.items() for row in workload_rows(name, workload)),
     allreduce_row("4k", PAGE),
@@ -68,5 +82,6 @@ ROWS = [
     crowd_row("4k", PAGE),
     crowd_row("25m", BUCKET),
     *map(tail_row, ("shm", "tcp")),
+    *stream_rows(),
     *(sweep_row(link, name, size) for link in ("shm", "tcp") for name, size in SWEEP.items()),
 ]

@@ -56,6 +56,12 @@ class Programs:
         bench = self._bench("allreduce", "tcp", sums.flag, f"--iterations={sums.iterations}")
         return on_netlab(workers + servers, *python("netlab_node.py"), str(workers), *bench)
 
+    def limited_flows(self, workload: Workload, streams: int) -> Command:
+        """An exchange between two hosts whose link is fast, but limits each connection."""
+        bench = self.exchange(workload, "tcp", f"--tcp-streams={streams}", "--iterations=3")
+        limit = (str(HERE / "limit_flows.sh"), NETLAB_RATE)
+        return (NETLAB, "2", "none", *limit, *python("netlab_node.py"), "1", *bench)
+
     def netlab_gloo(self, sums: Sums, workers: int) -> Command:
         peer = python("gloo_peer.py", sums.flag, f"--iterations={sums.iterations}")
         return on_netlab(workers, *peer)

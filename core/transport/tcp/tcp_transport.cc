@@ -9,8 +9,8 @@
 #include <fstream>
 
 #include "base/interfaces.h"
-#include "base/pinning.h"
 #include "base/status.h"
+#include "base/threads.h"
 #include "transport/tcp/setup.h"
 
 namespace pushmesh::tcp {
