@@ -79,6 +79,7 @@ def main(fault, seed):
     members = [("worker", r) for r in range(workers)] + [("server", r) for r in range(servers)]
     victim = rng.choice(members)
     options = {"transport": rng.choice(["auto", "auto", "tcp"])}
+    options["tcp_streams"] = 1 + 2 * (seed % 2)
     options["timeout"] = DEADLINE / 2  # So that a hang says what it waits for.
     if fault != "kill":
         options["peer_timeout"] = SHORT_PEER_TIMEOUT

@@ -1,5 +1,6 @@
 // TCP links of several streams, with the other end of each connection in the test's hands.
 #include <gmock/gmock.h>
+#include <linux/filter.h>
 #include <sys/socket.h>
 
 #include "transport/conformance.h"
@@ -40,7 +41,8 @@ class Streams : public testing::Test {
     }
     Descriptor first = std::move(ours.front());
     ours.erase(ours.begin());
-    return make_striped_link(std::move(first), std::move(ours), std::make_shared<Carriers>(2));
+    return make_striped_link(std::move(first), std::move(ours), std::make_shared<Carriers>(2),
+                             std::chrono::milliseconds(100));
   }
 
   void await_landing(std::uint64_t size) {
@@ -97,9 +99,26 @@ TEST_F(Streams, DeliverWhatIsStillOnItsWayWhenTheFirstEnds) {
   EXPECT_EQ(end.landed[region.id], 4);
 }
 
-TEST_F(Streams, LoseThePeerWhenOneIsCutAlone) {
+TEST_F(Streams, AllEndWhenOneIsCutAlone) {
   theirs[1].reset();
+  repeat_until([&] { return end.progress(); });
+  for (const std::size_t other : {0, 2}) {
+    EXPECT_TRUE(becomes_ready({theirs[other].get(), POLLRDHUP, 0}));
+  }
+  theirs = {};
   EXPECT_EQ(progress_until_lost(end).code(), Code::peer_lost);
+}
+
+TEST_F(Streams, LoseThePeerWhenOneFallsSilent) {
+  sock_filter drop_all{.code = BPF_RET | BPF_K};
+  const sock_fprog filter{1, &drop_all};
+  ASSERT_EQ(setsockopt(theirs[1].get(), SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter), 0);
+  const Patch source(mib, Backing::ordinary);
+  std::uint64_t done = 0;
+  ASSERT_TRUE(end.try_write(source.buffer, {.id = 1}, done));
+  const auto read_the_other = [&] { return drain(theirs[2]) != 0; };
+  EXPECT_THAT(progress_until_lost(end, read_the_other).message(), HasSubstr("has been cut off"));
+  end.link->close();
 }
 
 TEST_F(Streams, RejectAPieceOutsideItsRegion) {

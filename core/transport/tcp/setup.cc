@@ -10,7 +10,6 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <climits>
 #include <list>
 #include <utility>
 
@@ -29,12 +28,8 @@ std::unique_ptr<Link> finish(const Striping& striping, Descriptor& first,
   if (stripes.empty()) {
     return make_link(std::move(first));
   }
-  const auto patience = std::chrono::ceil<std::chrono::milliseconds>(striping.patience).count();
-  for (const Descriptor& stripe : stripes) {
-    set_option(stripe.get(), TCP_USER_TIMEOUT,
-               static_cast<int>(std::min<std::int64_t>(patience, INT_MAX)));
-  }
-  return make_striped_link(std::move(first), std::move(stripes), striping.carriers);
+  return make_striped_link(std::move(first), std::move(stripes), striping.carriers,
+                           striping.patience);
 }
 
 class DialerSetup final : public LinkSetup {

@@ -23,8 +23,7 @@ struct Striping {
   int streams = 1;
   std::shared_ptr<Carriers> carriers;  ///< Null for one stream.
   std::string host;
-  /// Heartbeats take the first connection, so the kernel must notice a stripe that is cut off.
-  Duration patience{};
+  Duration patience{};  ///< For a stripe whose packets go unanswered.
 };
 
 /// `striping` must outlive the result.

@@ -1,6 +1,13 @@
 #include "transport/tcp/stripe.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
 #include <utility>
+
+#include "transport/tcp/stream.h"
 
 namespace pushmesh::tcp {
 namespace {
@@ -11,7 +18,10 @@ constexpr int most_turns = 8;
 }  // namespace
 
 Stripe::Stripe(std::unique_ptr<Link> connection, std::shared_ptr<Ledger> ledger, Carriers& carriers)
-    : connection_(std::move(connection)), ledger_(std::move(ledger)), carriers_(carriers) {}
+    : connection_(std::move(connection)),
+      socket_(connection_->interest().fd),
+      ledger_(std::move(ledger)),
+      carriers_(carriers) {}
 
 std::shared_ptr<Stripe> Stripe::start(std::unique_ptr<Link> connection,
                                       std::shared_ptr<Ledger> ledger, Carriers& carriers) {
@@ -36,36 +46,58 @@ void Stripe::watch() const {
   carriers_.watch_again(interest);
 }
 
-void Stripe::maintain() {
+// Heartbeats take the first connection, and do not show that this one is cut off. TCP_USER_TIMEOUT
+// would, but it also ends a connection whose reader is only suspended.
+void Stripe::maintain(Duration patience) {
   if (!busy_) {
     connection_->maintain();
+  }
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket_, IPPROTO_TCP, TCP_INFO, &info, &size);
+  const Time now = Clock::now();
+  const bool unanswered = info.tcpi_retransmits != 0 || info.tcpi_probes != 0;
+  unanswered_since_ = unanswered ? std::min(unanswered_since_, now) : never;
+  if (now >= after(unanswered_since_, patience) &&
+      std::chrono::milliseconds(info.tcpi_last_ack_recv) >= patience) {
+    fail(Code::peer_lost, "one of its streams (tcp_streams) has been cut off for {:g} s",
+         to_seconds(patience));
   }
 }
 
 void Stripe::close() noexcept {
   if (!std::exchange(closed_, true)) {
     ledger_->let_go.wait(ledger_->mutex, [&] { return !busy_; });
-    carriers_.remove(connection_->interest().fd);
+    carriers_.remove(socket_);
     connection_->close();
   }
 }
 
 void Stripe::serve() noexcept {
   std::unique_lock lock(ledger_->mutex);
-  if (busy_ || closed_ || !end_.ok()) {
+  if (busy_ || closed_ || ended_) {
     return;
   }
   busy_ = true;
   lock.unlock();
-  Status outcome = attempt([&] {
-    for (int turn = 0; turn < most_turns && take_turn(); ++turn) {
+  Status hangup;
+  Status fault = attempt([&] {
+    try {
+      for (int turn = 0; turn < most_turns && take_turn(); ++turn) {
+      }
+    } catch (const Hangup& end) {
+      hangup = end.status();
     }
   });
   lock.lock();
   busy_ = false;
   leave_region();
-  end_ = outcome.ok() ? attempt([&] { watch(); }) : std::move(outcome);
-  if (!end_.ok()) {
+  if (fault.ok() && hangup.ok()) {
+    fault = attempt([&] { watch(); });
+  }
+  ended_ = !fault.ok() || !hangup.ok();
+  if (ended_) {
+    (fault.ok() ? ledger_->hangup : ledger_->fault) = fault.ok() ? hangup : fault;
     ledger_->announce();
   }
   if (closed_) {

@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "transport/link.h"
 #include "transport/tcp/carriers.h"
@@ -35,6 +36,8 @@ struct Ledger {
   std::condition_variable_any let_go;  ///< A carrier has left a region, or a stripe.
   std::unordered_map<RegionId, Buffer> regions;
   std::vector<Arrival> arrivals;
+  Status hangup;  ///< Why a stripe's connection has ended.
+  Status fault;   ///< What breaks the whole link at once.
   bool has_news = false;
   Signal news;  ///< Raised while `has_news`.
 };
@@ -60,10 +63,10 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
   [[nodiscard]] std::uint64_t released() const { return released_; }
 
   [[nodiscard]] bool filling(RegionId region) const { return filling_ == region; }
-  /// Why the connection has ended, or ok.
-  [[nodiscard]] const Status& end() const { return end_; }
+  [[nodiscard]] bool ended() const { return ended_; }
 
-  void maintain();
+  /// Throws peer_lost if its packets have gone unanswered for `patience`.
+  void maintain(Duration patience);
   /// Waits for the system call that is under way.
   void close() noexcept;
 
@@ -81,13 +84,15 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
   void watch() const;
 
   std::unique_ptr<Link> connection_;  ///< A carrier's alone while `busy_`.
+  int socket_;
   std::shared_ptr<Ledger> ledger_;
   Carriers& carriers_;
   std::deque<Piece> pieces_;
   std::uint64_t queued_ = 0;
   std::uint64_t released_ = 0;
   std::optional<RegionId> filling_;
-  Status end_;
+  Time unanswered_since_ = never;
+  bool ended_ = false;
   bool busy_ = false;
   bool closed_ = false;
 };

@@ -1,9 +1,10 @@
 #include "transport/tcp/striped_link.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <deque>
 
-#include "base/clock.h"
 #include "transport/tcp/stream.h"
 #include "transport/tcp/stripe.h"
 #include "transport/tcp/tcp_link.h"
@@ -20,17 +21,15 @@ constexpr std::uint64_t stripe_piece = std::uint64_t{256} << 10;
 /// What keeps a carrier busy until the link's thread has woken to give it more.
 constexpr std::uint64_t stripe_backlog = std::uint64_t{1} << 20;
 
-/// A peer that goes ends all its connections, and they may still deliver for a while. One that was
-/// cut alone leaves the others open for ever, so the link fails once they have been idle so long.
-constexpr Duration end_patience = std::chrono::seconds(2);
-
 class StripedLink final : public Link {
  public:
-  StripedLink(std::unique_ptr<Link> first, std::shared_ptr<Carriers> carriers)
+  StripedLink(std::unique_ptr<Link> first, std::shared_ptr<Carriers> carriers, Duration patience)
       : Link(first->capabilities()),
+        patience_(patience),
         carriers_(std::move(carriers)),
         first_(std::move(first)),
-        watched_(first_->interest()) {
+        watched_(first_->interest()),
+        sockets_{watched_.fd} {
     ready_.add(watched_);
     ready_.add({ledger_->news.fd(), POLLIN, 0});
   }
@@ -39,6 +38,7 @@ class StripedLink final : public Link {
 
   void add(Descriptor socket) {
     const std::scoped_lock lock(ledger_->mutex);
+    sockets_.push_back(socket.get());
     stripes_.reserve(stripes_.size() + 1);
     stripes_.push_back(Stripe::start(make_link(std::move(socket)), ledger_, *carriers_));
   }
@@ -46,8 +46,10 @@ class StripedLink final : public Link {
   std::byte* begin_frame(std::size_t size) override { return first_->begin_frame(size); }
 
   void end_frame(std::size_t size) override {
-    first_->end_frame(size);
-    follow_first();
+    if (end_.ok()) {
+      first_->end_frame(size);
+      follow_first();
+    }
   }
 
   Region expose(RegionId id, const Buffer& buffer) override {
@@ -65,6 +67,9 @@ class StripedLink final : public Link {
   }
 
   std::uint64_t write(const Buffer& source, const Region& target, std::uint64_t offset) override {
+    if (!end_.ok()) {
+      return 0;
+    }
     return source.size < least_striped ? write_on_first(source, target, offset)
                                        : write_on_stripe(source, target, offset);
   }
@@ -84,7 +89,7 @@ class StripedLink final : public Link {
     for (const Ledger::Arrival& arrival : arrivals_) {
       events.on_landed(arrival.region, arrival.size);
     }
-    if (overdue_ || (first_ended_ && stripes_ended_)) {
+    if (first_ended_ && stripes_ended_) {
       throw Error(end_);
     }
     return moved;
@@ -99,11 +104,7 @@ class StripedLink final : public Link {
     first_->maintain();
     const std::scoped_lock lock(ledger_->mutex);
     for (const auto& stripe : stripes_) {
-      stripe->maintain();
-    }
-    if (Clock::now() >= give_up_at_) {
-      overdue_ = true;
-      ledger_->announce();
+      stripe->maintain(patience_);
     }
   }
 
@@ -161,7 +162,7 @@ class StripedLink final : public Link {
     } catch (const Hangup& hangup) {
       first_ended_ = true;
       ready_.remove(watched_.fd);
-      note_end(hangup.status());
+      wind_down(hangup.status());
       return true;
     }
   }
@@ -199,30 +200,38 @@ class StripedLink final : public Link {
     }
     ledger_->news.clear();
     arrivals_.swap(ledger_->arrivals);
-    if (!end_.ok() && !arrivals_.empty()) {
-      give_up_at_ = deadline_in(end_patience);
-    }
     stripes_ended_ = true;
     for (const auto& stripe : stripes_) {
-      stripes_ended_ = stripes_ended_ && !stripe->end().ok();
-      note_end(stripe->end());
+      stripes_ended_ = stripes_ended_ && stripe->ended();
+    }
+    if (!ledger_->fault.ok()) {
+      throw Error(ledger_->fault);
+    }
+    if (!ledger_->hangup.ok()) {
+      wind_down(ledger_->hangup);
     }
     return true;
   }
 
-  void note_end(const Status& end) {
-    if (end_.ok() && !end.ok()) {
-      end_ = end;
-      give_up_at_ = deadline_in(end_patience);
+  /// When one connection ends, the others may still have bytes to deliver, so the link lasts until
+  /// all have ended. In case that one was cut alone, each side that notices stops sending on all.
+  void wind_down(const Status& cause) {
+    if (end_.ok()) {
+      end_ = cause;
+      for (const int socket : sockets_) {
+        shutdown(socket, SHUT_WR);
+      }
     }
   }
 
+  Duration patience_;
   std::shared_ptr<Carriers> carriers_;
   std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
   std::unique_ptr<Link> first_;
   std::vector<std::shared_ptr<Stripe>> stripes_;
   Epoll ready_;
   pollfd watched_;
+  std::vector<int> sockets_;
 
   std::deque<Unreleased> unreleased_;
   std::uint64_t accepted_ = 0;
@@ -230,17 +239,16 @@ class StripedLink final : public Link {
   std::vector<Ledger::Arrival> arrivals_;
 
   Status end_;  ///< Of the connection that ended first.
-  Time give_up_at_ = never;
   bool first_ended_ = false;
   bool stripes_ended_ = false;
-  bool overdue_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<Link> make_striped_link(Descriptor first, std::vector<Descriptor> stripes,
-                                        std::shared_ptr<Carriers> carriers) {
-  auto link = std::make_unique<StripedLink>(make_link(std::move(first)), std::move(carriers));
+                                        std::shared_ptr<Carriers> carriers, Duration patience) {
+  auto link =
+      std::make_unique<StripedLink>(make_link(std::move(first)), std::move(carriers), patience);
   for (Descriptor& socket : stripes) {
     link->add(std::move(socket));
   }

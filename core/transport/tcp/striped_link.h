@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/descriptor.h"
 #include "transport/link.h"
 #include "transport/tcp/carriers.h"
@@ -12,6 +13,6 @@ namespace pushmesh::tcp {
 /// A link for a network that one core or one flow cannot fill. `first` carries frames and small
 /// writes as a plain link does, and large writes are spread over `stripes`.
 std::unique_ptr<Link> make_striped_link(Descriptor first, std::vector<Descriptor> stripes,
-                                        std::shared_ptr<Carriers> carriers);
+                                        std::shared_ptr<Carriers> carriers, Duration patience);
 
 }  // namespace pushmesh::tcp
