@@ -38,7 +38,7 @@ TRANSPORT_USERS = {
 }
 # The list of transports includes each, and RDMA sets its links up over TCP's sockets.
 TRANSPORT_EXCEPTIONS = re.compile(
-    r"transport\.cc \w+/\w+_transport\.h|rdma/rdma_transport\.cc tcp/tcp_transport\.h"
+    r"transport\.cc \w+/\w+_transport\.h|rdma/\w+\.cc tcp/(sockets|tcp_transport)\.h"
 )
 # Where code may not have what, and why.
 FORBIDDEN_WORDS = (
@@ -116,6 +116,8 @@ def violations(source: str, text: str) -> Iterator[str]:
     >>> check("core/ops/store/a.cc", '#include "transport/connector.h"')
     that is private to transport
     >>> check("core/transport/shm/a.cc", '#include "transport/rdma/hub.h"')
+    a transport's folder is private to it
+    >>> check("core/transport/rdma/a.cc", '#include "transport/tcp/stream.h"')
     a transport's folder is private to it
     >>> check("core/engine/a.cc", 'return name == "shm";  // Unlike "tcp".')
     operations and the engine see capabilities, never a transport's name
