@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <string_view>
 
+#include "base/status.h"
+
 namespace pushmesh::control {
 namespace {
 
