@@ -23,11 +23,7 @@ class Process:
     def __init__(self, arguments, env, **options):
         program = shutil.which("pushmesh")
         assert program, "pushmesh is not on PATH; `make test-python` installs it"
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("PUSHMESH_", "DMLC_", "PYTHONUNBUFFERED"))
-        }
+        inherited = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self.popen = subprocess.Popen(
             [program, *map(str, arguments)],

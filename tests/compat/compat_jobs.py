@@ -18,14 +18,8 @@ MPI = ROOT / "build/mpi/bin"
 MPIRUN = f"{shlex.quote(str(MPI / 'mpirun'))} --allow-run-as-root --oversubscribe --bind-to none"
 DEADLINE = 280
 
-_FOREIGN = (
-    "BYTEPS_", "DMLC_", "HOROVOD_", "MASTER_", "NCCL_", "NVIDIA_", "OMPI_", "PMI", "PUSHMESH_",
-    "RANK", "SLURM_", "STEPMESH_", "WORLD_SIZE",
-)  # fmt: skip
-
 
 def environment(**variables):
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN)}
     own = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(MPI)]),
         "PROGRAMS": PROGRAMS,
@@ -34,7 +28,7 @@ def environment(**variables):
         "NETLAB_TIMEOUT": DEADLINE - 10,
         "PYTHONDONTWRITEBYTECODE": 1,
     }
-    return inherited | {name: str(value) for name, value in (own | variables).items()}
+    return os.environ | {name: str(value) for name, value in (own | variables).items()}
 
 
 @contextlib.contextmanager

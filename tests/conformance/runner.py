@@ -29,9 +29,8 @@ class Driver:
         if not path.exists():
             raise FileNotFoundError(f"{path} is missing: run `make conformance-{language}`")
         self.language = language
-        settings = {k: v for k, v in os.environ.items() if not k.startswith("PUSHMESH_")}
         folders = [str(CUDA_DOUBLE), os.environ.get("LD_LIBRARY_PATH")]
-        settings["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        settings = os.environ | {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen([path], env=settings, text=True, **pipes)
 

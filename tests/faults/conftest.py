@@ -13,12 +13,8 @@ LAYOUTS = [("shm", 2), ("tcp", 0), ("tcp", 2)]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _own_environment():
-    """Keeps the variables of whatever launched the tests from configuring their nodes."""
+def _one_blas_thread():
     with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
-            if name.startswith(("PUSHMESH_", "DMLC_", "OMPI_", "SLURM_", "MASTER_")):
-                patch.delenv(name)
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
         yield
 

@@ -8,7 +8,6 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PROJECTS = Path(__file__).resolve().parent / "projects"
 VERSION = (ROOT / "VERSION").read_text().strip()
 DEADLINE = 1800  # Long enough to compile the library with no cache.
 
@@ -21,7 +20,7 @@ def package(pattern):
 
 def run(*command, cwd=None, fails=False, **variables):
     """Returns what the command wrote to both of its outputs."""
-    ours = ("PUSHMESH_", "LD_LIBRARY_PATH", "PYTHONPATH", "PKG_CONFIG_PATH", "MAKE")
+    ours = ("LD_LIBRARY_PATH", "PYTHONPATH", "PKG_CONFIG_PATH", "MAKE")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     result = subprocess.run(
         command,

@@ -1,5 +1,4 @@
 import contextlib
-import os
 from functools import partial
 
 import pytest
@@ -7,16 +6,6 @@ import pytest
 from pushmesh import Server, Worker
 from python_jobs import ECHO_SERVER, Job
 from python_teams import LAYOUTS, Team
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_inherited_job():
-    """Keeps the variables of whatever launched the tests from configuring their nodes."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in list(os.environ):
-            if name.startswith(("PUSHMESH_", "DMLC_", "OMPI_", "SLURM_", "MASTER_")):
-                patch.delenv(name)
-        yield
 
 
 @pytest.fixture(scope="module", params=["shm", "tcp"])

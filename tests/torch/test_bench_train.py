@@ -16,7 +16,7 @@ import torch
 
 import pushmesh
 from pushmesh._bench_train import command, models, report, stopwatch, worker
-from torch_jobs import DEADLINE, clean_environment, free_port, run_command, run_processes
+from torch_jobs import DEADLINE, free_port, job_environment, run_command, run_processes
 
 NATIVE = Path(pushmesh.__file__).parent / "bin/pushmesh"
 TINY = ["--shrink=32", "--batch=4", "--iterations=3"]
@@ -48,7 +48,7 @@ def here(capsys):
     """Runs the command in this process, and returns its status, output and errors."""
 
     def run(*arguments):
-        with mock.patch.dict(os.environ, clean_environment(), clear=True):
+        with mock.patch.dict(os.environ, job_environment()):
             return command.main([str(each) for each in arguments]), *capsys.readouterr()
 
     return run
@@ -196,7 +196,7 @@ def test_the_job_ends_with_the_command(number, status):
     # The log shows that the launcher has started. The pipe ends when that has, after its nodes.
     with subprocess.Popen(
         [*words, "--iterations=1000000", "--shrink=32"],
-        env=clean_environment(),
+        env=job_environment(),
         stderr=subprocess.PIPE,
         preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
     ) as process:

@@ -29,14 +29,12 @@ from pushmesh.torch import _job
 DEADLINE = 120
 
 ROOT = Path(__file__).parents[2]
-LAUNCHERS = ("PUSHMESH_", "DMLC_", "OMPI_", "SLURM_", "MASTER_", "RANK", "WORLD_SIZE")
 
 fork = multiprocessing.get_context("fork")
 
 
-def clean_environment():
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHERS)}
-    return kept | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+def job_environment():
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def free_port():
@@ -55,9 +53,7 @@ def _start(body, variables, log):
         os.dup2(log.fileno(), 2)
         sys.stdout = sys.stderr = log
         faulthandler.register(signal.SIGUSR1, log)
-        environment = clean_environment() | {name: str(each) for name, each in variables.items()}
-        os.environ.clear()
-        os.environ.update(environment)
+        os.environ.update(job_environment() | {name: str(each) for name, each in variables.items()})
         torch.set_num_threads(1)
         atexit._clear()
         body()
@@ -153,7 +149,7 @@ def on_workers(count, backend=None, **job):
 
 def run_command(*command, **variables):
     """Runs a real program, and returns its output."""
-    environment = clean_environment() | variables
+    environment = job_environment() | variables
     with subprocess.Popen(
         [str(word) for word in command],
         env=environment,
