@@ -34,7 +34,7 @@ PyObject* pmpy_call_end(PmpyCall* call) {
   PyObject* op = NULL;
   if (call->thread) {
     PyEval_RestoreThread(call->thread);
-    op = call->status == PUSHMESH_OK ? pmpy_op_adopt(call->handle, call->options, call->loans, NULL)
+    op = call->status == PUSHMESH_OK ? pmpy_op_adopt(call->handle, call->options, call->loans)
                                      : pmpy_raise(call->status, call->error);
   }
   Py_XDECREF(call->loans);

@@ -56,8 +56,8 @@ static PyObject* submit(pushmesh_worker* worker, const pushmesh_exchange* exchan
   const pushmesh_status status = pushmesh_worker_push_pull(worker, exchanges, (uint64_t)count,
                                                            &options->given, &handle, &error);
   PyEval_RestoreThread(thread);
-  PyObject* op = status == PUSHMESH_OK ? pmpy_op_adopt(handle, options, loans, NULL)
-                                       : pmpy_raise(status, error);
+  PyObject* op =
+      status == PUSHMESH_OK ? pmpy_op_adopt(handle, options, loans) : pmpy_raise(status, error);
   Py_DECREF(loans);
   return op;
 }

@@ -105,7 +105,6 @@ static void return_loans(PmpyOp* op) {
   if (!op->returned) {
     op->returned = true;
     for_each_loan(op, return_loan);
-    Py_CLEAR(op->parent);
   }
 }
 
@@ -176,8 +175,7 @@ static void cancel(pushmesh_op* handle) {
   PyEval_RestoreThread(thread);
 }
 
-PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObject* loans,
-                        PyObject* parent) {
+PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObject* loans) {
   PmpyOp* op = PyMem_Malloc(sizeof *op);
   PyObject* capsule = op ? PyCapsule_New(op, capsule_name, destroy) : NULL;
   if (!capsule) {
@@ -186,10 +184,7 @@ PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObjec
     return PyErr_NoMemory();
   }
   const uint32_t flags = options->given.flags;
-  *op = (PmpyOp){.handle = handle,
-                 .loans = Py_XNewRef(loans),
-                 .parent = Py_XNewRef(parent),
-                 .stream = options->given.stream};
+  *op = (PmpyOp){.handle = handle, .loans = Py_XNewRef(loans), .stream = options->given.stream};
   if (!(flags & PUSHMESH_OP_AFTER_STREAM)) {
     op->stream.device = -1;
   }

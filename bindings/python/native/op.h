@@ -9,8 +9,7 @@
 
 typedef struct PmpyOp {
   pushmesh_op* handle;
-  PyObject* loans;   ///< A tuple of PmpyTensorList.loans, or NULL. Their shapes outlast the end.
-  PyObject* parent;  ///< What else must not be freed before the end, or NULL.
+  PyObject* loans;  ///< A tuple of PmpyTensorList.loans, or NULL. Their shapes outlast the end.
   pushmesh_stream stream;  ///< What it follows; the device is -1 if nothing.
   bool returned;           ///< It has ended, and let go of the loans' memory.
   struct PmpyOp* next_orphan;
@@ -27,8 +26,7 @@ bool pmpy_read_op_options(PyObject* tuple, PmpyOptions* read);
 
 /// Takes over an operation that has just been submitted, and returns its capsule. With
 /// PUSHMESH_OP_WILL_WAIT it first waits for the end, and cancels the operation if interrupted.
-PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObject* loans,
-                        PyObject* parent);
+PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObject* loans);
 
 /// Returns the operation in `capsule`, or NULL with an exception set.
 PmpyOp* pmpy_op_get(PyObject* capsule);

@@ -91,9 +91,7 @@ PyObject* pmpy_respond(PyObject* request, PyObject* tensors, PyObject* meta, Pmp
     const pushmesh_status status = pushmesh_request_respond(
         handle, list.tensors, list.count, meta_data, meta_size, &options->given, &answer, &error);
     PyEval_RestoreThread(thread);
-    // Releasing the request waits for its answer, so the operation holds it until then.
-    op = status == PUSHMESH_OK ? pmpy_op_adopt(answer, options, loans, request)
-                               : pmpy_raise(status, error);
+    op = status == PUSHMESH_OK ? pmpy_op_adopt(answer, options, loans) : pmpy_raise(status, error);
   }
   Py_XDECREF(loans);
   Py_XDECREF(bytes);

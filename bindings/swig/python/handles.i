@@ -33,4 +33,4 @@ HANDLE(pushmesh_worker, PMPY_WORKER)
   if (!pmpy_op_get($input)) SWIG_fail;
   $1 = pmpy_op_get($input)->handle;
 }
-OUTPUT(pushmesh_op*, op, pmpy_op_adopt(*$1, &_global_options, NULL, NULL))
+OUTPUT(pushmesh_op*, op, pmpy_op_adopt(*$1, &_global_options, NULL))

@@ -19,8 +19,8 @@ Batch: TypeAlias = list[tuple[int, list["torch.Tensor"], list[int]]]
 
 _handlers = itertools.count()
 _requests: dict[int, pushmesh.Request] = {}
-# Answers from a GPU, which wait for its stream. Dropping a request would wait for its answer.
-_in_flight: deque[tuple[pushmesh.Op[None], pushmesh.Request]] = deque()
+# Answers from a GPU, which wait for its stream.
+_in_flight: deque[pushmesh.Op[None]] = deque()
 _lock = threading.Lock()
 
 
@@ -64,7 +64,7 @@ def respond_vec(
 
 def _answer(answers: list[tuple[int, list["torch.Tensor"]]], need_event: bool) -> None:
     node(pushmesh.Server, "respond")
-    from_host: deque[tuple[pushmesh.Op[None], pushmesh.Request]] = deque()
+    from_host: deque[pushmesh.Op[None]] = deque()
     for handler, tensors in answers:
         request = _requests.get(handler)
         if request is None:
@@ -73,13 +73,13 @@ def _answer(answers: list[tuple[int, list["torch.Tensor"]]], need_event: bool) -
             continue
         op = request.respond_async(tensors, **stream_keywords(tensors, need_event))
         del _requests[handler]
-        (_in_flight if on_gpu(tensors) else from_host).append((op, request))
+        (_in_flight if on_gpu(tensors) else from_host).append(op)
     # Programs reuse their buffers at once.
-    for op, _ in from_host:
+    for op in from_host:
         op.wait()
     with _lock:
-        while _in_flight and _in_flight[0][0].done():
-            _in_flight.popleft()[0].wait()
+        while _in_flight and _in_flight[0].done():
+            _in_flight.popleft().wait()
 
 
 def register_recv_buffer(
@@ -94,7 +94,7 @@ def _drain() -> None:
     with _lock:
         while _in_flight:
             with contextlib.suppress(pushmesh.PeerLost):
-                _in_flight.popleft()[0].wait()
+                _in_flight.popleft().wait()
 
 
 before_stop.append(_drain)
