@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 
-def _queue(callback: Callable[[], None]) -> None:
+def after_backward(callback: Callable[[], object]) -> None:
+    """Calls it when the pass that is under way has ended, after those that were queued before."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _take_turns(stages: Iterator[bool]) -> None:
     if next(stages, False):
-        _queue(partial(_take_turns, stages))
+        after_backward(partial(_take_turns, stages))
 
 
 class BackwardEnd:
@@ -31,7 +32,7 @@ class BackwardEnd:
         task = torch._C._current_graph_task_id()
         if task not in self._armed:
             self._armed.add(task)
-            _queue(self._end)
+            after_backward(self._end)
 
     def _end(self) -> None:
         outer = torch._C._current_autograd_node()

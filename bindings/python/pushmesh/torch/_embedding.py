@@ -1,7 +1,6 @@
 """Embedding layers whose weights are the rows of a table in the parameter store."""
 
 import threading
-from collections.abc import Callable
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -11,6 +10,7 @@ from .._choices import choose
 from .._errors import InvalidArgument
 from .._op import Op
 from .._table import Table
+from ._backward import after_backward
 
 #: What autograd passes from `forward` to `backward`, with any attributes.
 _Context: TypeAlias = Any
@@ -20,10 +20,6 @@ _MODES = ("sum", "mean", "max")
 #: Keys and gradients that await a push. Layers that share a table share its step.
 _gathered: WeakKeyDictionary[Table, list[tuple[torch.Tensor, torch.Tensor]]] = WeakKeyDictionary()
 _gathering = threading.Lock()
-
-
-def _after_backward(call: Callable[[], object]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(call)
 
 
 def _start_push(table: Table) -> Op[None]:
@@ -41,7 +37,7 @@ def _start_push(table: Table) -> Op[None]:
 def _push_if_gathered(table: Table) -> None:
     if table in _gathered:
         # The wait comes after every table's push, which workers may reach in different orders.
-        _after_backward(_start_push(table).wait)
+        after_backward(_start_push(table).wait)
 
 
 class _Lookup(torch.autograd.Function):
@@ -65,7 +61,7 @@ class _Lookup(torch.autograd.Function):
         with _gathering:
             _gathered.setdefault(table, []).append((ctx.keys, rows))
         if automatic:
-            _after_backward(lambda: _push_if_gathered(table))
+            after_backward(lambda: _push_if_gathered(table))
         return None, None, None
 
 
