@@ -3,7 +3,7 @@
 import array
 import pickle
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, TypeVar
 
@@ -38,7 +38,7 @@ def broadcast_parameters(
     # Broadcasts under different names would wait for each other until the time-out.
     digest = zlib.crc32("\0".join(sorted(name for name, _ in named)).encode())
     summaries = allgather_object((len(named), digest), name="names", worker=worker, group=group)
-    ranks = group.ranks if group else worker.member_ranks
+    ranks = _ranks(worker, group)
     for rank, summary in zip(ranks, summaries, strict=True):
         if summary != summaries[0]:
             raise Mismatch(
@@ -46,6 +46,10 @@ def broadcast_parameters(
                 f"worker {rank} do not have the same names"
             )
     _broadcast_all(named, root, worker, group)
+
+
+def _ranks(worker: Worker, group: Group | None) -> Sequence[int]:
+    return group.ranks if group else worker.member_ranks
 
 
 def _name_tensors(parameters: object) -> list[tuple[str, torch.Tensor]]:
@@ -144,7 +148,7 @@ def allgather_object(
             data, return_splits=True, name=name or "objects", group=group
         )
     if 0 in sizes:
-        rank = group.ranks[sizes.index(0)] if group else sizes.index(0)
+        rank = _ranks(worker, group)[sizes.index(0)]
         raise RemoteError(f"worker {rank} could not pickle its object")
     view = memoryview(joined)
     return [pickle.loads(view[start:end]) for start, end in pairwise([0, *accumulate(sizes)])]
