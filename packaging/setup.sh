@@ -28,6 +28,7 @@ die() {
   exit 1
 }
 has() { command -v "$1" >/dev/null; }
+is_release() { grep -qsx "VERSION_CODENAME=$1" /etc/os-release; }
 has_header() { "${CXX:-c++}" -x c++ -E - <<<"#if !__has_include(<$1>)
 #error
 #endif"; }
@@ -54,7 +55,7 @@ find_python() {
 need_python() {
   # Ubuntu 22.04's python3 is 3.10, and it has a python3.11 beside it.
   local python package=python3
-  if grep -qs 'CODENAME=jammy' /etc/os-release; then
+  if is_release jammy; then
     package=python3.11
   fi
   python=$(find_python) || python=false
@@ -181,6 +182,20 @@ install_requirements() {
   cp "$2" "$1/requirements.txt"
 }
 
+# provide_venv FOLDER REQUIREMENTS
+provide_venv() {
+  is_current "$1" "$2" && return
+  "$(find_python)" -m venv --clear "$1"
+  install_requirements "$1" "$2"
+}
+
+# add_to_test_venv PACKAGE
+add_to_test_venv() {
+  build/venv/bin/python -m pip show -q "$1" 2>/dev/null && return
+  say "installing into build/venv with pip: $1"
+  build/venv/bin/python -m pip install -q "$1"
+}
+
 make_test_venv() {
   if [[ -z ${PYTHON:-}${TORCH_INDEX_URL:-} ]] && from_conda build/torch python=3.11 pytorch-cpu; then
     build/torch/bin/python -m venv --clear --system-site-packages build/venv
@@ -212,11 +227,7 @@ provide() {
       build/venv/bin/python -c 'import torch' 2>/dev/null || make_test_venv
       install_requirements build/venv packaging/requirements-test.txt
       ;;
-    lint)
-      is_current build/lint-venv packaging/requirements-lint.txt && return
-      "$(find_python)" -m venv --clear build/lint-venv
-      install_requirements build/lint-venv packaging/requirements-lint.txt
-      ;;
+    lint) provide_venv build/lint-venv packaging/requirements-lint.txt ;;
     mpi) [[ -x build/mpi/bin/mpicc ]] || from_conda build/mpi 'openmpi>=5' || link_system_mpi ;;
     *) ! has "provide_$1" || "provide_$1" ;;
   esac

@@ -7,8 +7,4 @@ probe_compat() {
   need iproute2 iproute2 has tc
 }
 
-provide_compat() {
-  build/venv/bin/python -c 'import yaml' 2>/dev/null && return
-  say "installing into build/venv with pip: PyYAML"
-  build/venv/bin/python -m pip install -q PyYAML
-}
+provide_compat() { add_to_test_venv PyYAML; }

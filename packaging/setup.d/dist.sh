@@ -5,8 +5,4 @@ probe_dist() {
   need dpkg-shlibdeps dpkg-dev has dpkg-shlibdeps
 }
 
-provide_dist() {
-  is_current build/dist-venv packaging/requirements-dist.txt && return
-  "$(find_python)" -m venv --clear build/dist-venv
-  install_requirements build/dist-venv packaging/requirements-dist.txt
-}
+provide_dist() { provide_venv build/dist-venv packaging/requirements-dist.txt; }

@@ -5,7 +5,7 @@ has_jdk() { javac --release 17 -version; }
 probe_java() {
   need_python
   local jdk=default-jdk-headless
-  if grep -qs 'CODENAME=jammy' /etc/os-release; then
+  if is_release jammy; then
     jdk=openjdk-17-jdk-headless
   fi
   need "a JDK, 17 or later" "$jdk" has_jdk
@@ -15,7 +15,5 @@ probe_java() {
 provide_java() {
   mkdir -p build
   grep '^swig' packaging/requirements-lint.txt >build/requirements-swig.txt
-  is_current build/swig-venv build/requirements-swig.txt && return
-  "$(find_python)" -m venv --clear build/swig-venv
-  install_requirements build/swig-venv build/requirements-swig.txt
+  provide_venv build/swig-venv build/requirements-swig.txt
 }

@@ -18,7 +18,7 @@ has_libclang() {
 probe_rust() {
   need libclang libclang1 has_libclang
   need git git has git
-  if ! has_cargo && ! has micromamba && grep -qs 'CODENAME=bookworm' /etc/os-release; then
+  if ! has_cargo && ! has micromamba && is_release bookworm; then
     need cargo cargo-web has_cargo
     need clippy rust-web-clippy has_cargo
     need rustfmt rustfmt-web has_cargo

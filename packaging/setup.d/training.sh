@@ -3,8 +3,4 @@
 
 probe_training() { need_python; }
 
-provide_training() {
-  build/venv/bin/python -m pip show -q scikit-learn 2>/dev/null && return
-  say "installing into build/venv with pip: scikit-learn"
-  build/venv/bin/python -m pip install -q scikit-learn
-}
+provide_training() { add_to_test_venv scikit-learn; }
