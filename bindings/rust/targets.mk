@@ -44,9 +44,10 @@ lint-rust: rust-tools build
 format-rust: rust-tools
 	$(CARGO) fmt --all
 
-# test-rust-packages does the verifying.
+# test-rust-packages does the verifying. Before 1.90, cargo would look for pushmesh-sys in the registry.
 dist-rust: rust-tools
-	$(CARGO) package -q --locked --no-verify --allow-dirty -p pushmesh-sys -p pushmesh
+	$(CARGO) package -q --locked --no-verify --allow-dirty -p pushmesh-sys -p pushmesh \
+	  --config 'patch.crates-io.pushmesh-sys.path="bindings/rust/pushmesh-sys"'
 	mkdir -p dist
 	cp $(patsubst %,build/rust/package/%-$(file < VERSION).crate,pushmesh pushmesh-sys) dist
 

@@ -1,13 +1,11 @@
 # shellcheck shell=bash
 # cargo with clippy and rustfmt, and libclang for bindgen. An installed cargo is used if it is new
 # enough. Otherwise one comes from conda-forge into build/cargo, or on Debian 12 from apt.
-#
-# The crates need only Rust 1.85, but packaging both before either is published needs 1.90.
 
 has_cargo() {
   local PATH=$PWD/build/cargo/bin:$PATH:${CARGO_HOME:-${HOME:-/root}/.cargo}/bin version
   version=$(cargo --version 2>/dev/null | cut -d' ' -f2) &&
-    printf '1.90\n%s\n' "$version" | sort -CV &&
+    printf '1.85\n%s\n' "$version" | sort -CV &&
     cargo clippy --version >/dev/null 2>&1 && cargo fmt --version >/dev/null 2>&1
 }
 
@@ -27,6 +25,6 @@ probe_rust() {
 }
 
 provide_rust() {
-  has_cargo || from_conda build/cargo 'rust>=1.90' ||
-    die "install Rust 1.90 or later with clippy and rustfmt, by rustup for example, and try again"
+  has_cargo || from_conda build/cargo 'rust>=1.85' ||
+    die "install Rust 1.85 or later with clippy and rustfmt, by rustup for example, and try again"
 }
