@@ -67,6 +67,9 @@ need_python() {
     'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 }
 
+# Tests use the name localhost, and netlab mounts over this file. A bare Debian root has none.
+need_hosts_file() { need /etc/hosts netbase test -e /etc/hosts; }
+
 has_open_mpi() { has mpirun && mpicc --showme:version && [[ -f $(mpi_header) ]]; }
 mpi_header() { echo "$(mpicc --showme:incdirs | cut -d' ' -f1)/mpi.h"; }
 
@@ -108,9 +111,13 @@ probe() {
     gtest)
       need GoogleTest libgtest-dev has_header gtest/gtest.h
       need GoogleMock libgmock-dev has_header gmock/gmock.h
+      need_hosts_file
       ;;
     softroce) ! can_run_softroce || need_softroce ;;
-    python) need_python ;;
+    python)
+      need_python
+      need_hosts_file
+      ;;
     lint)
       need_python
       need git git has git
