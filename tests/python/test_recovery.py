@@ -86,6 +86,22 @@ def test_a_worker_comes_back_and_another_is_added(job):
     assert means([elder, *newcomers]) == [{1.0}] * 3
 
 
+def test_a_regroup_takes_effect_though_nobody_waits_for_it(job):
+    leaver, *workers = job(3, 0).join(Worker, Worker, Worker)
+    early = [worker.regroup_async() for worker in (leaver, *workers)]
+    wait_until(lambda: all(op.done() for op in early))
+    leaver.close()
+    late = [worker.regroup_async() for worker in workers]
+    wait_until(lambda: all(op.done() for op in late))
+    assert early[1].wait().ranks == (0, 1, 2)
+    assert [worker.member_ranks for worker in workers] == [(1, 2)] * 2
+    pieces = together(workers, lambda worker: worker.reduce_scatter(np.arange(4)))
+    assert [np.from_dlpack(piece).tolist() for piece in pieces] == [[0, 2], [4, 6]]
+
+    workers[0].regroup_async().cancel()
+    assert workers[0].member_ranks == (1, 2)
+
+
 def test_a_regroup_ends_the_waits_of_others_and_can_be_repeated(job):
     first, second = job(2, 0).join(Worker, Worker)
     waits = [

@@ -1,5 +1,6 @@
 """Groups of workers, and the calls by which their members wait for each other."""
 
+import contextlib
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,8 +8,10 @@ from functools import partial
 
 from . import _native
 from ._adapt import in_order
+from ._errors import Error
 from ._node import Node, Scope
 from ._op import CompletionQueue, Op, no_result, submit
+from ._types import OpOptions
 
 
 class Group:
@@ -56,15 +59,25 @@ class Members:
     """A member of the longest standing, from which to broadcast state."""
 
 
+def _members(op: "_native.Handle") -> Members:
+    return Members(tuple(_native.result_rows(op)), _native.result_rank(op))
+
+
 class Membership(Node):
     """The part of a worker that makes groups and waits for their members."""
 
-    _members: Members | None = None
+    # A regroup takes effect whether or not anyone waits for it. These are the latest, newest first.
+    _regroups: tuple["_native.Handle", ...] = ()
+    _ranks_before: Sequence[int] = ()
 
     @property
     def member_ranks(self) -> Sequence[int]:
         """The ranks that the last `regroup` gave, and before any, all below `num_workers`."""
-        return range(self.num_workers) if self._members is None else self._members.ranks
+        for op in filter(_native.op_done, self._regroups):
+            with contextlib.suppress(Error):
+                _native.op_wait(op, 0)
+                return _members(op).ranks
+        return self._ranks_before or range(self.num_workers)
 
     def group(self, ranks: Iterable[int], name: str | None = None) -> Group:
         """Returns the group of `ranks`, which must include this worker. It sends nothing.
@@ -130,7 +143,7 @@ class Membership(Node):
         worker's pending collectives fail with `PeerLost`, and so do those that wait for it.
         """
         options = (_native.OP_WILL_WAIT, 0, timeout, 0, None, None, None)
-        return self._note_members(_native.worker_regroup(self._handle, min_workers, options))
+        return _members(self._start_regroup(min_workers, options))
 
     def regroup_async(
         self,
@@ -140,9 +153,12 @@ class Membership(Node):
         queue: CompletionQueue | None = None,
     ) -> Op[Members]:
         """Like `regroup`, but returns at once."""
-        start = partial(_native.worker_regroup, self._handle, min_workers)
-        return submit(self, start, (0, 0, timeout, 0, None, None, None), self._note_members, queue)
+        start = partial(self._start_regroup, min_workers)
+        return submit(self, start, (0, 0, timeout, 0, None, None, None), _members, queue)
 
-    def _note_members(self, op: "_native.Handle") -> Members:
-        self._members = Members(tuple(_native.result_rows(op)), _native.result_rank(op))
-        return self._members
+    def _start_regroup(self, min_workers: int, options: OpOptions) -> "_native.Handle":
+        op = _native.worker_regroup(self._handle, min_workers, options)
+        pending = [each for each in self._regroups if not _native.op_done(each)]
+        self._ranks_before = self.member_ranks
+        self._regroups = (op, *pending)
+        return op
