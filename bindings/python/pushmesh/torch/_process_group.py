@@ -82,6 +82,10 @@ class ProcessGroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
+        # torch attaches its flight recorder to a new group that has any, and that needs a backend
+        # in C++. It lists the group only afterwards.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 
     def _begin(self, options: Options = None) -> float | None:
