@@ -106,6 +106,13 @@ def test_what_only_nccl_has(rank):
     dist.all_gather_into_tensor(stacked := torch.zeros(3, 4, 3), sample(rank))
     assert_close(stacked.sum(0), total)
 
+    # As dist.gather_single calls it, which not every release of torch has.
+    options = dist.GatherOptions()
+    options.rootRank = 1
+    stacked = torch.zeros(3, 4, 3) if rank == 1 else torch.zeros(0)
+    dist.group.WORLD.gather_single(stacked, sample(rank), options).wait()
+    assert_close(list(stacked), [sample(each) for each in range(3) if rank == 1])
+
 
 @on_workers(2, "pushmesh")
 def test_kinds_of_tensor(rank):

@@ -178,6 +178,12 @@ class ProcessGroupPushmesh(ProcessGroupBase):
             return self._fill(only(outputs), start, opts)
         return self._track(inputs, [start(**self._where(opts))])
 
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Options) -> Work:
+        root, is_root = self._member(opts.rootRank), opts.rootRank == self._group.index
+        out = output if is_root else None
+        op = self._worker.gather_async(input, root, out=out, **self._where(opts))
+        return self._track([output if is_root else input], [op])
+
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options) -> Work:
         root, is_root = self._member(opts.rootRank), opts.rootRank == self._group.index
         whole = _flatten(self._one_each(only(inputs))) if is_root else None
