@@ -90,10 +90,11 @@ def test_parameters_that_are_used_outside_their_modules(rank):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @on_workers(2)
 def test_scripted_and_compiled_models(rank):
-    check(CrossBarrier, rank, 2, lambda: nn.Sequential(torch.jit.script(mlp())))
-    model = torch.jit.script(mlp())
-    with pytest.raises(pushmesh.InvalidArgument, match="TorchScript"):
-        CrossBarrier(model, sgd(model))
+    if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it.
+        check(CrossBarrier, rank, 2, lambda: nn.Sequential(torch.jit.script(mlp())))
+        model = torch.jit.script(mlp())
+        with pytest.raises(pushmesh.InvalidArgument, match="TorchScript"):
+            CrossBarrier(model, sgd(model))
     check(CrossBarrier, rank, 2, lambda: torch.compile(mlp(), backend="eager"))
 
 
