@@ -87,6 +87,14 @@ void Engine::wake_at_news(const std::shared_ptr<CompletionQueue>& queue) {
 
 /// Wakes the threads that must look at what has changed.
 void Engine::publish() noexcept {
+  if (listeners_.empty() && followers_ == 0 && sleeper_ == Sleeper::none) [[likely]] {
+    published_news_ = pulse_.news;
+  } else {
+    wake_others();
+  }
+}
+
+void Engine::wake_others() noexcept {
   if (!listeners_.empty() && published_news_ != pulse_.news) {
     for (const auto& queue : listeners_) {
       queue->wake();

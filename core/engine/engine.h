@@ -91,6 +91,7 @@ class Engine : Immovable {
   void enter();
   void leave(Call call) noexcept;
   void publish() noexcept;
+  void wake_others() noexcept;
   void let_others_in();
 
   bool await_news(Waiter& waiter, std::uint64_t news);

@@ -36,11 +36,6 @@ void Mesh::assemble(Roster roster, NodeId self) {
   channels_.resize(roster_.members.size());
 }
 
-bool Mesh::is_member(NodeId id) const {
-  return id.rank >= 0 && ((id.role == Role::worker && id.rank < roster_.workers) ||
-                          (id.role == Role::server && id.rank < roster_.servers));
-}
-
 Channel& Mesh::channel(NodeId peer) {
   std::unique_ptr<Channel>& channel = channels_[index_of(peer)];
   if (!channel) {
@@ -349,7 +344,9 @@ void Mesh::discharge(Operation& operation) {
   pending_.back()->position_ = operation.position_;
   pending_[operation.position_] = pending_.back();
   pending_.pop_back();
-  std::erase(gated_, &operation);
+  if (!gated_.empty()) {
+    std::erase(gated_, &operation);
+  }
   ++pulse_.news;
 }
 

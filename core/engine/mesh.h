@@ -39,7 +39,10 @@ class Mesh : Immovable {
   void assemble(Roster roster, NodeId self);
   [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] NodeId self() const { return self_; }
-  [[nodiscard]] bool is_member(NodeId id) const;
+  [[nodiscard]] bool is_member(NodeId id) const {
+    return id.rank >= 0 && ((id.role == Role::worker && id.rank < roster_.workers) ||
+                            (id.role == Role::server && id.rank < roster_.servers));
+  }
   /// `peer` is a member.
   [[nodiscard]] const Member& member(NodeId peer) const { return roster_.members[index_of(peer)]; }
   Channel& channel(NodeId peer);

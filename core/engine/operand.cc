@@ -1,21 +1,16 @@
 #include "engine/operand.h"
 
-#include <algorithm>
-#include <functional>
-
 #include "base/status.h"
 #include "kernels/pack.h"
 #include "pushmesh/op.h"
 
 namespace pushmesh {
 
-void Operand::assign(const Tensor& tensor, Use use, const Memory& memory, Reach reach) {
+void Operand::assign_anew(const Tensor& tensor, Use use, const Memory& memory, Reach reach) {
+  plain_ = false;
   release();
   user_ = memory.view(tensor, use == Use::destination);
-  // Most tensors have the shape of the one before, which is quicker to compare than to copy.
-  if (!std::ranges::equal(shape_, shape_of(tensor), std::equal_to{})) {
-    shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
-  }
+  shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
   tensor_ = tensor;
   tensor_.shape = shape_.data();
   tensor_.strides = nullptr;
@@ -27,6 +22,8 @@ void Operand::assign(const Tensor& tensor, Use use, const Memory& memory, Reach 
   if (reach == Reach::host) {
     bring_to_host(user_.size);
   }
+  plain_ = tensor.device.type == PUSHMESH_DEVICE_CPU && !packed_ && user_.size != 0 &&
+           tensor.byte_offset == 0;
 }
 
 void Operand::bring_to_host(std::uint64_t bytes) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -18,7 +20,15 @@ class Operand {
   enum class Reach : std::uint8_t { host, anywhere };
 
   /// Checks and remembers `tensor`, and reserves any staging. Throws if it is unusable.
-  void assign(const Tensor& tensor, Use use, const Memory& memory, Reach reach = Reach::host);
+  void assign(const Tensor& tensor, Use use, const Memory& memory, Reach reach = Reach::host) {
+    if (!only_moves(tensor)) {
+      assign_anew(tensor, use, memory, reach);
+      return;
+    }
+    tensor_.data = tensor.data;
+    user_.data = static_cast<std::byte*>(tensor.data);
+    memory.check_on_host(user_.data);
+  }
 
   /// Moves data() to the host after all, with room for `bytes`, before load() or store().
   void bring_to_host(std::uint64_t bytes);
@@ -60,11 +70,23 @@ class Operand {
 
   [[nodiscard]] const Buffer& packed() const { return packed_ ? packed_.buffer() : user_; }
   [[nodiscard]] const Buffer& contiguous() const { return staged_ ? staged_.buffer() : packed(); }
+  /// Whether this held a plain tensor that differs from `tensor` in its address at most. Operands
+  /// are reused, and programs repeat their calls, so that spares most of them their checks.
+  [[nodiscard]] bool only_moves(const Tensor& tensor) const {
+    return plain_ && tensor.data != nullptr && tensor.byte_offset == 0 &&
+           tensor.device.type == PUSHMESH_DEVICE_CPU && tensor.device.id == tensor_.device.id &&
+           same_dtype(tensor.dtype, tensor_.dtype) && tensor.ndim == tensor_.ndim &&
+           tensor.shape != nullptr &&
+           std::equal(shape_.begin(), shape_.end(), tensor.shape, std::equal_to{}) &&
+           (tensor.strides == nullptr || is_contiguous(tensor));
+  }
+  void assign_anew(const Tensor& tensor, Use use, const Memory& memory, Reach reach);
   void stage_in();
   void stage_out(std::uint64_t rows);
   bool take_next_step();
 
   Tensor tensor_{};
+  bool plain_ = false;  ///< On the CPU, contiguous, not empty, and without an offset.
   std::vector<std::int64_t> shape_;
   std::vector<std::int64_t> strides_;
   Buffer user_;

@@ -56,8 +56,8 @@ Buffer Memory::view(const Tensor& tensor, bool destination) const {
     const Buffer found = devices->locate(tensor.device.id, extent.data, extent.size);
     buffer.segment = found.segment;
     buffer.device = found.device;
-  } else if (devices_) {
-    devices_->check_on_host(buffer.data);
+  } else {
+    check_on_host(buffer.data);
   }
   return buffer;
 }

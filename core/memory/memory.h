@@ -32,6 +32,13 @@ class Memory {
   /// Checks a caller's tensor, and gives its first byte and packed size.
   [[nodiscard]] Buffer view(const Tensor& tensor, bool destination = false) const;
 
+  /// The part of view() that catches device memory in a tensor that is marked as the host's.
+  void check_on_host(const std::byte* data) const {
+    if (devices_) {
+      devices_->check_on_host(data);
+    }
+  }
+
   /// The segment of ours that holds all of these host bytes, or null.
   [[nodiscard]] Segment* find(const std::byte* data, std::uint64_t size) const;
 

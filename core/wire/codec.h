@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 namespace pushmesh {
 
@@ -96,7 +97,12 @@ class Reader {
 
   [[gnu::always_inline]] std::uint64_t varint() {
     const auto first = fixed<std::uint8_t>();
-    return first < 0x80 ? first : finish_varint(first);
+    if (first < 0x80) [[likely]] {
+      return first;
+    }
+    const auto [value, next] = finish_varint(first, *this);
+    next_ = next;
+    return value;
   }
 
   std::uint64_t varint(std::uint64_t most) {
@@ -130,7 +136,8 @@ class Reader {
   [[nodiscard]] std::size_t left() const { return static_cast<std::size_t>(end_ - next_); }
 
  private:
-  std::uint64_t finish_varint(std::uint8_t first);
+  /// By value, so that a reader can stay in registers.
+  static std::pair<std::uint64_t, const std::byte*> finish_varint(std::uint8_t first, Reader rest);
 
   const std::byte* next_;
   const std::byte* end_;

@@ -12,6 +12,21 @@
 namespace pushmesh::exchange {
 namespace {
 
+/// Decides which of one side's tensors ride in the message. Ask it about each in turn.
+class Allowance {
+ public:
+  explicit Allowance(const Channel& server) : room_(server.inline_limit()) {}
+
+  bool carries(const Operand& tensor) {
+    const bool fits = tensor.size() <= room_ && !tensor.on_device();
+    room_ -= fits ? tensor.size() : 0;
+    return fits;
+  }
+
+ private:
+  std::size_t room_;
+};
+
 void copy_keys(std::vector<std::uint64_t>& copy, const std::uint64_t* keys, std::uint64_t count) {
   copy.clear();
   if (keys != nullptr) {
@@ -109,33 +124,24 @@ void Call::end_trace(std::uint64_t now) {
   }
 }
 
-std::size_t Call::choose_carried(const Operands& operands,
-                                 std::vector<std::uint8_t>& carried) const {
-  std::size_t room = server_->inline_limit();
-  carried.resize(operands.size());
-  for (std::size_t index = 0; index < operands.size(); ++index) {
-    const bool fits = operands[index].size() <= room && !operands[index].on_device();
-    carried[index] = fits ? 1 : 0;
-    room -= fits ? operands[index].size() : 0;
-  }
-  return server_->inline_limit() - room;
-}
-
 [[gnu::flatten]] std::size_t Call::send(std::uint32_t id, Offers& offers) {
   large_pushes_.clear();
   id_ = id;
   stage_ = Stage::sent;
-  std::size_t bound = fixed_bound + meta_.size() + choose_carried(push_, push_carried_);
-  choose_carried(pull_, pull_carried_);
+  std::size_t bound = fixed_bound + meta_.size();
+  Allowance pushed(*server_);
+  Allowance pulled(*server_);
   for (std::size_t index = 0; index < push_.size(); ++index) {
     bound += max_varint_size + layout_bound(push_[index].tensor()) + 1;
-    if (push_carried_[index] == 0) {
+    if (pushed.carries(push_[index])) {
+      bound += push_[index].size();
+    } else {
       large_pushes_.push_back({push_key(index), push_[index].size()});
     }
   }
   for (std::size_t index = 0; index < pull_.size(); ++index) {
     bound += max_varint_size + layout_bound(pull_[index].tensor()) + 1 + sizeof(Region);
-    if (pull_carried_[index] == 0) {
+    if (!pulled.carries(pull_[index])) {
       server_->expose(landing_, pull_[index].buffer(mesh_.memory()));
     }
   }
@@ -171,12 +177,15 @@ void Call::write_request(Writer& out, std::uint64_t offer) const {
   out.varint(push_.size());
   out.varint(pull_.size());
   out.sized(meta_);
+  Allowance pushed(*server_);
+  Allowance pulled(*server_);
   for (std::size_t index = 0; index < push_.size(); ++index) {
     const Operand& push = push_[index];
     out.varint(push_key(index));
     write_layout(out, push.tensor());
-    out.fixed(push_carried_[index]);
-    if (push_carried_[index] != 0) {
+    const bool carried = pushed.carries(push);
+    out.fixed(static_cast<std::uint8_t>(carried));
+    if (carried) {
       out.raw({push.data(), push.size()});
     }
   }
@@ -184,8 +193,9 @@ void Call::write_request(Writer& out, std::uint64_t offer) const {
   for (std::size_t index = 0; index < pull_.size(); ++index) {
     out.varint(pull_keys_.empty() ? index : pull_keys_[index]);
     write_layout(out, pull_[index].tensor());
-    out.fixed(pull_carried_[index]);
-    if (pull_carried_[index] == 0) {
+    const bool carried = pulled.carries(pull_[index]);
+    out.fixed(static_cast<std::uint8_t>(carried));
+    if (!carried) {
       out.fixed(*region++);
     }
   }
@@ -210,9 +220,10 @@ void Call::on_grant(Reader& body) {
 
 void Call::start_pushes() {
   auto target = targets_.begin();
-  for (std::size_t index = 0; index < push_.size(); ++index) {
-    if (push_carried_[index] == 0) {
-      transfer_.add(push_[index].buffer(mesh_.memory()), *target++);
+  Allowance pushed(*server_);
+  for (const Operand& push : push_) {
+    if (!pushed.carries(push)) {
+      transfer_.add(push.buffer(mesh_.memory()), *target++);
     }
   }
   server_->start(transfer_, priority_);
@@ -252,6 +263,7 @@ void Call::read_answer(Reader& body) {
     }
   }
   std::uint64_t written = 0;
+  Allowance pulled(*server_);
   for (std::size_t index = 0; index < pull_.size(); ++index) {
     const Operand& pull = pull_[index];
     std::uint64_t rows = row_count(pull.tensor());
@@ -261,7 +273,7 @@ void Call::read_answer(Reader& body) {
       size = bytes_of_rows(pull.tensor(), rows);
     }
     rows_[index] = static_cast<std::int64_t>(rows);
-    if (pull_carried_[index] != 0) {
+    if (pulled.carries(pull)) {
       copy_bytes(pull.data(), body.raw(size).data(), size);
     } else {
       written += size;

@@ -60,8 +60,6 @@ class Call final : public Task, Immovable {
     ended,
   };
 
-  /// Decides which tensors ride in the message, and returns the room that they need.
-  std::size_t choose_carried(const Operands& operands, std::vector<std::uint8_t>& carried) const;
   [[nodiscard]] std::uint64_t push_key(std::size_t index) const {
     return push_keys_.empty() ? index : push_keys_[index];
   }
@@ -89,8 +87,6 @@ class Call final : public Task, Immovable {
   Operands pull_;
   std::vector<std::uint64_t> push_keys_;  ///< Empty for 0, 1, 2...
   std::vector<std::uint64_t> pull_keys_;
-  std::vector<std::uint8_t> push_carried_;
-  std::vector<std::uint8_t> pull_carried_;
   std::vector<std::byte> meta_;  ///< The request's, and then the reply's.
   std::vector<std::int64_t> rows_;
   std::vector<Offers::Push> large_pushes_;

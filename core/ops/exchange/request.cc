@@ -4,7 +4,6 @@
 
 #include "ops/exchange/messages.h"
 #include "ops/exchange/server.h"
-#include "wire/tensor_codec.h"
 
 namespace pushmesh::exchange {
 namespace {
@@ -22,7 +21,7 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
 
 }  // namespace
 
-[[gnu::flatten]] void Request::read(Channel& from, Reader& body) {
+[[gnu::flatten]] void Request::read(Channel& from, Reader body) {
   worker = &from;
   id = static_cast<std::uint32_t>(body.varint(std::numeric_limits<std::uint32_t>::max()));
   flags = body.fixed<std::uint8_t>();
@@ -54,8 +53,8 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
   std::size_t index = 0;
   for (Push& push : pushes) {
     keys[index] = body.varint();
-    Tensor& tensor = tensors[index++] = read_layout(body, push.shape);
-    push.place = {.size = checked_bytes(tensor)};
+    Tensor& tensor = tensors[index++] = push.layout.read(body);
+    push.place = {.size = push.layout.bytes()};
     push.carried = body.fixed<std::uint8_t>() != 0;
     if (push.carried) {
       tensor.data = push.place.data = keep(next, body.raw(push.place.size));
@@ -70,7 +69,8 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
   std::uint64_t carried_pulls = 0;
   for (Pull& pull : pulls) {
     keys[index] = body.varint();
-    const std::uint64_t size = checked_bytes(tensors[index++] = read_layout(body, pull.shape));
+    tensors[index++] = pull.layout.read(body);
+    const std::uint64_t size = pull.layout.bytes();
     pull.region.reset();
     if (body.fixed<std::uint8_t>() != 0) {
       carried_pulls += size;

@@ -12,6 +12,7 @@
 #include "memory/heap.h"
 #include "ops/exchange/slots.h"
 #include "pushmesh/server.h"
+#include "wire/tensor_codec.h"
 
 namespace pushmesh::exchange {
 
@@ -33,7 +34,7 @@ struct Request final : Task, Immovable {
   };
 
   struct Push {
-    std::vector<std::int64_t> shape;
+    CheckedLayout layout;
     Buffer place;  ///< Where its bytes are, or will land. `data` is null until that is decided.
     bool carried = false;
     Block block;
@@ -42,7 +43,7 @@ struct Request final : Task, Immovable {
   };
 
   struct Pull {
-    std::vector<std::int64_t> shape;
+    CheckedLayout layout;
     std::optional<Region> region;  ///< None if the reply is to carry it.
   };
 
@@ -50,7 +51,7 @@ struct Request final : Task, Immovable {
   ~Request() = default;
 
   /// Reads a request message. Throws if it is malformed.
-  void read(Channel& from, Reader& body);
+  void read(Channel& from, Reader body);
 
   [[nodiscard]] bool bulky() const;
   [[nodiscard]] bool traced() const;
