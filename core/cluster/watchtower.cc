@@ -20,7 +20,7 @@ Listener listen_for_scrapes(const std::string& address) {
 
 Watchtower::Watchtower(const Settings& settings, const SchedulerProtocol& protocol,
                        const Signal& wake)
-    : wake_(wake) {
+    : wake_(wake), log_(settings.log_level) {
   Listener listener = settings.metrics.empty() ? Listener{} : listen_for_scrapes(settings.metrics);
   Inquiries::Recorder recorder;
   if (!settings.timeline.empty()) {
@@ -30,7 +30,7 @@ Watchtower::Watchtower(const Settings& settings, const SchedulerProtocol& protoc
   inquiries_.emplace(protocol, listener.socket ? to_string(listener.endpoint) : "",
                      std::move(recorder));
   if (listener.socket) {
-    responder_.emplace(std::move(listener.socket), [this] { return render_metrics(); });
+    responder_.emplace(std::move(listener.socket), [this] { return render_metrics(); }, log_);
   }
 }
 
@@ -67,7 +67,7 @@ bool Watchtower::record(const monitor::Sighting& node, Time now) {
     timeline_->add(node, monitor::nanoseconds(now));
     return true;
   } catch (const Error& error) {
-    Log()(LogLevel::error, "{}", error.what());
+    log_(LogLevel::error, "{}", error.what());
     return false;
   }
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/descriptor.h"
+#include "base/log.h"
 #include "cluster/inquiries.h"
 #include "monitor/responder.h"
 #include "monitor/timeline.h"
@@ -31,6 +32,7 @@ class Watchtower : Immovable {
   std::string render_metrics();
 
   const Signal& wake_;
+  Log log_;
   std::optional<monitor::Timeline> timeline_;
   std::optional<Inquiries> inquiries_;
 

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <vector>
 
-#include "base/log.h"
 #include "base/status.h"
 #include "base/threads.h"
 
@@ -32,9 +31,10 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
 
-Responder::Responder(Descriptor listener, std::function<std::string()> render)
+Responder::Responder(Descriptor listener, std::function<std::string()> render, Log log)
     : listener_(std::move(listener)),
       render_(std::move(render)),
+      log_(log),
       thread_(start_thread("pushmesh-http", [this] { run(); })) {}
 
 Responder::~Responder() {
@@ -47,7 +47,7 @@ void Responder::run() {
     try {
       serve();
     } catch (const std::exception& error) {
-      Log()(LogLevel::warning, "cannot serve metrics: {}", error.what());
+      log_(LogLevel::warning, "cannot serve metrics: {}", error.what());
       callers_.clear();
       stop_.wait(deadline_in(pause_after_failure));
     }

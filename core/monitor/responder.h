@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/immovable.h"
+#include "base/log.h"
 
 namespace pushmesh::monitor {
 
@@ -17,7 +18,7 @@ namespace pushmesh::monitor {
 class Responder : Immovable {
  public:
   /// `listener` does not block. `render` gives the page, and may take a while.
-  Responder(Descriptor listener, std::function<std::string()> render);
+  Responder(Descriptor listener, std::function<std::string()> render, Log log);
   ~Responder();
 
  private:
@@ -37,6 +38,7 @@ class Responder : Immovable {
 
   Descriptor listener_;
   std::function<std::string()> render_;
+  Log log_;
   Signal stop_;
   std::list<Caller> callers_;                ///< Oldest first.
   std::shared_ptr<const std::string> page_;  ///< Shared by the requests that are ready together.

@@ -143,6 +143,8 @@ def test_a_job_outlives_its_timeline(cli, script, tmp_path):
     assert result.status == 0
     assert result.err.count("cannot write the timeline") == 1
     assert json.loads(path.read_bytes())["traceEvents"]
+    quiet = ["-w1", "--log-level=off", "--timeline", path]
+    assert "timeline" not in cli("run", *quiet, "--", program, preexec_fn=small_files).err
     unwritable = cli("run", "-w1", "--timeline", tmp_path, "--", "true")
     assert unwritable.status == 1
     assert "Is a directory" in unwritable.err

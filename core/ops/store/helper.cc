@@ -1,6 +1,5 @@
 #include "ops/store/helper.h"
 
-#include "base/log.h"
 #include "base/pinning.h"
 #include "base/threads.h"
 
@@ -31,7 +30,7 @@ void Helper::serve() {
     lock.unlock();
     const Status outcome = attempt(job.work);
     if (const Status fault = attempt([&] { enter_([&] { job.sequel(outcome); }); }); !fault.ok()) {
-      Log()(LogLevel::error, "{}: {}", name_, fault.message());
+      log_(LogLevel::error, "{}: {}", name_, fault.message());
     }
   }
 }

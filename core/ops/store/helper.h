@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "base/immovable.h"
+#include "base/log.h"
+#include "base/settings.h"
 #include "base/status.h"
 
 namespace pushmesh::store {
@@ -22,8 +24,8 @@ class Helper : Immovable {
   using Work = std::function<void()>;
   using Sequel = std::function<void(const Status&)>;
 
-  Helper(const char* name, Enter enter, std::vector<int> cores)
-      : name_(name), enter_(std::move(enter)), cores_(std::move(cores)) {}
+  Helper(const char* name, Enter enter, const Settings& settings)
+      : name_(name), enter_(std::move(enter)), cores_(settings.cores), log_(settings.log_level) {}
   ~Helper() { stop(); }
 
   /// Runs `work` after that given earlier, and then `sequel` with its outcome, under the lock.
@@ -44,6 +46,7 @@ class Helper : Immovable {
   const char* name_;
   Enter enter_;
   std::vector<int> cores_;
+  Log log_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Job> jobs_;

@@ -25,7 +25,7 @@ Server::Server(Mesh& mesh, const Enter& enter)
               table.accept(std::move(request));
             }),
       snapshots_(*this, enter),
-      helper_("pushmesh-store", enter, mesh.settings().cores) {
+      helper_("pushmesh-store", enter, mesh.settings()) {
   for (std::int32_t rank = 0; rank < peers(); ++rank) {
     gate_.resume(rank, first_change(rank));
     closed_.push_back(peer(rank).gone());

@@ -40,7 +40,7 @@ struct Snapshots::Session {
 Snapshots::Snapshots(Server& server, const Enter& enter)
     : server_(server),
       directory_(server.mesh().settings().snapshot_dir),
-      disk_("pushmesh-disk", enter, server.mesh().settings().cores) {
+      disk_("pushmesh-disk", enter, server.mesh().settings()) {
   std::error_code error;
   if (const auto absolute = std::filesystem::absolute(directory_, error); !error) {
     directory_ = absolute;
