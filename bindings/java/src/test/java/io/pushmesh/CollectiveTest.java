@@ -70,6 +70,32 @@ class CollectiveTest {
   }
 
   @Test
+  void manyAreInFlightTogether() throws Exception {
+    job.onEachWorker(
+        worker -> {
+          int rank = worker.rank();
+          Tensor own = Tensor.ofInts(10 * rank, 10 * rank + 1, 10 * rank + 2);
+          Tensor parts = Tensor.ofInts(-1, -1, rank);
+          var summed = worker.reduceScatterAsync(own, parts.rows(0, 1));
+          var scattered = worker.scatterAsync(rank == 1 ? own : null, parts.rows(1, 2), 1);
+          var copied = worker.broadcastAsync(parts.rows(2, 3), 2);
+          var gathered = worker.gatherAsync(own, 0);
+          var swapped = worker.alltoallAsync(own);
+          assertArrayEquals(
+              new int[] {rank, 10 + rank, 20 + rank}, swapped.get().tensor().toIntArray());
+          assertEquals(rank == 0, gathered.get().isPresent());
+          copied.await();
+          scattered.await();
+          summed.await();
+          assertArrayEquals(new int[] {30 + 3 * rank, 10 + rank, 2}, parts.toIntArray());
+          if (rank == 2) {
+            worker.allreduce(floats(1));
+          }
+          assertEquals(2, worker.joinAsync().get());
+        });
+  }
+
+  @Test
   void namesGroupsAndJoin() throws Exception {
     job.onEachWorker(
         worker -> {
@@ -102,6 +128,9 @@ class CollectiveTest {
         job.worker().recv(room, Worker.ANY_RANK, Option.tag(4), Option.allowShort()));
     assertArrayEquals(new long[] {7, 8, 0}, room.toLongArray());
     sent.await();
+    var received = job.worker().recvAsync(room, 1);
+    job.workers.get(1).send(Tensor.ofLongs(1, 2, 3), 0);
+    assertEquals(new Received(1, 3), received.get());
   }
 
   @Test

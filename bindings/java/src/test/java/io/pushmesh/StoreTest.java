@@ -143,5 +143,12 @@ class StoreTest {
     table.pull(null, count);
     assertArrayEquals(new long[] {3}, count.toLongArray());
     assertRefused("absent", () -> job.worker().restoreTables("absent"));
+
+    table.push(null, count);
+    job.worker().saveTablesAsync("second").await();
+    table.push(null, count);
+    job.worker().restoreTablesAsync("second").await();
+    table.pullAsync(null, count).await();
+    assertArrayEquals(new long[] {6}, count.toLongArray());
   }
 }
