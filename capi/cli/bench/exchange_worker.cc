@@ -180,8 +180,8 @@ class ExchangeMeasurement {
   std::int32_t workers_;
   std::int32_t servers_;
   Workload workload_;
-  std::uint64_t&
-      passes_;  ///< Counts across workloads, since freed memory comes back with its bytes.
+  /// Counts across workloads, since freed memory comes back with its bytes.
+  std::uint64_t& passes_;
   Payload push_;
   pushmesh_tensor push_tensor_;
   std::vector<Payload> pulls_;
