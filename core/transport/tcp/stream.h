@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -23,10 +24,13 @@ inline constexpr std::size_t max_piece = std::size_t{1} << 20;
 using Word = std::uint32_t;
 inline constexpr Word piece_bit = Word{1} << 31;
 
+/// It fills a cache line. The kernel puts it at the start of a page and the tensor behind it, and
+/// on Zen 3 that copy takes ten times as long if it shifts an aligned tensor by less than 32 bytes.
 struct PieceHeader {
   Word word;
   RegionId region;
   std::uint64_t offset;
+  std::array<std::byte, 48> unused{};
 };
 
 /// The end of a connection, as opposed to a fault in what came over it.
