@@ -1,8 +1,8 @@
 #include "ops/collective/execution.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include "memory/copy.h"
 #include "ops/collective/planner.h"
 
 namespace pushmesh::collective {
@@ -227,7 +227,7 @@ DeviceWork Execution::compute(const Plan::Step& step) {
     if (device_ != nullptr) {
       return device_->copy(output, input);
     }
-    std::memmove(output.data, input.data, step.size);
+    copy_block(output.data, input.data, step.size);
     return {};
   }
   const Plan::Formula& formula = step.formula;

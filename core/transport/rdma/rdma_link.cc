@@ -3,9 +3,9 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/status.h"
+#include "memory/copy.h"
 #include "transport/rdma/sender.h"
 
 namespace pushmesh::rdma {
@@ -140,7 +140,7 @@ class RdmaLink final : public Link {
       const auto offset = record.fixed<std::uint64_t>();
       const Bytes piece = record.raw(record.left());
       if (std::byte* target = events.locate(header.region, offset, piece.size())) {
-        std::memcpy(target, piece.data(), piece.size());
+        copy_block(target, piece.data(), piece.size());
         connection_->counters.bytes_copied += piece.size();
       }
       events.on_landed(header.region, piece.size());

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "memory/copy.h"
+
 namespace pushmesh::rdma {
 namespace {
 
@@ -108,7 +110,7 @@ std::uint64_t Sender::write_direct(const Buffer& source, const Region& target,
   if (!can_stage(size + room_for_frames) || !connection_.lanes[stage_lane].has_room()) {
     return 0;
   }
-  std::memcpy(stage(), source.data, size);
+  copy_block(stage(), source.data, size);
   connection_.counters.bytes_copied += size;
   work.key = memory.keys[0];
   send_staged(stage_lane, work, size);
@@ -126,7 +128,7 @@ std::uint64_t Sender::write_piece(const Buffer& source, RegionId region, std::ui
     const Ticket ticket = send_record(region, header, part_of(piece, registration));
     lend(record_lane, ticket, piece.size, std::move(registration));
   } else {
-    std::memcpy(stage() + header, piece.data, piece.size);
+    copy_block(stage() + header, piece.data, piece.size);
     connection_.counters.bytes_copied += piece.size;
     send_record(region, header + piece.size, {});
   }

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "memory/copy.h"
 #include "transport/shm/layout.h"
 
 #ifdef __x86_64__
@@ -44,7 +45,7 @@ void copy_bulk(std::byte* to, const std::byte* from, std::size_t size,
     return;
   }
 #endif
-  std::memcpy(to, from, size);
+  copy_block(to, from, size);
 }
 
 }  // namespace pushmesh::shm
