@@ -41,10 +41,11 @@ def draw(results: dict[str, list[float]]) -> str:
     ]
     for index, (label, speed, peer) in enumerate(bars):
         y, colour = TOP + STEP * index, AHEAD if speed >= 1 else BEHIND
+        length = speed * scale
         shapes += [
             text(AXIS - 10, y + 18, label, "end"),
-            f'<rect x="{AXIS}" y="{y + 4}" width="{speed * scale:.0f}" height="20" fill="{colour}"/>',
-            text(max(AXIS + speed * scale, level) + 8, y + 18, f"{speed:.2f} \u00d7 {peer}"),
+            f'<rect x="{AXIS}" y="{y + 4}" width="{length:.0f}" height="20" fill="{colour}"/>',
+            text(max(AXIS + length, level) + 8, y + 18, f"{speed:.2f} \u00d7 {peer}"),
         ]
     shapes.append(f'<path d="M{level:.0f} {TOP - 4}V{bottom}" stroke="black"/>')
     opening = (

@@ -36,6 +36,15 @@ def measure(commands: list[Command], rounds: int, what: str) -> dict[Command, li
     return results
 
 
+def ticks(cores: list[int]) -> tuple[int, int]:
+    """How long `cores` have waited for a hypervisor to run them, and how long they have worked."""
+    lines = (line.split() for line in Path("/proc/stat").read_text().splitlines())
+    names = {f"cpu{core}" for core in cores}
+    columns = zip(*(map(int, line[1:9]) for line in lines if line[0] in names), strict=True)
+    user, nice, system, _idle, _iowait, irq, softirq, steal = map(sum, columns)
+    return steal, user + nice + system + irq + softirq
+
+
 def table_line(row: Row, medians: list[float], rounds: list[tuple[float, ...]]) -> str:
     """`rounds` holds the row's figures in each round."""
     result = row.result(*medians)
@@ -82,11 +91,14 @@ def main() -> None:
     direct = [command for command in commands if command[0] != NETLAB]
     slow = [command for command in commands if command[0] == NETLAB]
     obstacle = netlab_obstacle() if slow else None
+    before = ticks(cores)
     results = measure(direct, arguments.rounds, "round")
     if obstacle is None:
         results |= measure(slow, arguments.netlab_rounds, "netlab round")
 
-    print(f"\nOn cores {cores[0]} and {cores[1]}")
+    stolen, worked = (now - then for now, then in zip(ticks(cores), before, strict=True))
+    share = stolen / max(1, stolen + worked)
+    print(f"\nOn cores {cores[0]} and {cores[1]}, of whose time a hypervisor took {share:.1%}")
     if direct:
         print(f"Medians of {arguments.rounds} rounds")
     if slow:
