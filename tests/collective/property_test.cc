@@ -34,12 +34,12 @@ class Trial {
       }
     }
     team_.run_until([&] { return meddle() == 0; });
+    for (const auto& actor : team_.actors()) {
+      team_.run_until([&] { return actor->mesh.quiet(); });
+    }
     team_.settle();
     for (const Call& call : calls_) {
       EXPECT_TRUE(!call.ended || scenarios_[call.scenario].untouched(call.member));
-    }
-    for (const auto& actor : team_.actors()) {
-      EXPECT_TRUE(actor->mesh.quiet()) << to_string(actor->mesh.self());
     }
     return successes_;
   }

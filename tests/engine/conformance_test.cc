@@ -137,10 +137,11 @@ TEST_P(Conformance, CancellingAtAnyMomentFreesTheBuffersAndKeepsTheLink) {
     pull.fill(Contents(large));
     team.settle();
     serve();
+    // A link with threads of its own can look settled while they work.
+    team.run_until([&] { return team.server().mesh.quiet(); });
     team.settle();
     EXPECT_TRUE(pull.contents() == Contents(large))
         << "written after the cancellation at " << steps;
-    EXPECT_TRUE(team.server().mesh.quiet());
   }
 }
 

@@ -150,9 +150,14 @@ TEST_P(Frames, StopWithAWakeUpWhenThePeerIsDestroyed) {
   settle();
   ASSERT_TRUE(becomes_ready(receiver.link->interest()));
   receiver.link->disarm(true);
+  // A link of several connections may wake once for each.
   const Status status = failure_of([&] {
-    while (receiver.progress()) {
-    }
+    repeat_until([&] {
+      if (!receiver.progress()) {
+        receiver.sleep();
+      }
+      return false;
+    });
   });
   EXPECT_EQ(status.code(), Code::peer_lost);
 }
