@@ -4,6 +4,7 @@
 // receiver up instead, it closes the link, and the receiver finds that out before it believes its
 // sum.
 #include "ops/collective/execution.h"
+#include "ops/collective/planner.h"
 
 namespace pushmesh::collective {
 

@@ -139,10 +139,10 @@ void Call::end_trace(std::uint64_t now) {
       large_pushes_.push_back({push_key(index), push_[index].size()});
     }
   }
-  for (std::size_t index = 0; index < pull_.size(); ++index) {
-    bound += max_varint_size + layout_bound(pull_[index].tensor()) + 1 + sizeof(Region);
-    if (!pulled.carries(pull_[index])) {
-      server_->expose(landing_, pull_[index].buffer(mesh_.memory()));
+  for (const Operand& pull : pull_) {
+    bound += max_varint_size + layout_bound(pull.tensor()) + 1 + sizeof(Region);
+    if (!pulled.carries(pull)) {
+      server_->expose(landing_, pull.buffer(mesh_.memory()));
     }
   }
   const std::uint64_t offer = server_->capabilities().same_host ? 0 : use_offer(offers);
