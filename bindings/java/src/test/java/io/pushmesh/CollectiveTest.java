@@ -166,4 +166,16 @@ class CollectiveTest {
           assertArrayEquals(new float[] {3}, one.toFloatArray());
         });
   }
+
+  @Test
+  void thoseWhoAreLeftRegroup() throws Exception {
+    job.workers.remove(1).close();
+    job.onEachWorker(
+        worker -> {
+          assertEquals(List.of(0, 2), worker.regroupAsync().await().ranks());
+          Tensor rank = Tensor.ofFloats(worker.rank() + 1);
+          worker.allreduce(rank);
+          assertArrayEquals(new float[] {4}, rank.toFloatArray());
+        });
+  }
 }

@@ -77,7 +77,7 @@ class StoreTest {
             table.pushPull(null, values, null, values);
             assertArrayEquals(new double[] {0.5, 1, 2}, values.toDoubleArray());
             if (worker.rank() == 0) {
-              table.leave();
+              table.leaveAsync().await();
             } else {
               table.push(null, values);
               assertEquals(2, table.stats().step());
