@@ -47,7 +47,7 @@ void Responder::run() {
     try {
       serve();
     } catch (const std::exception& error) {
-      log_(LogLevel::warning, "cannot serve metrics: {}", error.what());
+      log_(LogLevel::error, "cannot serve metrics: {}", error.what());
       callers_.clear();
       stop_.wait(deadline_in(pause_after_failure));
     }

@@ -49,7 +49,7 @@ Scheduler open_job(const Job& job) {
   own.set("scheduler", "127.0.0.1:0");
   own.set("rejoin_timeout", "0");  // It serves until it is closed, and blame needs its account.
   if (!job.options.find("log_level")) {
-    own.set("log_level", "off");  // The nodes report the same events, under their own prefix.
+    own.set("log_level", "error");  // The nodes repeat its warnings, under their own prefix.
   }
   auto scheduler = make<Scheduler>(pushmesh_scheduler_open, own.config().get());
   NodeOptions().set("scheduler", pushmesh_scheduler_address(scheduler.get())).export_all();
