@@ -12,7 +12,11 @@
 
 namespace pushmesh {
 
-[[noreturn]] inline void fail_during_setup() {
+/// `result` is that of the send or recv that has just fallen short.
+[[noreturn]] inline void fail_during_setup(ssize_t result) {
+  if (const int cause = errno; result < 0 && cause != EPIPE && cause != ECONNRESET) {
+    fail_system("cannot set up the link", cause);
+  }
   fail(Code::peer_lost, "it hung up while the link was set up");
 }
 
@@ -20,8 +24,8 @@ namespace pushmesh {
 template <typename Note>
 void send_note(int socket, const Note& note) {
   static_assert(std::has_unique_object_representations_v<Note>, "padding would leak memory");
-  if (send(socket, &note, sizeof note, MSG_NOSIGNAL) != sizeof note) {
-    fail_during_setup();
+  if (const ssize_t count = send(socket, &note, sizeof note, MSG_NOSIGNAL); count != sizeof note) {
+    fail_during_setup(count);
   }
 }
 
@@ -34,7 +38,7 @@ class NoteReader {
     const ssize_t count =
         recv(socket, reinterpret_cast<std::byte*>(&note_) + received_, sizeof note_ - received_, 0);
     if (count == 0 || (count < 0 && errno != EAGAIN)) {
-      fail_during_setup();
+      fail_during_setup(count);
     }
     received_ = (received_ + static_cast<std::size_t>(std::max<ssize_t>(count, 0))) % sizeof note_;
     return count > 0 && received_ == 0 ? &note_ : nullptr;
