@@ -9,9 +9,11 @@ import json
 import os
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import field
+from quiet import QuietRuns
 from rows import ROWS, Row, select
 
 from programs import (
@@ -26,23 +28,16 @@ from programs import (
 )
 
 
-def measure(commands: list[Command], rounds: int, what: str) -> dict[Command, list[list[Report]]]:
+def measure(
+    commands: list[Command], rounds: int, what: str, run: Callable[[Command], list[Report]]
+) -> dict[Command, list[list[Report]]]:
     """Goes back and forth through `commands`, so that none always follows the same other."""
     results: dict[Command, list[list[Report]]] = {command: [] for command in commands}
     for index in range(rounds if commands else 0):
         print(f"{what} {index + 1} of {rounds}", file=sys.stderr, flush=True)
         for command in list(results)[:: 1 if index % 2 == 0 else -1]:
-            results[command].append(reports_of(command))
+            results[command].append(run(command))
     return results
-
-
-def ticks(cores: list[int]) -> tuple[int, int]:
-    """How long `cores` have waited for a hypervisor to run them, and how long they have worked."""
-    lines = (line.split() for line in Path("/proc/stat").read_text().splitlines())
-    names = {f"cpu{core}" for core in cores}
-    columns = zip(*(map(int, line[1:9]) for line in lines if line[0] in names), strict=True)
-    user, nice, system, _idle, _iowait, irq, softirq, steal = map(sum, columns)
-    return steal, user + nice + system + irq + softirq
 
 
 def table_line(row: Row, medians: list[float], rounds: list[tuple[float, ...]]) -> str:
@@ -77,11 +72,12 @@ def main() -> None:
     parser.add_argument(
         "--netlab-rounds", type=int, default=1, help="its links are slow but steady"
     )
+    parser.add_argument("--attempts", type=int, default=3, help="at a run that a busy host spoils")
     parser.add_argument("--seconds", type=float, default=0.5, help="timed, a program and round")
     parser.add_argument("--json", type=Path, help="a file for each row's medians, for chart.py")
     arguments = parser.parse_args()
-    if min(arguments.rounds, arguments.netlab_rounds) < 1:
-        parser.error("--rounds and --netlab-rounds must be at least 1")
+    if min(arguments.rounds, arguments.netlab_rounds, arguments.attempts) < 1:
+        parser.error("--rounds, --netlab-rounds and --attempts must be at least 1")
     rows = select(ROWS + field.ROWS, arguments.rows)
 
     cores = two_cores()
@@ -91,16 +87,15 @@ def main() -> None:
     direct = [command for command in commands if command[0] != NETLAB]
     slow = [command for command in commands if command[0] == NETLAB]
     obstacle = netlab_obstacle() if slow else None
-    before = ticks(cores)
-    results = measure(direct, arguments.rounds, "round")
+    quiet = QuietRuns(cores, arguments.attempts)
+    results = measure(direct, arguments.rounds, "round", quiet.run)
     if obstacle is None:
-        results |= measure(slow, arguments.netlab_rounds, "netlab round")
+        results |= measure(slow, arguments.netlab_rounds, "netlab round", reports_of)
 
-    stolen, worked = (now - then for now, then in zip(ticks(cores), before, strict=True))
-    share = stolen / max(1, stolen + worked)
-    print(f"\nOn cores {cores[0]} and {cores[1]}, of whose time a hypervisor took {share:.1%}")
+    print(f"\nOn cores {cores[0]} and {cores[1]}")
     if direct:
-        print(f"Medians of {arguments.rounds} rounds")
+        stolen = statistics.mean(quiet.shares)
+        print(f"Medians of {arguments.rounds} rounds, of which a hypervisor took {stolen:.1%}")
     if slow:
         print(obstacle or f"netlab: links of {NETLAB_RATE}, rounds: {arguments.netlab_rounds}")
     if any(command[0] == programs.mpirun for command in commands):
