@@ -5,7 +5,8 @@
 
 namespace pushmesh {
 
-/// Starts a named thread with all signals blocked, so that they reach the application's threads.
+/// Starts a named thread that takes no signals but its own faults, so that the others reach the
+/// application's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 /// The cores that this thread may run on.

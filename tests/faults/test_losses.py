@@ -221,8 +221,10 @@ def test_a_cancelled_call_warns_of_a_peer_that_is_stuck_in_its_buffer(plain_job)
         return outcome_of(op.wait)
 
     nodes = plain_job(1, 1, transport="shm", cancel_timeout=0.1)
-    nodes.start("server", 0, answer)
+    server = nodes.start("server", 0, answer)
     error = nodes.start("worker", 0, pull).result()
+    server.close()
+    assert server.wait() == -signal.SIGKILL, "the server was to stop at the page, not to crash"
     assert type(error) is Cancelled
     assert re.search("server 0 is stopped in the middle of a write.*do not reuse", str(error))
 
