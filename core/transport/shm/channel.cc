@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "transport/shm/copy.h"
 
 namespace pushmesh::shm {
 namespace {
@@ -29,7 +28,7 @@ void Channel::copy_to_peer(std::byte* to, const std::byte* from, std::size_t siz
   // Dekker's protocol with close(): each sets its own word, then reads the other's.
   own_.writing.store(1);
   if (!peer_closed()) {
-    copy_bulk(to, from, size, region_size);
+    copier_.copy(to, from, size, region_size);
   }
   own_.writing.store(0, std::memory_order_release);
 }

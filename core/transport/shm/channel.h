@@ -9,6 +9,7 @@
 #include "base/descriptor.h"
 #include "memory/buffer.h"
 #include "memory/segment.h"
+#include "transport/shm/copy.h"
 #include "transport/shm/layout.h"
 #include "transport/shm/note.h"
 
@@ -76,6 +77,7 @@ class Channel {
   Flags& own_;
   Flags& peer_;
   Descriptor socket_;
+  PeerCopier copier_;
   bool hung_up_ = false;
   std::unordered_map<std::uint64_t, std::weak_ptr<Segment>> offered_;
   /// By the peer's id. Null where mapping failed.

@@ -1,6 +1,7 @@
 #include "transport/shm/copy.h"
 
 #include <cstring>
+#include <utility>
 
 #include "memory/copy.h"
 #include "transport/shm/layout.h"
@@ -11,12 +12,12 @@
 
 namespace pushmesh::shm {
 
-#ifdef __x86_64__
 namespace {
 
 /// memcpy sees only one chunk, so it cannot know that the whole is too large for the cache.
 constexpr std::uint64_t beyond_cache = std::uint64_t{16} << 20;
 
+#ifdef __x86_64__
 /// Non-temporal stores spare reading the destination from memory just to overwrite it.
 [[gnu::target("avx")]] void stream(std::byte* to, const std::byte* from, std::size_t size) {
   const std::size_t head = std::min(size, (0 - reinterpret_cast<std::uintptr_t>(to)) % line_size);
@@ -33,19 +34,43 @@ constexpr std::uint64_t beyond_cache = std::uint64_t{16} << 20;
   std::memcpy(to + done, from + done, size - done);
   _mm_sfence();  // A releasing store does not wait for these.
 }
-
-}  // namespace
 #endif
 
-void copy_bulk(std::byte* to, const std::byte* from, std::size_t size,
-               [[maybe_unused]] std::uint64_t region_size) {
+void copy_with([[maybe_unused]] Stores way, std::byte* to, const std::byte* from,
+               std::size_t size) {
 #ifdef __x86_64__
-  if (region_size >= beyond_cache && __builtin_cpu_supports("avx")) {
+  if (way == Stores::streaming && __builtin_cpu_supports("avx")) {
     stream(to, from, size);
     return;
   }
 #endif
   copy_block(to, from, size);
+}
+
+}  // namespace
+
+void copy_bulk(std::byte* to, const std::byte* from, std::size_t size, std::uint64_t region_size) {
+  copy_with(region_size >= beyond_cache ? Stores::streaming : Stores::cached, to, from, size);
+}
+
+void PeerCopier::copy(std::byte* to, const std::byte* from, std::size_t size,
+                      std::uint64_t region_size) {
+  constexpr std::size_t least_timed = std::size_t{16} << 10;
+  constexpr std::size_t short_piece = std::size_t{64} << 10;
+  if (size < least_timed || region_size >= beyond_cache || choice_.skip()) {
+    copy_bulk(to, from, size, region_size);
+    return;
+  }
+  Time mark = Clock::now();
+  for (std::size_t done = 0; done < size;) {
+    // Short pieces keep a wrong choice cheap.
+    const std::size_t piece = size - done < short_piece + least_timed ? size - done : short_piece;
+    const Stores way = choice_.next();
+    copy_with(way, to + done, from + done, piece);
+    const Time start = std::exchange(mark, Clock::now());
+    choice_.record(way, piece, mark - start);
+    done += piece;
+  }
 }
 
 }  // namespace pushmesh::shm

@@ -5,11 +5,23 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "transport/shm/store_choice.h"
+
 namespace pushmesh::shm {
 
 /// Copies part of a write to a region of `region_size` bytes, round the cache if the region would
 /// not stay in it anyway.
 void copy_bulk(std::byte* to, const std::byte* from, std::size_t size, std::uint64_t region_size);
+
+/// Copies into memory that the peer reads, with whichever stores have lately been quicker there.
+class PeerCopier {
+ public:
+  /// The arguments are those of copy_bulk().
+  void copy(std::byte* to, const std::byte* from, std::size_t size, std::uint64_t region_size);
+
+ private:
+  StoreChoice choice_;
+};
 
 /// One side's part in a copy that two processes share. They claim bytes from one counter, and one
 /// works from the front and the other from the back. So no piece is copied twice, either can finish

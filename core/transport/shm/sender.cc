@@ -4,9 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "memory/copy.h"
-#include "transport/shm/copy.h"
-
 namespace pushmesh::shm {
 namespace {
 
@@ -60,7 +57,7 @@ std::size_t Sender::stage(const Buffer& source, Transfer transfer) {
       return 0;
     }
   }
-  copy_block(&lane_.stage[start], source.data, size);
+  stage_copier_.copy(&lane_.stage[start], source.data, size, stage_size);
   transfer.size = static_cast<std::uint32_t>(size);
   transfer.source = std::exchange(stage_head_, end);
   // A sleeper that is woken for each chunk may take this core, empty the stage and sleep again. So

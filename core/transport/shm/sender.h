@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "transport/shm/channel.h"
+#include "transport/shm/copy.h"
 #include "transport/shm/ring.h"
 
 namespace pushmesh::shm {
@@ -86,6 +87,7 @@ class Sender {
   std::uint64_t accepted_ = 0;
   std::uint64_t stage_head_ = 0;
   std::uint64_t stage_consumed_ = 0;
+  PeerCopier stage_copier_;
   std::uint64_t loans_begin_ = 0;
   std::uint64_t loans_end_ = 0;
   std::array<Loan, max_loans> loans_{};
