@@ -26,7 +26,7 @@ files = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1
 
 .NOTPARALLEL:
 .PHONY: build setup demo test test-native test-address test-thread test-python python-package \
-        lint lint-tools format bench bench-store install clean
+        lint lint-tools lint-tidy format bench bench-store install clean
 
 build:
 	@$(SETUP) build
@@ -70,8 +70,7 @@ test-python: python-package
 lint-tools:
 	@$(SETUP) lint
 
-# clang-tidy needs a compile command for every file, so this configures all there is to build.
-lint: lint-tools
+lint: lint-tools lint-tidy
 	@"$(LINTERS)/clang-format" --dry-run --Werror $(call files,'*.c' '*.cc' '*.h' '*.cu' '*.cuh')
 	"$(LINTERS)/ruff" check --cache-dir build/lint/ruff
 	"$(LINTERS)/ruff" format --check --cache-dir build/lint/ruff
@@ -79,6 +78,9 @@ lint: lint-tools
 	"$(LINTERS)/mypy" --cache-dir build/lint/mypy packaging/tidy.py $(call files,'tests/bench/*.py')
 	"$(LINTERS)/python" packaging/layers.py
 	shellcheck .ci/run $(call files,'*.sh')
+
+# clang-tidy needs a compile command for every file, so this configures all there is to build.
+lint-tidy: lint-tools
 	@$(SETUP) build gtest mpi cuda
 	$(CONFIGURE) -B build/lint -DPUSHMESH_WERROR=OFF -DPUSHMESH_TESTS=ON -DPUSHMESH_PYTHON=ON \
 	  -DPUSHMESH_UNITY=OFF -DPython_EXECUTABLE="$(LINTERS)/python" -DPUSHMESH_MPICC="$(MPI)/mpicc"
