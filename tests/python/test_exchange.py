@@ -248,6 +248,7 @@ def test_a_push_that_does_not_fit_its_slot_fails_on_both_sides(pair):
         (bytearray(3), [0, 0], [0, 1]),
         (bytearray(4), [], []),
         (bytearray(4), 0, 0),
+        (bytearray(4), [0, 0], {7, 8}),
     ],
 )
 def test_bad_registrations(pair, arguments):

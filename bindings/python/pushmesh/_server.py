@@ -5,18 +5,13 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from types import TracebackType
 
 from . import _native
+from ._adapt import in_order
 from ._config import make_config
 from ._errors import InvalidArgument
 from ._loop import AsyncRequestLoop, RequestLoop
 from ._node import Node
 from ._request import Request, abandon
 from ._types import Option, Selection, TensorLike
-
-
-def _as_tuple(name: str, values: Iterable[int]) -> tuple[int, ...]:
-    if not isinstance(values, Iterable):
-        raise InvalidArgument(f"{name} must be a list with one item for each slot, not {values!r}")
-    return tuple(values)
 
 
 def _quorum(min_workers: int | None) -> int:
@@ -118,7 +113,7 @@ class Server(Node):
         until its request has been answered; the next push waits.
         """
         loan = _native.borrow(tensor, "the buffer", True)
-        ranks, labels = _as_tuple("workers", workers), _as_tuple("keys", keys)
+        ranks, labels = in_order(workers, "workers"), in_order(keys, "keys")
         with self._registering:
             self._registered.append(loan)
             self._slots = tuple(self._registered)
