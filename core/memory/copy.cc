@@ -18,9 +18,6 @@ bool trips_string_copy([[maybe_unused]] std::uintptr_t ahead) {
 #endif
 }
 
-/// Up to this size, glibc copies with vector registers instead.
-constexpr std::size_t vector_copy = 2048;
-
 }  // namespace
 
 void copy_block(std::byte* to, const std::byte* from, std::size_t size) {

@@ -10,6 +10,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "memory/copy.h"
+
 namespace pushmesh {
 
 static_assert(std::endian::native == std::endian::little, "fixed-width fields are copied as is");
@@ -29,6 +31,8 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) {
   if (size >= word && size <= 2 * word) {
     std::memcpy(to, from, word);
     std::memcpy(to + size - word, from + size - word, word);
+  } else if (size > vector_copy) {
+    copy_block(to, from, size);
   } else if (size != 0) {
     std::memcpy(to, from, size);
   }
