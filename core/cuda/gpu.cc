@@ -8,6 +8,7 @@
 #include "cuda/disposal.h"
 #include "kernels/combine.h"
 #include "kernels/element.h"
+#include "memory/capacity.h"
 
 namespace pushmesh::cuda {
 namespace {
@@ -72,7 +73,7 @@ Heap::Source pinned_memory(const Context& context) {
             const std::shared_ptr<Segment> pinned = try_to_pin(context, segment);
             return pinned ? pinned : segment;
           },
-          physical_memory()};
+          memory_capacity()};
 }
 
 RepackLaunch plan_repack(const Tensor& tensor, const std::byte* packed, std::uint64_t rows,

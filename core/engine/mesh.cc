@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "memory/capacity.h"
+
 namespace pushmesh {
 namespace {
 
@@ -34,6 +36,11 @@ void Mesh::assemble(Roster roster, NodeId self) {
   roster_ = std::move(roster);
   self_ = self;
   channels_.resize(roster_.members.size());
+  if (self.role == Role::server) {
+    const auto neighbours = std::ranges::count(std::span(roster_.members).last(roster_.servers),
+                                               member(self).host, &Member::host);
+    memory_.budget().set_limit(server_budget(settings_.memory_limit, neighbours));
+  }
 }
 
 Channel& Mesh::channel(NodeId peer) {

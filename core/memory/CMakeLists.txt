@@ -1,1 +1,3 @@
-pushmesh_layer(memory SOURCES copy.cc dtype.cc heap.cc memory.cc segment.cc tensor.cc USES pushmesh_base)
+pushmesh_layer(memory
+  SOURCES budget.cc capacity.cc copy.cc dtype.cc heap.cc memory.cc segment.cc tensor.cc
+  USES pushmesh_base)

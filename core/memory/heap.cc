@@ -1,11 +1,10 @@
 #include "memory/heap.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <functional>
 
 #include "base/status.h"
+#include "memory/capacity.h"
 
 namespace pushmesh {
 namespace {
@@ -17,12 +16,6 @@ std::uint64_t round_up(std::uint64_t size, std::uint64_t unit) {
 }
 
 }  // namespace
-
-std::uint64_t physical_memory() {
-  static const auto bytes = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) *
-                            static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
-  return bytes;
-}
 
 Block& Block::operator=(Block&& other) noexcept {
   if (this != &other) {
@@ -43,7 +36,7 @@ void Block::give_back() noexcept {
 // machine, and kill the process that fills it.
 Heap::Heap()
     : source_{.create = Segment::create,
-              .capacity = physical_memory(),
+              .capacity = memory_capacity(),
               .largest_growth = std::uint64_t{256} << 20} {}
 
 Block Heap::allocate(std::uint64_t size) {
@@ -84,6 +77,7 @@ Heap::Arena& Heap::grow(std::uint64_t size) {
   // Doubling keeps segments, and so descriptors, few.
   const std::uint64_t total =
       round_up(std::max(size, std::min(reserved_, source_.largest_growth)), smallest_segment);
+  shrink_to(ceiling_ - std::min(ceiling_, total));
   arenas_.push_back({.segment = source_.create(total), .free = {{0, total}}});
   reserved_ += total;
   return arenas_.back();
@@ -136,6 +130,21 @@ void Heap::trim(unsigned patience) {
       arena = arenas_.erase(arena);
     } else {
       ++arena;
+    }
+  }
+}
+
+void Heap::set_ceiling(std::uint64_t bytes) noexcept {
+  const std::scoped_lock lock(mutex_);
+  ceiling_ = bytes;
+  shrink_to(bytes);
+}
+
+void Heap::shrink_to(std::uint64_t bytes) noexcept {
+  for (auto arena = arenas_.end(); reserved_ > bytes && arena != arenas_.begin();) {
+    if ((--arena)->blocks == 0) {
+      reserved_ -= arena->segment->size();
+      arena = arenas_.erase(arena);
     }
   }
 }

@@ -76,6 +76,10 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   /// Returns segments to the system that were empty at this call and the `patience` calls before.
   void trim(unsigned patience);
 
+  /// Unused segments are returned to the system, at once or before another is made, so as to keep
+  /// the heap within `bytes`.
+  void set_ceiling(std::uint64_t bytes) noexcept;
+
   /// The size of all segments.
   [[nodiscard]] std::uint64_t reserved() const;
 
@@ -95,6 +99,7 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   };
 
   Arena& grow(std::uint64_t size);
+  void shrink_to(std::uint64_t bytes) noexcept;
   void free(const Buffer& buffer) noexcept;
 
   Source source_;
@@ -102,8 +107,7 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   mutable std::mutex mutex_;
   std::vector<Arena> arenas_;
   std::uint64_t reserved_ = 0;
+  std::uint64_t ceiling_ = UINT64_MAX;
 };
-
-std::uint64_t physical_memory();
 
 }  // namespace pushmesh

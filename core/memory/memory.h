@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "memory/budget.h"
 #include "memory/device_memory.h"
 #include "memory/heap.h"
 #include "memory/tensor.h"
@@ -21,6 +22,9 @@ class Memory {
   [[nodiscard]] Heap& heap_of(DeviceMemory* device) const {
     return device != nullptr ? device->heap() : *heap_;
   }
+
+  /// Unlimited, but for a server that has joined its job.
+  [[nodiscard]] Budget& budget() const { return *budget_; }
 
   /// Null for host memory. Throws for a device that this node cannot use.
   [[nodiscard]] DeviceMemory* kind_of(pushmesh_device device) const;
@@ -50,6 +54,7 @@ class Memory {
   [[nodiscard]] Devices& devices_for(pushmesh_device device) const;
 
   std::shared_ptr<Heap> heap_ = std::make_shared<Heap>();
+  std::shared_ptr<Budget> budget_ = std::make_shared<Budget>(Budget::unlimited, heap_);
   std::shared_ptr<Devices> devices_;
   Status why_no_devices_;
 };

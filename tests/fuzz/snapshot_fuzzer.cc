@@ -42,9 +42,9 @@ void use(Shard& shard) {
 }
 
 void load(const Manifest& manifest, Input& input) {
-  Account account(std::uint64_t{1} << 20, "tables");
+  Budget budget(std::uint64_t{1} << 20);
   const auto servers = static_cast<std::uint32_t>(1 + input.below(3));
-  Loader loader(manifest, input.below(servers), servers, account);
+  Loader loader(manifest, input.below(servers), servers, budget);
   for (std::size_t writer = 0; writer < manifest.shards.size(); ++writer) {
     if (loader.needs(writer) && manifest.size_of(manifest.shards[writer]) <= largest_shard) {
       std::ignore = loader.read(writer, [&](std::span<std::byte> room) {

@@ -246,19 +246,21 @@ TEST(Table, OfTwoDeclarationsThatRaceExactlyOneWins) {
 TEST(Table, AtTheMemoryLimitARequestIsRefusedWhole) {
   const Job job(1, 1, {{"memory_limit", "1MiB"}});
   const Table table(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, 64));
-  ASSERT_THAT(table.push(range(3000), Floats(3000 * 64, 1)), Succeeds());
+  for (int first = 0; first < 3000; first += 300) {
+    ASSERT_THAT(table.push(range(300, first), Floats(300 * 64, 1)), Succeeds());
+  }
   const Stats before = table.stats();
-  EXPECT_THAT(table.push(range(2000, 2500), Floats(2000 * 64, 1)),
+  EXPECT_THAT(table.push(range(600, 2950), Floats(600 * 64, 1)),
               Reports(PUSHMESH_OUT_OF_MEMORY, "server 0.*in tables.*memory_limit is 1048576"));
   EXPECT_THAT(table.push(range(5000), Floats(5000 * 64, 1)),
               Reports(PUSHMESH_OUT_OF_MEMORY, "in requests and replies"));
   const Keys old = range(1);
-  const Keys fresh = range(2000, 3000);
-  Floats room(2000 * 64, 1);
+  const Keys fresh = range(600, 3000);
+  Floats room(600 * 64, 1);
   const Matrix old_keys(old);
   const Matrix fresh_keys(fresh);
   const Matrix one_row(room.data(), float32, 1, 64);
-  const Matrix all_rows(room.data(), float32, 2000, 64);
+  const Matrix all_rows(room.data(), float32, 600, 64);
   EXPECT_THAT(call(pushmesh_table_push_pull, table.get(), &old_keys, &one_row, &fresh_keys,
                    &all_rows, nullptr, nullptr),
               Reports(PUSHMESH_OUT_OF_MEMORY, "in tables"));
@@ -266,8 +268,10 @@ TEST(Table, AtTheMemoryLimitARequestIsRefusedWhole) {
   EXPECT_THAT(try_open(job.workers[0], "dense", &dense), Reports(PUSHMESH_OUT_OF_MEMORY, "limit"));
 
   const Stats after = table.stats();
-  EXPECT_EQ((Keys{after.rows, after.bytes, after.step}), (Keys{3000, before.bytes, 1}));
-  EXPECT_TRUE(table.pull(range(3000)) == Floats(3000 * 64, 1));
+  EXPECT_EQ((Keys{after.rows, after.bytes, after.step}), (Keys{3000, before.bytes, 10}));
+  for (int first = 0; first < 3000; first += 300) {
+    EXPECT_TRUE(table.pull(range(300, first)) == Floats(300 * 64, 1));
+  }
   EXPECT_THAT(table.push({3000}, Floats(64, 1)), Succeeds());
 }
 

@@ -8,6 +8,7 @@
 
 #include "kernels/combine.h"
 #include "kernels/pack.h"
+#include "memory/capacity.h"
 
 namespace pushmesh {
 namespace {
@@ -38,7 +39,7 @@ Tensor visible(Tensor tensor) {
 
 OpaqueMemory::OpaqueMemory()
     : DeviceMemory(name, {create, capacity, "the test's device"},
-                   {Segment::create, physical_memory()}) {}
+                   {Segment::create, memory_capacity()}) {}
 
 std::byte* OpaqueMemory::peek(const std::byte* device) {
   return const_cast<std::byte*>(device) + capacity;

@@ -22,10 +22,7 @@ DeviceMemory* receive_device(const Mesh& mesh) {
 }  // namespace
 
 Intake::Intake(Mesh& mesh)
-    : mesh_(mesh),
-      device_(receive_device(mesh)),
-      limit_(mesh.settings().memory_limit != 0 ? mesh.settings().memory_limit
-                                               : physical_memory() / 2) {}
+    : mesh_(mesh), device_(receive_device(mesh)), limit_(mesh.memory().budget().limit()) {}
 
 void Intake::add(Request& request) {
   if (request.expected == 0 && slots_.empty() && device_ == nullptr) {

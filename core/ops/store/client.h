@@ -100,7 +100,7 @@ class Job : public Operation, Task {
 /// The store at a worker.
 class Client final : public Endpoint {
  public:
-  explicit Client(Mesh& mesh) : Endpoint(mesh, UINT64_MAX) {}
+  explicit Client(Mesh& mesh) : Endpoint(mesh) {}
 
  private:
   friend class Job;

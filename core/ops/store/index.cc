@@ -10,9 +10,9 @@ namespace pushmesh::store {
 
 static_assert(sizeof(Index::Bucket) == 64);
 
-Index::Index(const Index& old, std::uint64_t capacity, Account& account) : salt_(old.salt_) {
+Index::Index(const Index& old, std::uint64_t capacity, Budget& budget) : salt_(old.salt_) {
   const std::uint64_t count = std::bit_ceil(capacity / (bucket_size - 1) + 1);
-  charge_ = Charge(account, count * sizeof(Bucket));
+  charge_ = Charge(budget, count * sizeof(Bucket), Budget::Use::tables);
   pages_ = map_pages(charge_.bytes());
   buckets_ = {reinterpret_cast<Bucket*>(pages_.get()), count};
   if (old.buckets_.empty()) {

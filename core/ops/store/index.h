@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "ops/store/account.h"
+#include "memory/budget.h"
 #include "ops/store/keys.h"
 #include "ops/store/pages.h"
 
@@ -29,7 +29,7 @@ class Index {
   Index() = default;
 
   /// Has the keys of `old`, and room for `capacity` in all. Throws out_of_memory.
-  Index(const Index& old, std::uint64_t capacity, Account& account);
+  Index(const Index& old, std::uint64_t capacity, Budget& budget);
 
   [[nodiscard]] std::uint64_t capacity() const { return buckets_.size() * (bucket_size - 1); }
   [[nodiscard]] std::uint64_t bytes() const { return charge_.bytes(); }

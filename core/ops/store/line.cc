@@ -16,8 +16,8 @@ constexpr int small_uses_to_shrink = 8;
 
 }  // namespace
 
-Line::Line(Mesh& mesh, Channel& peer, Account& account, Deliver deliver)
-    : mesh_(mesh), peer_(peer), account_(account), deliver_(std::move(deliver)) {}
+Line::Line(Mesh& mesh, Channel& peer, Budget& budget, Deliver deliver)
+    : mesh_(mesh), peer_(peer), budget_(budget), deliver_(std::move(deliver)) {}
 
 void Line::send(const Head& head, Payload payload, std::int32_t priority) {
   if (peer_.gone()) {
@@ -115,7 +115,7 @@ void Line::on_placed(const Head& head, std::uint64_t size) {
   Incoming& incoming = arriving_.emplace_back(Parcel{head}, std::move(offered_), size);
   try {
     if (incoming.place->charge.bytes() == 0) {
-      incoming.place->charge = Charge(account_, size);
+      incoming.place->charge = Charge(budget_, size);
     }
   } catch (const Error& error) {
     incoming.parcel.refusal = error.status();
@@ -133,7 +133,7 @@ void Line::give_place(std::uint64_t capacity, std::uint64_t asked) {
   try {
     if (capacity != 0) {
       auto place = std::make_unique<Place>(static_cast<Task&>(*this));
-      place->charge = Charge(account_, asked);
+      place->charge = Charge(budget_, asked);
       place->block = mesh_.memory().heap().allocate(capacity);
       peer_.expose(place->landing, place->block.buffer());
       region = place->landing.regions().front();
@@ -185,10 +185,8 @@ void Line::mark_bulk() {
   bulk_.set(mesh_.pulse(), !waiting_.empty() || !sending_.empty() || !arriving_.empty());
 }
 
-Endpoint::Endpoint(Mesh& mesh, std::uint64_t limit)
-    : mesh_(mesh),
-      peer_role_(mesh.self().role == Role::worker ? Role::server : Role::worker),
-      transit_(limit, "requests and replies") {
+Endpoint::Endpoint(Mesh& mesh)
+    : mesh_(mesh), peer_role_(mesh.self().role == Role::worker ? Role::server : Role::worker) {
   const Roster& roster = mesh.roster();
   for (std::int32_t rank = 0; rank < (peer_role_ == Role::server ? roster.servers : roster.workers);
        ++rank) {
@@ -198,7 +196,7 @@ Endpoint::Endpoint(Mesh& mesh, std::uint64_t limit)
 }
 
 std::unique_ptr<Line> Endpoint::make_line(std::int32_t rank) {
-  return std::make_unique<Line>(mesh_, peer(rank), transit_, [this, rank](Parcel parcel) {
+  return std::make_unique<Line>(mesh_, peer(rank), budget(), [this, rank](Parcel parcel) {
     on_parcel(rank, std::move(parcel));
   });
 }

@@ -25,7 +25,7 @@ class Line final : Task, Immovable {
  public:
   using Deliver = std::function<void(Parcel)>;
 
-  Line(Mesh& mesh, Channel& peer, Account& account, Deliver deliver);
+  Line(Mesh& mesh, Channel& peer, Budget& budget, Deliver deliver);
 
   /// Does nothing if the peer is gone.
   void send(const Head& head, Payload payload, std::int32_t priority);
@@ -65,7 +65,7 @@ class Line final : Task, Immovable {
 
   Mesh& mesh_;
   Channel& peer_;
-  Account& account_;
+  Budget& budget_;
   Deliver deliver_;
   BulkMark bulk_;
 
@@ -88,11 +88,12 @@ class Endpoint : public Protocol {
   void on_arrival(Channel& peer) final;
 
   [[nodiscard]] Mesh& mesh() const { return mesh_; }
+  [[nodiscard]] Budget& budget() const { return mesh_.memory().budget(); }
   [[nodiscard]] std::int32_t peers() const { return static_cast<std::int32_t>(lines_.size()); }
   [[nodiscard]] Channel& peer(std::int32_t rank) const { return mesh_.channel({peer_role_, rank}); }
 
   /// These throw out_of_memory.
-  Payload allocate(std::uint64_t size) { return {size, mesh_.memory().heap(), transit_}; }
+  Payload allocate(std::uint64_t size) { return {size, mesh_.memory().heap(), budget()}; }
   Payload copy_of(Bytes bytes);
 
   void send(std::int32_t rank, const Head& head, Payload payload, std::int32_t priority = 0) {
@@ -100,8 +101,8 @@ class Endpoint : public Protocol {
   }
 
  protected:
-  /// `mesh` has assembled. Payloads may take `limit` bytes in all.
-  Endpoint(Mesh& mesh, std::uint64_t limit);
+  /// `mesh` has assembled.
+  explicit Endpoint(Mesh& mesh);
 
   virtual void on_parcel(std::int32_t rank, Parcel parcel) = 0;
   virtual void on_gone(std::int32_t rank) = 0;
@@ -117,7 +118,6 @@ class Endpoint : public Protocol {
 
   Mesh& mesh_;
   Role peer_role_;
-  Account transit_;
   std::vector<std::unique_ptr<Line>> lines_;
 };
 

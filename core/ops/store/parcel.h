@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "memory/budget.h"
 #include "memory/heap.h"
-#include "ops/store/account.h"
 #include "ops/store/messages.h"
 #include "wire/codec.h"
 
@@ -21,11 +21,11 @@ class Payload {
   Payload() = default;
 
   /// The contents are undefined. Throws out_of_memory.
-  Payload(std::uint64_t size, Heap& heap, Account& account) : size_(size) {
+  Payload(std::uint64_t size, Heap& heap, Budget& budget) : size_(size) {
     if (size <= max_carried) {
       small_.resize(size);
     } else {
-      charge_ = Charge(account, size);
+      charge_ = Charge(budget, size);
       block_ = heap.allocate(size);
     }
   }

@@ -59,11 +59,10 @@ ShardEntry write_records(std::span<const NamedShard> shards, const Sink& sink) {
   return entry;
 }
 
-Loader::Loader(const Manifest& manifest, std::uint32_t rank, std::uint32_t servers,
-               Account& account)
+Loader::Loader(const Manifest& manifest, std::uint32_t rank, std::uint32_t servers, Budget& budget)
     : manifest_(manifest), rank_(rank), servers_(servers) {
   for (const TableEntry& table : manifest.tables) {
-    shards_.push_back(std::make_shared<Shard>(table.declaration, servers, account, table.progress));
+    shards_.push_back(std::make_shared<Shard>(table.declaration, servers, budget, table.progress));
   }
 }
 

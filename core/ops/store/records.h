@@ -28,7 +28,7 @@ ShardEntry write_records(std::span<const NamedShard> shards, const Sink& sink);
 class Loader {
  public:
   /// For server `rank` of `servers`. `manifest` outlives it.
-  Loader(const Manifest& manifest, std::uint32_t rank, std::uint32_t servers, Account& account);
+  Loader(const Manifest& manifest, std::uint32_t rank, std::uint32_t servers, Budget& budget);
 
   /// Whether the file of the snapshot's server `writer` can have rows for this server.
   [[nodiscard]] bool needs(std::size_t writer) const;

@@ -4,10 +4,10 @@
 
 namespace pushmesh::store {
 
-Rows::Rows(std::size_t stride, Account& account)
+Rows::Rows(std::size_t stride, Budget& budget)
     : stride_(stride),
       first_chunk_bits_(static_cast<int>(std::bit_width((std::size_t{64} << 10) / stride))),
-      account_(account) {}
+      budget_(budget) {}
 
 void Rows::reserve(std::uint64_t count) {
   if (count >= no_row) {
@@ -17,7 +17,7 @@ void Rows::reserve(std::uint64_t count) {
   if (count * stride_ <= charge_.bytes()) {
     return;
   }
-  Charge more(account_, count * stride_ - charge_.bytes());
+  Charge more(budget_, count * stride_ - charge_.bytes(), Budget::Use::tables);
   const auto rows_in = [&](std::size_t chunk) {
     return std::uint64_t{1} << (first_chunk_bits_ + chunk);
   };
@@ -25,7 +25,7 @@ void Rows::reserve(std::uint64_t count) {
     chunks_.push_back(map_pages(rows_in(chunks_.size()) * stride_));
   }
   if (count > index_.capacity()) {
-    index_ = Index(index_, count, account_);
+    index_ = Index(index_, count, budget_);
   }
   charge_.absorb(std::move(more));
 }

@@ -14,7 +14,7 @@ namespace pushmesh::store {
 /// chunks that double in size, so none ever moves and only the index adds to their size.
 class Rows {
  public:
-  Rows(std::size_t stride, Account& account);
+  Rows(std::size_t stride, Budget& budget);
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
   [[nodiscard]] std::uint64_t bytes() const { return charge_.bytes() + index_.bytes(); }
@@ -57,7 +57,7 @@ class Rows {
  private:
   std::size_t stride_;
   int first_chunk_bits_;  ///< The first chunk has 2 to this power rows.
-  Account& account_;
+  Budget& budget_;
   Charge charge_;
   std::vector<Pages> chunks_;
   Index index_;

@@ -5,11 +5,6 @@
 namespace pushmesh::store {
 namespace {
 
-std::uint64_t limit_of(const Mesh& mesh) {
-  const std::uint64_t given = mesh.settings().memory_limit;
-  return given != 0 ? given : physical_memory() / 2;
-}
-
 Payload payload_of(std::string_view text) {
   return Payload(as_bytes(text.substr(0, Payload::max_carried)));
 }
@@ -17,8 +12,7 @@ Payload payload_of(std::string_view text) {
 }  // namespace
 
 Server::Server(Mesh& mesh, const Enter& enter)
-    : Endpoint(mesh, limit_of(mesh)),
-      account_(limit_of(mesh), "tables"),
+    : Endpoint(mesh),
       gate_(peers(),
             [this](Request request) {
               Table& table = *tables_[request.head.table];
@@ -74,7 +68,7 @@ Payload Server::open(Reader in) {
   if (Table* table = find(name)) {
     table->declare(declares ? &wanted : nullptr);
   } else if (declares) {
-    add(name, std::make_shared<Shard>(wanted, mesh().roster().servers, account_), true);
+    add(name, std::make_shared<Shard>(wanted, mesh().roster().servers, budget()), true);
   } else {
     fail(Code::invalid_argument, "there is no such table; declare it, or restore a snapshot");
   }

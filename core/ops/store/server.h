@@ -33,7 +33,6 @@ class Server final : public Endpoint {
   void add(const std::string& name, std::shared_ptr<Shard> shard, bool declared);
   void advance_tables();
 
-  Account& account() { return account_; }
   Gate& gate() { return gate_; }
   Helper& helper() { return helper_; }
   SumClock& clock() { return clock_; }
@@ -66,7 +65,6 @@ class Server final : public Endpoint {
   Payload open(Reader in);
   void prepare(Request& request);
 
-  Account account_;
   std::vector<bool> closed_;
   SumClock clock_;
   std::vector<std::unique_ptr<Table>> tables_;

@@ -48,12 +48,12 @@ class Union {
 
 }  // namespace
 
-Shard::Shard(const Declaration& declaration, std::uint64_t servers, Account& account,
+Shard::Shard(const Declaration& declaration, std::uint64_t servers, Budget& budget,
              Progress progress)
     : declaration_(declaration),
       layout_(declaration),
       progress_(std::move(progress)),
-      rows_(layout_.stride, account) {
+      rows_(layout_.stride, budget) {
   rows_.reserve(std::min(layout_.dense_rows, layout_.dense_rows / servers + 1));
 }
 

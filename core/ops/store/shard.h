@@ -24,7 +24,7 @@ struct Batch {
 class Shard : Immovable {
  public:
   /// Reserves all the memory of a dense table, whose rows are spread over `servers`.
-  Shard(const Declaration& declaration, std::uint64_t servers, Account& account,
+  Shard(const Declaration& declaration, std::uint64_t servers, Budget& budget,
         Progress progress = {});
 
   [[nodiscard]] const Declaration& declaration() const { return declaration_; }

@@ -177,10 +177,10 @@ void Snapshots::commit(Session& session, Reader in) {
 }
 
 void Snapshots::load(Session& session) {
-  const auto read = [&session, &account = server_.account(), rank = server_.mesh().self().rank,
+  const auto read = [&session, &budget = server_.budget(), rank = server_.mesh().self().rank,
                      servers = server_.mesh().roster().servers] {
     session.manifest = session.folder.read_manifest();
-    Loader loader(session.manifest, rank, servers, account);
+    Loader loader(session.manifest, rank, servers, budget);
     session.folder.read_shards(session.manifest, loader);
     session.loaded = loader.take();
   };
