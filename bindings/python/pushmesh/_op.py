@@ -62,7 +62,8 @@ class Op(Generic[T]):
         """Makes work that is queued on a CUDA stream from now on wait for the end, good or bad.
 
         It does not block. None is torch's current stream, or else the one that the operation
-        follows. Call `wait` later, to learn of a failure.
+        follows. Call `wait` later, to learn of a failure. Until the end, a call that waits for the
+        device inside the driver, such as a kernel's first launch, can deadlock.
         """
         handle, device = _native.op_stream(self._handle) or (0, None)
         _native.op_hold_stream(self._handle, read_stream(stream, device, handle))

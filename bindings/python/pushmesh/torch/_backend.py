@@ -254,6 +254,5 @@ def _spread(whole: torch.Tensor, pieces: Tensors) -> None:
 
 
 def _check_sizes(op: Op[Any], expected: Sequence[int], unit: str) -> None:
-    # If only a stream has waited, the library's check of the total has to do.
-    if expected and op.done() and (sizes := list(op.wait()[1])) != list(expected):
+    if expected and (sizes := list(op.wait()[1])) != list(expected):
         raise Mismatch(f"the members sent {sizes} {unit}, where this one expects {list(expected)}")

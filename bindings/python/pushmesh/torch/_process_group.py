@@ -52,7 +52,7 @@ class ProcessGroupBase(dist.ProcessGroup):
         self._owner = owner
         self._name = self._description = ""
         self._closed = False
-        # Collectives that a barrier or a shutdown must wait for, and work that may hide an error.
+        # Collectives that a barrier or a shutdown must wait for.
         self._outstanding: deque[Work] = deque()
         self._lock = threading.RLock()
 
@@ -89,15 +89,13 @@ class ProcessGroupBase(dist.ProcessGroup):
         return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 
     def _begin(self, options: Options = None) -> float | None:
-        """Raises an error that a stream's wait has hidden, and returns the call's time-out."""
+        """Forgets the collectives that have ended, and returns the call's time-out."""
         if self._closed:
             raise Closed("the process group has been destroyed")
         if self._outstanding:
             with self._lock:
                 while self._outstanding and self._outstanding[0].ended():
-                    work = self._outstanding.popleft()
-                    if work.unchecked:
-                        work.complete()
+                    self._outstanding.popleft()
         timeout = getattr(options, "timeout", _NO_TIME)
         return timeout.total_seconds() if timeout > _NO_TIME else self._timeout
 
@@ -110,9 +108,7 @@ class ProcessGroupBase(dist.ProcessGroup):
         ops: Sequence[Op[Any]],
         finish: Callable[[], object] | None = None,
     ) -> Work:
-        return self._keep(Work(tensors, ops, finish))
-
-    def _keep(self, work: Work) -> Work:
+        work = Work(tensors, ops, finish)
         work.on_complete = self._forget
         with self._lock:
             self._outstanding.append(work)
@@ -145,7 +141,7 @@ class ProcessGroupBase(dist.ProcessGroup):
             worker.send(tensor, rank, tag, group=self._group, timeout=timeout)
             return Work(tensors, ())
         op = worker.send_async(tensor, rank, tag, group=self._group, timeout=timeout)
-        return self._watch(Work(tensors, (op,)), tensor)
+        return Work(tensors, (op,))
 
     def recv(self, tensors: list[torch.Tensor], srcRank: int, tag: int) -> Work:
         return self._receive(tensors, self._member(srcRank), tag, _caller_blocks())
@@ -162,13 +158,7 @@ class ProcessGroupBase(dist.ProcessGroup):
             sender = worker.recv(tensor, rank, tag, group=self._group, timeout=timeout)
             return Receipt(tensors, (), lambda: self._ranks.index(sender))
         op = worker.recv_async(tensor, rank, tag, group=self._group, timeout=timeout)
-        return self._watch(Receipt(tensors, (op,), lambda: self._ranks.index(op.wait())), tensor)
-
-    def _watch(self, work: Work, tensor: torch.Tensor) -> Work:
-        """A message may stay unmatched across barriers, so it is tracked only once it has ended."""
-        if tensor.is_cuda:
-            work.ops[0].add_done_callback(lambda _: self._keep(work))
-        return work
+        return Receipt(tensors, (op,), lambda: self._ranks.index(op.wait()))
 
     def shutdown(self) -> None:
         """Lets collectives end first, since other members may be waiting for them."""

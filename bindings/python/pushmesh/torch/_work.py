@@ -24,8 +24,6 @@ _thread = _Thread()
 class Work(dist.Work):
     """Operations in flight, and the copies that then put their results into `tensors`."""
 
-    #: Whether `wait` has returned with only a CUDA stream waiting, and so hid any error.
-    unchecked = False
     on_complete: Callable[["Work"], None] | None = None
     _finish: Callable[[], object] | None = None
     _future: torch.futures.Future[list[torch.Tensor]] | None = None
@@ -44,28 +42,16 @@ class Work(dist.Work):
             self._finishing = threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """For CUDA tensors and no `timeout`, it is the current stream that waits."""
-        tensors = self._tensors
-        if timeout:
-            self.complete(timeout.total_seconds())
-        # The size of a sparse result is known only when it has come.
-        elif tensors and tensors[0].is_cuda and not any(each.is_sparse for each in tensors):
-            self._leave_to_stream()
-        else:
-            self.complete()
+        """The host waits, also for CUDA tensors.
+
+        Holding the stream, as NCCL does, would deadlock: the operation needs the driver in order to
+        end, and the next kernel load or `x.cpu()` would lock the driver until the stream went on.
+        """
+        self.complete(timeout.total_seconds() if timeout else None)
         return True
 
-    def _leave_to_stream(self) -> None:
-        if self.ended():
-            self.complete()
-            return
-        for op in self.ops:
-            op.hold_stream(torch.cuda.current_stream(self._tensors[0].device))
-        self.unchecked = True
-        self._run_finish()
-
     def complete(self, timeout: float | None = None) -> None:
-        """Waits on the host, and raises the error if there is one."""
+        """Waits, and raises the error if there is one."""
         if len(self.ops) == 1:
             self.ops[0].wait(timeout)
         elif self.ops:
