@@ -28,7 +28,6 @@ def test_two_hosts_of_each_role_in_two_groups():
     output = run(JOB, hosts=4, STEPMESH_CPU_START_OFFSET=min(os.sched_getaffinity(0)))
     assert output.count(" passed") == 9, output
     assert output.count("STEPMESH_MEM_SYNC has no counterpart") == 1
-    assert output.count("from row 0 of ret_buffer") == 4
     if not os.path.isdir("/sys/class/infiniband"):
         assert output.count("DMLC_ENABLE_RDMA=ibverbs, but this host has no RDMA") == 3
 

@@ -54,7 +54,8 @@ def attend():
     f.barrier(False, True)
     into = [torch.zeros(4, 8) for _ in range(SERVERS)]
     exchange([tokens(RANK, RANK + 1)], [8], into)
-    equal(into[-1][:, 0], [row + 1 if row <= RANK else 0 for row in range(4)])
+    before = sum(range(RANK + 1))  # The rows of the workers before this one.
+    equal(into[-1][:, 0], [before + row + 1 if row <= RANK else 0 for row in range(4)])
 
     f.barrier(True, True)
     exchange([tokens(RANK, 2)], [9], [])
@@ -85,7 +86,10 @@ def serve():
     f.barrier(True, False)
     counting = torch.arange(1.0, 10.0).repeat(8, 1).t().contiguous()
     for_each = [(tensors[0], handler) for handler, tensors, _ in f.get_batch()]
-    f.respond_vec(counting, *map(list, zip(*for_each, strict=True)))
+    pushed, handlers = map(list, zip(*for_each, strict=True))
+    with raises(ValueError, "but ret_buffer has 2"):
+        f.respond_vec(counting[:2], pushed, handlers)
+    f.respond_vec(counting, pushed, handlers)
 
     slots = torch.zeros(2 * WORKERS, 8, dtype=torch.bfloat16)
     f.register_recv_buffer(slots, list(range(WORKERS)), [9] * WORKERS)

@@ -14,7 +14,7 @@ REPLAYS = 3
 def attend():
     tokens, answer = torch.zeros(4, 8, device="cuda"), torch.zeros(4, 8, device="cuda")
     notify.stream_wait_event(f.push_pull([tokens.add_(1)], [0], [answer], [0]))
-    seen = answer.clone()  # Queued at once, and held until the answer is there.
+    seen = answer.clone()
     notify.wait_event_done()
     equal(seen.cpu(), torch.full((4, 8), 2))
 
@@ -48,7 +48,8 @@ def serve():
         notify.block_now_stream_and_get_batch()
         ((handler, (tokens,), _),) = notify.get_future_batch_data()
         assert tokens.is_cuda
-        f.respond([tokens * 2], handler, need_event=True)
+        f.respond([answer := tokens * 2], handler, need_event=True)
+        answer.zero_()
 
 
 notify = f.SimpleNotify()

@@ -1,4 +1,4 @@
-"""Holding a CUDA stream until an exchange has ended or a batch has arrived."""
+"""Keeping later work on a CUDA stream back until an exchange has ended or a batch has arrived."""
 
 import threading
 from collections import deque
@@ -11,13 +11,17 @@ import pushmesh.cuda
 
 from ._job import has_gpu
 from ._server import Batch, get_batch
-from ._worker import finish, op_of
+from ._worker import finish, get_all_handlers
 
 T = TypeVar("T")
 
 
 class SimpleNotify:
-    """Without a GPU there is no stream to hold, and the calls only wait in the background."""
+    """With a GPU the host waits, where StepMesh holds the stream.
+
+    A transfer needs the CUDA driver in order to end, and a kernel load behind a held stream would
+    lock the driver. Without a GPU there is no work to keep back, and the calls return at once.
+    """
 
     def __init__(self) -> None:
         self._holds: deque[pushmesh.cuda.Hold] = deque()
@@ -33,10 +37,9 @@ class SimpleNotify:
             self._holds.append(pushmesh.cuda.Hold())
 
     def stream_wait_event(self, handler: int) -> None:
-        """Holds the current stream until the exchange has ended."""
-        if (op := op_of(handler)) and has_gpu():
-            op.hold_stream()
-        self._events.append(self._in_background(lambda: finish(handler, None)))
+        """Makes later work on the GPU come after the end of the exchange."""
+        get_all_handlers(handler)  # Refuses one that is unknown.
+        self._events.append(self._start(lambda: finish(handler, None)))
 
     def wait_event_done(self) -> None:
         """Waits for the exchanges of `stream_wait_event`, and raises their errors."""
@@ -44,8 +47,7 @@ class SimpleNotify:
             self._events.popleft().result()
 
     def block_now_stream_and_get_batch(self) -> None:
-        """Holds the current stream until a batch has arrived."""
-        self.block_now_stream()
+        """Makes later work on the GPU come after the arrival of a batch."""
         earlier = self._batches[-1] if self._batches else None
 
         def in_turn() -> Batch:
@@ -53,7 +55,7 @@ class SimpleNotify:
                 earlier.exception()
             return get_batch()
 
-        self._batches.append(self._in_background(in_turn))
+        self._batches.append(self._start(in_turn))
 
     def get_future_batch_data(self) -> Batch:
         """Waits for that batch and returns it."""
@@ -61,7 +63,7 @@ class SimpleNotify:
             raise pushmesh.InvalidArgument("call block_now_stream_and_get_batch() first")
         return self._batches.popleft().result()
 
-    def _in_background(self, work: Callable[[], T]) -> Future[T]:
+    def _start(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
 
         def run() -> None:
@@ -74,8 +76,11 @@ class SimpleNotify:
                 self._release()
                 future.set_result(result)
 
-        # Not an executor, whose threads would keep the process from exiting.
-        threading.Thread(target=run, name="SimpleNotify", daemon=True).start()
+        if has_gpu():
+            run()
+        else:
+            # Not an executor, whose threads would keep the process from exiting.
+            threading.Thread(target=run, name="SimpleNotify", daemon=True).start()
         return future
 
     def _release(self) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import pushmesh
-from pushmesh_compat.variables import say_once
 
 from ._job import before_stop, node, on_gpu, stream_keywords
 
@@ -48,34 +47,38 @@ def respond(tensors: Sequence["torch.Tensor"], handler: int, need_event: bool = 
 def respond_vec(
     ret_buffer: "torch.Tensor", tensors_vec: Sequence["torch.Tensor"], handler_vec: Sequence[int]
 ) -> None:
-    """Answers handler i with the first `tensors_vec[i].size(0)` rows of `ret_buffer`."""
+    """Answers handler i with the next `tensors_vec[i].size(0)` rows of `ret_buffer`."""
     if len(tensors_vec) != len(handler_vec):
         raise pushmesh.InvalidArgument(
             f"respond_vec() has {len(tensors_vec)} tensors for {len(handler_vec)} handlers"
         )
-    if len(handler_vec) > 1:
-        say_once(
-            "respond_vec() answers every handler from row 0 of ret_buffer, as StepMesh does; "
-            "to give each worker rows of its own, call respond() for each"
+    counts = [tensor.size(0) for tensor in tensors_vec]
+    if sum(counts) > ret_buffer.size(0):
+        raise pushmesh.InvalidArgument(
+            f"respond_vec() needs {' + '.join(map(str, counts))} rows, one handler's after "
+            f"another's, but ret_buffer has {ret_buffer.size(0)}"
         )
-    rows = ([ret_buffer[: tensor.size(0)]] for tensor in tensors_vec)
+    rows = ([piece] for piece in ret_buffer[: sum(counts)].split(counts))
     _answer(list(zip(handler_vec, rows, strict=True)), need_event=True)
 
 
 def _answer(answers: list[tuple[int, list["torch.Tensor"]]], need_event: bool) -> None:
+    """Returns when the tensors may be overwritten, since programs reuse their buffers at once."""
     node(pushmesh.Server, "respond")
-    from_host: deque[pushmesh.Op[None]] = deque()
+    in_place: deque[pushmesh.Op[None]] = deque()
     for handler, tensors in answers:
         request = _requests.get(handler)
         if request is None:
             if tensors:
                 raise pushmesh.InvalidArgument(f"handler {handler!r} is not waiting for an answer")
             continue
-        op = request.respond_async(tensors, **stream_keywords(tensors, need_event))
+        # A copy on the stream spares the host from waiting for the work that is queued there.
+        copied = need_event and on_gpu(tensors)
+        sent = [tensor.detach().clone() for tensor in tensors] if copied else tensors
+        op = request.respond_async(sent, **stream_keywords(sent, need_event))
         del _requests[handler]
-        (_in_flight if on_gpu(tensors) else from_host).append(op)
-    # Programs reuse their buffers at once.
-    for op in from_host:
+        (_in_flight if copied else in_place).append(op)
+    for op in in_place:
         op.wait()
     with _lock:
         while _in_flight and _in_flight[0].done():

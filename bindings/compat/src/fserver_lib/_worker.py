@@ -86,10 +86,6 @@ def _find(handler: int) -> _Exchange:
         ) from None
 
 
-def op_of(handler: int) -> pushmesh.Op[dict[int, pushmesh.Reply]] | None:
-    return _find(handler).op
-
-
 def finish(handler: int, seconds: float | None) -> None:
     exchange = _find(handler)
     if op := exchange.op:
@@ -125,9 +121,11 @@ def _drain() -> None:
         ops = [exchange.op for exchange in _oldest_first if exchange.op]
         _oldest_first.clear()
         _exchanges.clear()
-    with contextlib.suppress(pushmesh.Error):
-        for op in ops:
+    for op in ops:
+        with contextlib.suppress(pushmesh.Error):
             op.wait(_WAIT_MS / 1000)
+        if not op.done():
+            break
 
 
 before_stop.append(_drain)
