@@ -229,6 +229,24 @@ def test_saved_results_are_drawn_by_transport(results, here, tmp_path):
     assert (status, output) == (2, "")
     assert "line 3 of" in errors
 
+    one = results[0]
+    spaced = [
+        json.dumps(one, separators=(",", ":")),
+        json.dumps(one, separators=(" , ", "\t: ")),
+        json.dumps(one, indent=2, sort_keys=True),
+        json.dumps([one, {"benchmark": "store"}, one]),
+        f'{{"a" warning}}\n{{rank 0}} {json.dumps(one)}{json.dumps(one)}',
+    ]
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        saved.write_text("\n".join(spaced), encoding, newline="\r\n")
+        status, output, _ = here("--read", saved, "--json")
+        assert (status, [json.loads(each) for each in output.splitlines()]) == (0, [one] * 7)
+    for damaged in [*(whole[:200] for whole in spaced[:3]), spaced[0][30:]]:
+        saved.write_text(f"{spaced[0]}\n{damaged}\n{spaced[0]}\n")
+        status, output, errors = here("--read", saved)
+        assert (status, output) == (2, "")
+        assert "line 2 of" in errors
+
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,10 @@ Result: TypeAlias = dict[str, Any]
 
 #: That of a worker that is alone.
 NO_TRANSPORT = "none"
+
+_OBJECT = re.compile(r'\{\s*"')
+#: Tells a broken result from other text with braces, whichever member has been sorted first.
+_MEMBER = re.compile(r'"benchmark"\s*:\s*"train"|"(trainer|by_worker|batch_ms|backward_ms)"\s*:')
 
 _WORKER_TIMES = ("forward", "backward", "communication", "update", "batch")
 _SERVER_TIMES = ("straggler", "summation")
@@ -91,20 +96,45 @@ def _table(role: str, nodes: Sequence[tuple[object, Result]], names: Sequence[st
 
 
 def read(file: str) -> Iterator[Result]:
-    """The results in what --json printed. A launcher's prefixes and other lines are skipped."""
+    """The results in what --json printed, however it was spaced, sorted or saved since.
+
+    A launcher's prefixes, other benchmarks' results and other text are skipped.
+    """
     try:
-        lines = Path(file).read_text(errors="replace").splitlines()
+        data = Path(file).read_bytes()
     except OSError as error:
         raise InvalidArgument(f"cannot read {file!r}: {error.strerror}") from None
-    found = [(n, line) for n, line in enumerate(lines, 1) if '"benchmark": "train"' in line]
-    if not found:
-        raise InvalidArgument(f"{file!r} has no output of `pushmesh bench train --json`")
-    for number, line in found:
+    text, found = data.decode(json.detect_encoding(data), errors="replace"), False
+    for position, result in _objects(text):
         try:
-            result = json.loads(line[line.index("{") :])
+            if isinstance(result, ValueError):
+                raise result
+            if "batch_ms" in result:
+                raise ValueError("its beginning is missing")
+            if result.get("benchmark") != "train":
+                continue
             tables(result)
             if not 0 < result["all"]["batch_ms"]["mean"] < math.inf:
                 raise ValueError("a step has no duration")
         except (LookupError, TypeError, ValueError) as error:
+            number = text.count("\n", 0, position) + 1
             raise InvalidArgument(f"line {number} of {file!r} is damaged: {error!r}") from None
+        found = True
         yield result
+    if not found:
+        raise InvalidArgument(f"{file!r} has no output of `pushmesh bench train --json`")
+
+
+def _objects(text: str) -> Iterator[tuple[int, Result | ValueError]]:
+    """Where each JSON object begins, and its value, or the error if it is a broken result."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := _OBJECT.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            end = max(error.pos, start.end())
+            line_end = text.find("\n", end)
+            if _MEMBER.search(text, start.start(), len(text) if line_end < 0 else line_end):
+                yield start.start(), ValueError(error.msg)
+        else:
+            yield start.start(), value
