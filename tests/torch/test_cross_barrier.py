@@ -139,6 +139,18 @@ def test_whatever_reads_the_model_sees_the_update(rank):
 
 
 @on_workers(2)
+def test_views_from_before_a_step_see_its_update(rank):
+    model, reference = mlp(), mlp()
+    optimizer, single = CrossBarrier(model, sgd(model)), sgd(reference)
+    state, array = model[0].state_dict(), model[4].bias.detach().numpy()
+    for _ in range(3):
+        train(model, optimizer, [rank], steps=1)
+        train(reference, single, [0, 1], steps=1)
+        torch.testing.assert_close(state, reference[0].state_dict())
+        torch.testing.assert_close(array, reference[4].bias.detach().numpy())
+
+
+@on_workers(2)
 def test_optimizer_that_counts_steps_in_its_groups(rank):
     class Decaying(torch.optim.Optimizer):
         def step(self):

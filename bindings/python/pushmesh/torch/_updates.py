@@ -3,6 +3,7 @@
 import atexit
 import os
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,10 +72,13 @@ class Updates(Gradients):
         groups = self._optimizer.param_groups
         self._settings = [_frozen(group) for group in groups]
         group_of = {each: index for index, group in enumerate(groups) for each in group["params"]}
+        viewed = _with_views(self.slots)
         for slot in sorted(sums, key=lambda slot: -slot.priority):
             if slot.parameter in group_of:
                 self._owed[slot.parameter] = _Update(sums[slot], group_of[slot.parameter])
                 _guard.guard(slot.parameter, self.settle)
+        if due := [each for each in viewed if each in self._owed]:
+            self.settle(due)
 
     def discard(self) -> None:
         """Drops the gradients since the last step. Sums that have begun end first."""
@@ -159,6 +163,18 @@ class Updates(Gradients):
             before = self._settings[index]
             changed = (key for key in group if key not in before or group[key] is not before[key])
             real[index].update({key: group[key] for key in changed if key != "params"})
+
+
+def _with_views(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those whose memory can be read past their guards, as through an earlier `state_dict()`."""
+    storages = {each: each.untyped_storage() for each in parameters if each.layout == torch.strided}
+    # cuDNN keeps a recurrent layer's parameters in one storage. Python's object is one more user.
+    sharers = Counter(storage._cdata for storage in storages.values())
+    return [
+        parameter
+        for parameter, storage in storages.items()
+        if torch._C._storage_Use_Count(storage._cdata) > sharers[storage._cdata] + 1
+    ]
 
 
 def _drain(reference: weakref.ref[Updates], process: int) -> None:
