@@ -146,6 +146,14 @@ def test_python_store(blocks, launched):
     assert Path("snapshots/epoch-1/manifest").exists()
 
 
+def test_embedding_optimizer(blocks, launched):
+    [code] = blocks
+    serving = launched(1, 1).start(Server)
+    names = execute(code)
+    serving.result(DEADLINE).close()
+    assert 0 < names["model"][0].table_parameter.grad.norm() <= 1
+
+
 def test_pytorch(blocks, scaffold, shell):
     scaffold("routes.py", blocks)
     assert shell("pushmesh run -w 2 -- python routes.py").count("all four routes agree") == 2

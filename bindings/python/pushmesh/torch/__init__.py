@@ -7,6 +7,7 @@ import _pushmesh_torch
 
 from ._cross_barrier import CrossBarrier
 from ._embedding import Embedding, EmbeddingBag
+from ._embedding_optimizer import EmbeddingOptimizer
 from ._hook import HookState, allreduce_hook
 from ._job import default_worker
 from ._optimizer import DistributedOptimizer
@@ -25,6 +26,7 @@ __all__ = [
     "DistributedOptimizer",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingOptimizer",
     "HookState",
     "allgather_object",
     "allreduce_hook",

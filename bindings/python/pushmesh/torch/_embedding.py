@@ -1,6 +1,7 @@
 """Embedding layers whose weights are the rows of a table in the parameter store."""
 
 import threading
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -10,44 +11,40 @@ from .._choices import choose
 from .._errors import InvalidArgument
 from .._op import Op
 from .._table import Table
-from ._backward import after_backward
+from ._backward import BackwardEnd
+from ._loss_scaling import scalings, watch_scalers
+from ._table_parameter import Rows, TableParameter, join, no_rows
 
 #: What autograd passes from `forward` to `backward`, with any attributes.
 _Context: TypeAlias = Any
 
 _MODES = ("sum", "mean", "max")
 
+#: The name in a layer of its table's parameter.
+_PARAMETER = "table_parameter"
+
 #: Keys and gradients that await a push. Layers that share a table share its step.
-_gathered: WeakKeyDictionary[Table, list[tuple[torch.Tensor, torch.Tensor]]] = WeakKeyDictionary()
+_gathered: WeakKeyDictionary[Table, list[Rows]] = WeakKeyDictionary()
+#: Where the gradients go instead, for layers that have an EmbeddingOptimizer.
+_parameters: WeakKeyDictionary[Table, TableParameter] = WeakKeyDictionary()
 _gathering = threading.Lock()
 
 
 def _start_push(table: Table) -> Op[None]:
     with _gathering:
-        parts = _gathered.pop(table, [])
-    if not parts:
-        rows = torch.empty(0, table.width, dtype=getattr(torch, table.dtype))
-        return table.push_async([], rows)
-    if len(parts) == 1:
-        return table.push_async(*parts[0])
-    keys, gradients = zip(*parts, strict=True)
-    return table.push_async(torch.cat(keys), torch.cat(gradients))
-
-
-def _push_if_gathered(table: Table) -> None:
-    if table in _gathered:
-        # The wait comes after every table's push, which workers may reach in different orders.
-        after_backward(_start_push(table).wait)
+        parts = _gathered.pop(table, None)
+    return table.push_async(*(join(parts) if parts else no_rows(table)))
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context, _anchor: torch.Tensor, layer: "_Layer", keys: torch.Tensor
+        ctx: _Context, _anchor: torch.Tensor, layer: "Layer", keys: torch.Tensor
     ) -> torch.Tensor:
         table = layer.table
         # A copy, since the caller may refill its batch before the push.
         ctx.layer, ctx.keys = layer, keys.to("cpu", torch.int64, copy=True).reshape(-1)
+        ctx.scalings = layer._scalings
         rows = torch.empty(
             *keys.shape, table.width, dtype=getattr(torch, table.dtype), device="cpu"
         )
@@ -56,16 +53,11 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _Context, gradient: torch.Tensor) -> tuple[None, None, None]:
-        table, automatic = ctx.layer.table, ctx.layer.auto_push
-        rows = gradient.detach().to("cpu", copy=not automatic).reshape(-1, table.width)
-        with _gathering:
-            _gathered.setdefault(table, []).append((ctx.keys, rows))
-        if automatic:
-            after_backward(lambda: _push_if_gathered(table))
+        ctx.layer._take_gradient(ctx.keys, gradient.detach(), ctx.scalings)
         return None, None, None
 
 
-class _Layer(torch.nn.Module):
+class Layer(torch.nn.Module):
     def __init__(
         self, table: Table, padding_idx: int | None, freeze: bool, auto_push: bool
     ) -> None:
@@ -82,17 +74,83 @@ class _Layer(torch.nn.Module):
         self.padding_idx = padding_idx
         self.freeze = freeze
         self.auto_push = auto_push
+        self._backward_end = BackwardEnd(self._end_pass)
+        watch_scalers()
+        self._scalings = scalings()
 
     def push_gradients(self) -> None:
         """Pushes what the table has gathered since its last push, even nothing, as one step."""
+        if _PARAMETER in self._parameters:
+            raise InvalidArgument(
+                f"table {self.table.name!r} has an EmbeddingOptimizer: call its step() instead"
+            )
         _start_push(self.table).wait()
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
 
     def _look_up(self, keys: torch.Tensor) -> torch.Tensor:
+        # A checkpoint repeats its lookups in the backward pass, when the loss is scaled already.
+        if torch._C._current_graph_task_id() < 0:
+            self._scalings = scalings()
         # Autograd follows a function only if one of its inputs asks for a gradient.
         return _Lookup.apply(torch.empty(0, requires_grad=not self.freeze), self, keys)
+
+    def _take_gradient(
+        self, keys: torch.Tensor, gradient: torch.Tensor, scaled_before: int
+    ) -> None:
+        table, parameter = self.table, self._parameters.get(_PARAMETER)
+        kept = parameter is not None or not self.auto_push
+        rows = keys, gradient.to("cpu", copy=kept).reshape(-1, table.width)
+        if parameter is not None:
+            if table not in _parameters or _parameters[table] is not parameter:
+                raise InvalidArgument(
+                    f"the layer's table was replaced by a new handle of {table.name!r}, which "
+                    "needs a new EmbeddingOptimizer"
+                )
+            with _gathering:
+                parameter.grad_device = gradient.device if parameter.is_cpu else parameter.device
+                parameter.accumulate(rows)
+            return
+        if scalings() != scaled_before:
+            raise InvalidArgument(
+                "a GradScaler has scaled the loss, and would not unscale the gradients of table "
+                f"{table.name!r}: create a pushmesh.torch.EmbeddingOptimizer(model), and pass it "
+                "to scaler.step()"
+            )
+        with _gathering:
+            _gathered.setdefault(table, []).append(rows)
+        if self.auto_push:
+            self._backward_end.arm()
+
+    def _end_pass(self) -> Iterator[bool]:
+        if self.table in _gathered:
+            pushing = _start_push(self.table)
+            # The wait comes after every table's push, which workers may reach in different orders.
+            yield True
+            pushing.wait()
+
+    def _adopt_parameter(self, device: torch.device) -> TableParameter:
+        """From now on the table's gradients go to its parameter, which is one of this layer's."""
+        if self.table in _gathered:
+            raise InvalidArgument(
+                f"table {self.table.name!r} has gradients from before its optimizer: call "
+                "push_gradients() first"
+            )
+        if self.table not in _parameters:
+            _parameters[self.table] = TableParameter(self.table, device)
+        self._parameters[_PARAMETER] = _parameters[self.table]
+        return _parameters[self.table]
+
+    # The parameter has no values, so a checkpoint is the same with and without an optimizer.
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *more: object) -> None:
+        super()._save_to_state_dict(destination, prefix, *more)
+        destination.pop(prefix + _PARAMETER, None)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: object) -> None:
+        if _PARAMETER in self._parameters:
+            state = {**state, prefix + _PARAMETER: self._parameters[_PARAMETER]}
+        super()._load_from_state_dict(state, prefix, *more)
 
 
 def _check_keys(keys: object) -> None:
@@ -101,8 +159,10 @@ def _check_keys(keys: object) -> None:
         raise InvalidArgument(f"keys must be a torch tensor of int64 or int32, not {kind}")
 
 
-class Embedding(_Layer):
-    """Like `torch.nn.Embedding`, for any 64-bit keys. It has no parameters: the servers train it.
+class Embedding(Layer):
+    """Like `torch.nn.Embedding`, for any 64-bit keys. The servers hold and train its weights.
+
+    A GradScaler and clipping need an `EmbeddingOptimizer`, whose `step` then does all pushing.
 
     Args:
         table: A keyed table, whose update rule is the optimizer.
@@ -130,7 +190,7 @@ class Embedding(_Layer):
         return rows.masked_fill((input == self.padding_idx).unsqueeze(-1), 0)
 
 
-class EmbeddingBag(_Layer):
+class EmbeddingBag(Layer):
     """Like `torch.nn.EmbeddingBag`; otherwise as `Embedding`."""
 
     def __init__(

@@ -19,6 +19,8 @@ Loss: TypeAlias = Any
 def check_optimizer(optimizer: object) -> None:
     if isinstance(optimizer, Wrapper):
         raise InvalidArgument(f"this {type(optimizer).__name__} sums its gradients already")
+    if getattr(optimizer, "_steps_tables", False):
+        raise InvalidArgument("wrap the other optimizer, and give the result to EmbeddingOptimizer")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InvalidArgument(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r:.80}")
 
