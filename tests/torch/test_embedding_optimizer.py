@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.parallel import DistributedDataParallel
@@ -193,6 +194,26 @@ def test_workers_with_fewer_passes_and_one_that_has_left(rank):
     with pytest.raises(Mismatch, match=r"worker 2 has one of norm .* worker 0 has one of norm"):
         optimizer.step()
     assert table.stats().step == 1
+
+
+@pytest.mark.parametrize("ddp", [True, False])
+@on_workers(2, servers=1)
+def test_an_asynchronous_table_cannot_set_replicas_apart(rank, ddp):
+    if ddp:
+        dist.init_process_group("pushmesh")
+    model = Model(Embedding(table := open_table()))
+    optimizer = EmbeddingOptimizer(model, sgd(model) if ddp else DistributedOptimizer(sgd(model)))
+    called = DistributedDataParallel(model) if ddp else model
+    for step in range(2):
+        model.zero_grad(set_to_none=False)
+        called(step, rank, 0).backward()
+        optimizer.step()
+    called(3, rank, 0).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    with pytest.raises(InvalidArgument, match="consistency='sync'"):
+        optimizer.step()
+    default_worker().barrier()
+    assert table.stats().step == 4
 
 
 @on_workers(2, servers=1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import InvalidArgument
@@ -13,6 +14,7 @@ from .._group import Group
 from .._table import Table
 from .._worker import Worker
 from ._embedding import Layer
+from ._gradients import is_summed
 from ._sums import wait_all
 from ._table_gradients import TableGradients
 from ._table_parameter import Rows, TableParameter, no_rows
@@ -84,7 +86,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         for layer in layers:
             self._parameters[layer.table] = layer._adopt_parameter(device)
         self._table_groups = [_ParamGroup(*pair) for pair in self._parameters.items()]
-        self.optimizer = optimizer
+        self.optimizer, self._dense = optimizer, dense
         # As when an optimizer is unpickled, this makes its hooks and leaves its groups alone.
         self.__setstate__({"defaults": dict(optimizer.defaults) if optimizer else {}})
 
@@ -156,6 +158,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         due: dict[Table, Rows | None] = self._shared.shares() if self._shared else {}
         for table, parameter in self._parameters.items():
             if table not in due:
+                if parameter.was_read and table._worker.num_workers > 1:
+                    self._check_no_replicas(table)
                 # Other workers would wait for one that fell behind on a bounded table.
                 idle = no_rows(table) if _is(table, "bounded") else None
                 due[table] = parameter.rows_for_step() or idle
@@ -163,6 +167,18 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if self.optimizer:
             self.optimizer.step()
         return loss
+
+    def _check_no_replicas(self, table: Table) -> None:
+        """A norm or an overflow that is one worker's alone would set its dense parameters apart."""
+        distributed = dist.is_initialized() and dist.get_world_size() > 1
+        groups = self.optimizer.param_groups if self.optimizer else []
+        dense = [*self._dense, *(each for group in groups for each in group["params"])]
+        if any(each.requires_grad and (distributed or is_summed(each)) for each in dense):
+            raise InvalidArgument(
+                f"each worker has its own gradient of table {table.name!r}, so clipping or a "
+                "GradScaler would make the workers' copies of the other parameters differ: declare "
+                "the table with consistency='sync' and mean=True"
+            )
 
 
 def _is(table: Table, consistency: str) -> bool:

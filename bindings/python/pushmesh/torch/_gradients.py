@@ -206,6 +206,11 @@ class Gradients:
             self.paused = before
 
 
+def is_summed(parameter: torch.Tensor) -> bool:
+    """Whether a DistributedOptimizer or a CrossBarrier has taken it on."""
+    return parameter in _hooks
+
+
 def cancel(sums: Iterable[Sum]) -> None:
     for each in sums:
         each.cancel()

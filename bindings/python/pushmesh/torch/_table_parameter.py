@@ -45,6 +45,8 @@ class TableParameter(torch.nn.Parameter):
     on_local: Callable[[], None] | None
     #: Where `grad` is. GradScaler does not wait for a copy of its scale to another device.
     grad_device: torch.device
+    #: Whether `grad` has been read since the last gradient came, as clipping and GradScaler do.
+    was_read = False
 
     def __new__(cls, table: Table, device: torch.device) -> Self:
         empty = no_rows(table)
@@ -73,7 +75,7 @@ class TableParameter(torch.nn.Parameter):
         if not self._terms:
             self._forget_zeroed_keys()
         self._terms.append(rows)
-        self._stepped = False
+        self._stepped = self.was_read = False
 
     def rows(self) -> Rows | None:
         """The gradient's keys, in order, and `grad`."""
@@ -104,13 +106,13 @@ class TableParameter(torch.nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        pending = self.rows()
+        pending, self.was_read = self.rows(), not self._stepped
         return pending[1] if pending else None
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if value is None:
-            self._sum, self._terms, self.local = None, [], []
+            self._sum, self._terms, self.local, self.was_read = None, [], [], False
             return
         keys, rows = self.rows() or self._empty
         if value.shape != rows.shape:
