@@ -74,14 +74,15 @@ pushmesh_status pushmesh_node_barrier(pushmesh_node* node, int32_t scope,
         self.engine(), [&] { return self.holder(); }, options, op,
         [&](const CheckedOptions& checked) -> Operation& {
           collective::Collectives& collectives = self.node->collectives();
-          if (checked.group ||
-              (scope == PUSHMESH_SCOPE_WORKERS && self.node->role() == Role::worker &&
-               !collectives.epochs().in_first())) {
+          if (checked.group) {
             if (scope != PUSHMESH_SCOPE_WORKERS) {
               fail(Code::invalid_argument, "a barrier with a group is one of workers");
             }
             return collectives.submit({.kind = collective::Kind::barrier, .group = checked.group},
                                       checked.submission);
+          }
+          if (scope == PUSHMESH_SCOPE_WORKERS && self.node->role() == Role::worker) {
+            collectives.epochs().check_settled();
           }
           return self.node->barriers().enter(static_cast<Scope>(scope), checked.submission);
         });

@@ -95,6 +95,11 @@ void Channel::tear_down() {
   usable_ = false;
   std::string message =
       left_cleanly_ ? name_ + " has closed" : fmt::format("{} was lost: {}", name_, fault_);
+  NodeId culprit = id_;
+  if (!passed_on_.ok()) {
+    message = consequence_of(passed_on_, name_, "has closed since").message();
+    culprit = passed_on_.peer();
+  }
   if (link_ && !close_link()) {
     const std::string warning = fmt::format(
         ". {} is stopped in the middle of a write, which it finishes if it wakes: do not reuse "
@@ -103,7 +108,7 @@ void Channel::tear_down() {
     message += warning;
     mesh_.amend_failures(warning);
   }
-  fate_ = Status(Code::peer_lost, std::move(message), id_);
+  fate_ = Status(Code::peer_lost, std::move(message), culprit);
   outbox_.clear();
   fragments_ = {};
   // The link stays until the protocols have let go, so that it sees their regions revoked.
@@ -208,8 +213,11 @@ void Channel::send_numbers(DeviceMessage type, std::initializer_list<std::uint64
 
 void Channel::say_goodbye() {
   // Writes are not ordered with frames, so the peer is told how much to wait for.
-  send(Service::channel, Type::goodbye, max_varint_size,
-       [&](Writer& out) { out.varint(outbox_.written()); });
+  const Status& loss = mesh_.first_loss();
+  send(Service::channel, Type::goodbye, max_varint_size + status_bound(loss), [&](Writer& out) {
+    out.varint(outbox_.written());
+    write_status(out, loss);
+  });
   silenced_ = true;
 }
 
@@ -339,9 +347,12 @@ void Channel::on_own_message(Type type, Reader& body) {
       pulse_.news += std::exchange(greeted_, true) ? 0 : 1;
       return;
     }
-    case Type::goodbye:
-      final_landed_ = body.varint();
+    case Type::goodbye: {
+      const std::uint64_t written = body.varint();
+      passed_on_ = read_loss(body, id_, mesh_.self());
+      final_landed_ = written;
       return;
+    }
     case Type::batch:
       while (body.left() != 0 && usable_) {
         dispatch(body.raw(body.fixed<BatchedSize>()), true);

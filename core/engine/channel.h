@@ -50,7 +50,9 @@ class Channel final : LinkEvents, Immovable {
   [[nodiscard]] bool gone() const { return !fate_.ok(); }
   /// Whether a peer that is gone said goodbye.
   [[nodiscard]] bool left_cleanly() const { return left_cleanly_; }
-  /// Why the peer is gone: a peer_lost that names it.
+  /// Whether it said goodbye, and gave no loss as its reason.
+  [[nodiscard]] bool left_by_choice() const { return left_cleanly_ && passed_on_.ok(); }
+  /// Why the peer is gone: a peer_lost that names it, or else the node whose loss made it close.
   [[nodiscard]] const Status& fate() const { return fate_; }
   /// Whether a message would have to wait. Protocol::on_room() says when that ends.
   [[nodiscard]] bool congested() const { return !usable_ || outbox_.has_frames(); }
@@ -175,6 +177,7 @@ class Channel final : LinkEvents, Immovable {
   bool link_failed_ = false;  ///< It broke, rather than being given up while the peer may live.
   std::string fault_;
   Status fate_;
+  Status passed_on_;  ///< The loss in the peer's goodbye.
 
   Outbox outbox_;
   std::vector<std::byte> draft_;  ///< The message being written, if the link had no room for it.

@@ -136,6 +136,15 @@ void Mesh::announce_regrouping(const Status& why) {
   }
 }
 
+void Mesh::announce_epoch(const Lineup& lineup) {
+  first_loss_.clear();
+  for (Protocol* protocol : protocols_) {
+    if (protocol != nullptr) {
+      protocol->on_epoch(lineup);
+    }
+  }
+}
+
 void Mesh::announce_room(Channel& peer) {
   for (Protocol* protocol : protocols_) {
     if (protocol != nullptr) {
@@ -318,6 +327,8 @@ void Mesh::expire_operations() {
   for (const Operation* operation : pending_) {
     next_deadline_ = std::min(next_deadline_, operation->deadline_);
   }
+  // Each look takes in all operations, so with thousands pending, time-outs end in batches.
+  next_deadline_ = std::max<Time>(next_deadline_, now_ + std::ssize(pending_) * 2us);
 }
 
 void Mesh::amend_failures(std::string_view words) {
@@ -335,8 +346,8 @@ void Mesh::sever_all(const std::string& why) {
 }
 
 void Mesh::enrol(Operation& operation) {
-  if (operation.gated()) {
-    gated_.reserve(gated_.size() + 1);  // So that it is in both lists or in neither.
+  if (operation.gated() && gated_.size() == gated_.capacity()) {
+    gated_.reserve(2 * gated_.size() + 1);  // So that it is in both lists or in neither.
   }
   operation.position_ = pending_.size();
   pending_.push_back(&operation);
@@ -353,6 +364,9 @@ void Mesh::discharge(Operation& operation) {
   pending_.pop_back();
   if (!gated_.empty()) {
     std::erase(gated_, &operation);
+  }
+  if (!operation.failed()) {
+    first_loss_.note_success(operation.began_);
   }
   ++pulse_.news;
 }

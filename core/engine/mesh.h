@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "cluster/roster.h"
+#include "engine/blame.h"
 #include "engine/channel.h"
 #include "engine/journal.h"
 #include "engine/operation.h"
@@ -34,6 +35,10 @@ class Mesh : Immovable {
   [[nodiscard]] const Log& log() const { return log_; }
   Pulse& pulse() { return pulse_; }
   Journal& journal() { return journal_; }
+  /// What this node gives as its reason if it closes, regroups or cancels a collective.
+  [[nodiscard]] const Status& first_loss() const { return first_loss_.cause(); }
+  /// For a failure that the application is given other than by an operation.
+  void note_loss(const Status& failure) noexcept { first_loss_.note(failure, self_, now_); }
 
   /// Learns the team. Channels exist from here on, and are unlinked at first.
   void assemble(Roster roster, NodeId self);
@@ -57,6 +62,7 @@ class Mesh : Immovable {
   /// is null for a node that needs none to this one, or for one that `failure` kept it from.
   void admit(const Member& newcomer, std::unique_ptr<Link> link, const Status& failure = {});
   void announce_regrouping(const Status& why);
+  void announce_epoch(const Lineup& lineup);
   /// Whether newcomers may yet come.
   [[nodiscard]] bool admits() const { return roster_.elastic && !cut_off_; }
   /// The scheduler is gone.
@@ -147,6 +153,7 @@ class Mesh : Immovable {
   NodeId self_;
   bool closed_ = false;
   bool cut_off_ = false;
+  FirstLoss first_loss_;
 
   std::vector<std::unique_ptr<Channel>> channels_;  ///< Parallel to the roster; made on demand.
   std::vector<std::unique_ptr<Channel>> former_;    ///< Requests and results may still name them.

@@ -52,6 +52,7 @@ void Operation::check_gate() {
 
 void Operation::note_failure(const Status& cause) {
   if (status_.ok()) {
+    mesh_.note_loss(cause);
     status_ = {cause.code(), fmt::format("{} failed: {}", title(), cause.message()), cause.peer()};
   }
 }

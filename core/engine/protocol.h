@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/immovable.h"
+#include "cluster/roster.h"
 #include "monitor/report.h"
 #include "wire/codec.h"
 
@@ -30,6 +31,9 @@ class Protocol : Immovable {
 
   /// A worker has left its epoch. `why` is for those that wait for it.
   virtual void on_regrouping(const Status& /*why*/) {}
+
+  /// This worker has entered an epoch. Other members may have done so already.
+  virtual void on_epoch(const Lineup& /*lineup*/) {}
 
   /// The frames that had to wait for the link have been sent.
   virtual void on_room(Channel& /*peer*/) {}

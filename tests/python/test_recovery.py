@@ -246,3 +246,71 @@ def test_a_newcomer_pushes_only_to_asynchronous_tables(job, tmp_path):
 def test_max_workers_is_at_least_workers():
     with pytest.raises(InvalidArgument, match="max_workers=1 is less than workers=2"):
         Worker(scheduler="127.0.0.1:1", workers=2, max_workers=1)
+
+
+@pytest.mark.parametrize("regroups", [0, 1, 2])
+def test_a_barrier_keeps_its_rules_after_a_regroup(job, regroups):
+    workers = first, second = job(2, 0).join(Worker, Worker)
+    for _ in range(regroups):
+        together(workers, Worker.regroup)
+    with pytest.raises(Timeout, match="worker 1"):
+        first.barrier(timeout=0.05)
+    together(workers, Worker.barrier)  # The first was withdrawn.
+
+    joined = second.join_async()
+    waiting = first.barrier_async()
+    assert first.allreduce(np.ones(1)).tolist() == [1]
+    assert not waiting.done()
+    second.barrier()
+    waiting.wait()
+    first.join()
+    joined.wait()
+
+
+SUMMING_WORKER = """
+import numpy as np
+with pushmesh.Worker() as worker:
+    values = np.zeros(70_000, np.float32)
+    try:
+        worker.barrier()
+        print("ready")
+        while True:
+            worker.allreduce(values)
+            worker.send_async(values[:1], (worker.rank + 1) % 4)
+            worker.recv(np.zeros(1, np.float32), (worker.rank - 1) % 4)
+    except pushmesh.PeerLost as error:
+        print("blames", error.role, error.rank, error)
+        if os.environ["PUSHMESH_RANK"] == "2":
+            worker.regroup()
+"""
+
+
+@pytest.mark.parametrize("victim", [0, 1, 3])
+def test_survivors_that_close_or_regroup_all_name_the_worker_that_was_killed(job, victim):
+    job = job(4, 0)
+    programs = [job.run(SUMMING_WORKER, rank=rank) for rank in range(4)]
+    for program in programs:
+        program.expect("ready")
+    programs.pop(victim).close()
+    for program in programs:
+        assert program.expect("blames").startswith(f"blames worker {victim} ")
+        assert "join()" not in program.finish()
+
+
+@pytest.mark.parametrize("reaction", ["close", "regroup_async"])
+def test_a_worker_that_waits_only_for_a_survivor_is_told_of_the_first_loss(job, reaction):
+    job = job(3, 0)
+    victim = job.run(IDLE_WORKER, rank=0)
+    witness, bystander = open_workers(job, [1, 2])
+    waits = [
+        bystander.recv_async(np.ones(1), src=1),
+        bystander.allreduce_async(np.ones(1), group=bystander.group([1, 2])),
+    ]
+    strike(victim)
+    with pytest.raises(PeerLost):
+        witness.recv(np.ones(1), src=0)
+    getattr(witness, reaction)()
+    for wait in waits:
+        with pytest.raises(PeerLost, match=r"worker 0 .* was lost.*; worker 1 .* since") as error:
+            wait.wait()
+        assert (error.value.role, error.value.rank) == ("worker", 0)

@@ -31,7 +31,8 @@ Team::Team(int workers, int servers, const Connect& connect, const Settings& set
     roster.members.push_back({.id = id, .host = "host", .pid = 100 + index});
   }
   for (const Member& member : roster.members) {
-    auto actor = std::make_unique<Actor>(settings, roster, member.id, [this] { return now_; });
+    auto actor = std::make_unique<Actor>(
+        settings, roster, member.id, [this] { return now_; }, [](const control::Regroup&) {});
     for (const auto& earlier : actors_) {
       if (linked_from_start(member.id, earlier->mesh.self())) {
         LinkPair pair = connect(member.id, earlier->mesh.self());

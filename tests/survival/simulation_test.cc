@@ -84,8 +84,7 @@ class Trainer : Immovable {
     for (Operation* operation : std::exchange(pending_, {})) {
       const Status& status = operation->status();
       EXPECT_TRUE(operation->done());
-      EXPECT_TRUE(status.ok() || status.code() == Code::peer_lost ||
-                  status.code() == Code::remote_error || mesh_.closed())
+      EXPECT_TRUE(status.ok() || status.code() == Code::peer_lost || mesh_.closed())
           << status.message();
       ok = ok && status.ok();
       operation->recycle();
@@ -127,6 +126,10 @@ class Trainer : Immovable {
     exchanging_ = choice % 7 == 1 && mesh_.roster().servers > 0;
     if (step_ == 8) {
       regroup();
+      return;
+    }
+    if (choice % 7 == 3) {
+      pending_ = {&actor_.barriers->enter(Scope::workers, submission())};
       return;
     }
     output_.emplace(mesh_.memory(), Place::ordinary, repeated(0, count), "int64");

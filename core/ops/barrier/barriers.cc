@@ -1,5 +1,6 @@
 #include "ops/barrier/barriers.h"
 
+#include <algorithm>
 #include <memory>
 
 namespace pushmesh {
@@ -36,14 +37,14 @@ class Barriers::Entry final : public Operation {
   }
 
   [[nodiscard]] std::string awaited() const override {
-    if (mesh().self() == home_of(scope_)) {
+    if (mesh().self() == state().home) {
       return to_string(barriers_.missing(scope_));
     }
     return awaited_.empty() ? "the other members" : awaited_;
   }
 
   [[nodiscard]] std::vector<NodeId> awaited_nodes() const override {
-    const NodeId home = home_of(scope_);
+    const NodeId home = state().home;
     return mesh().self() == home ? barriers_.missing(scope_) : std::vector{home};
   }
 
@@ -57,24 +58,23 @@ class Barriers::Entry final : public Operation {
   }
 
  private:
+  [[nodiscard]] Gathering& state() const { return barriers_.gathering(scope_); }
+
   void proceed() override {
-    const NodeId home = home_of(scope_);
-    if (std::size_t& passes = barriers_.passes_[static_cast<std::size_t>(scope_) - 1]; passes > 0) {
-      --passes;
+    if (state().passes > 0) {
+      --state().passes;
       end({});
-    } else if (home != mesh().self() && mesh().channel(home).gone()) {
-      end(mesh().channel(home).fate());
-    } else if (mesh().member(home).newcomer()) {
-      end({Code::peer_lost, to_string(home) + " has been replaced since the job started", home});
+    } else if (!state().broken.ok()) {
+      end(state().broken);
     } else {
       arrived_ = true;
-      barriers_.post(home, {Type::arrive, scope_, ticket_});
+      barriers_.post(state().home, {Type::arrive, scope_, state().epoch, ticket_});
     }
   }
 
   void abort() override {
     if (arrived_) {
-      barriers_.post(home_of(scope_), {Type::withdraw, scope_, ticket_});
+      barriers_.post(state().home, {Type::withdraw, scope_, state().epoch, ticket_});
     }
     end({});
   }
@@ -86,7 +86,23 @@ class Barriers::Entry final : public Operation {
   std::string awaited_;
 };
 
-Barriers::Barriers(Mesh& mesh) : mesh_(mesh) { mesh.serve(Service::barrier, *this); }
+Barriers::Barriers(Mesh& mesh) : mesh_(mesh) {
+  const Roster& roster = mesh.roster();
+  if (!mesh.member(mesh.self()).newcomer()) {
+    for (const Scope scope : scopes) {
+      Gathering& state = gathering(scope);
+      state.epoch = roster.epoch;
+      state.home = home_of(scope);
+      for (const Member& member : roster.members) {
+        if (includes(scope, member.id.role) &&
+            (member.id.role == Role::server || member.id.rank < roster.founders())) {
+          state.members.push_back(member.id);
+        }
+      }
+    }
+  }
+  mesh.serve(Service::barrier, *this);
+}
 
 Operation& Barriers::enter(Scope scope, const Submission& submission) {
   mesh_.check_open();
@@ -94,7 +110,7 @@ Operation& Barriers::enter(Scope scope, const Submission& submission) {
     fail(Code::invalid_argument, "a {} cannot enter a barrier of {}", role_name(mesh_.self().role),
          scope == Scope::workers ? "workers" : "servers");
   }
-  if (mesh_.member(mesh_.self()).newcomer()) {
+  if (gathering(scope).members.empty()) {
     fail(Code::invalid_argument, "a barrier with servers is only for nodes that started the job");
   }
   if (entries_.size() >= max_pending) {
@@ -105,30 +121,19 @@ Operation& Barriers::enter(Scope scope, const Submission& submission) {
   return entry;
 }
 
-std::size_t Barriers::size_of(Scope scope) const {
-  const Roster& roster = mesh_.roster();
-  const std::int32_t size = (scope == Scope::servers ? 0 : roster.founders()) +
-                            (scope == Scope::workers ? 0 : roster.servers);
-  return static_cast<std::size_t>(size);
-}
-
-std::vector<NodeId> Barriers::missing(Scope scope) const {
-  const Gathering& state = gatherings_[static_cast<std::size_t>(scope) - 1];
-  std::vector<NodeId> members;
-  for (const Member& member : mesh_.roster().members) {
-    if (includes(scope, member.id.role) && is_founding(member.id) &&
-        !state.arrived.contains(member.id)) {
-      members.push_back(member.id);
-    }
-  }
+std::vector<NodeId> Barriers::missing(Scope scope) {
+  const Gathering& state = gathering(scope);
+  std::vector<NodeId> members = state.members;
+  std::erase_if(members, [&](NodeId member) { return state.arrived.contains(member); });
   return members;
 }
 
 void Barriers::post(NodeId to, const Note& note) {
   if (to != mesh_.self()) {
-    mesh_.channel(to).send(Service::barrier, note.type, 5 * max_varint_size + note.text.size(),
+    mesh_.channel(to).send(Service::barrier, note.type, 6 * max_varint_size + note.text.size(),
                            [&](Writer& out) {
                              out.varint(static_cast<std::uint8_t>(note.scope));
+                             out.varint(note.epoch);
                              out.fixed(note.ticket);
                              out.varint(static_cast<std::uint8_t>(note.culprit.role));
                              out.fixed(note.culprit.rank);
@@ -145,17 +150,40 @@ void Barriers::on_message(Channel& from, std::uint8_t type, Reader& body) {
   const Note note{
       static_cast<Type>(type),
       static_cast<Scope>(body.varint(PUSHMESH_SCOPE_ALL)),
+      static_cast<std::uint32_t>(body.varint(UINT32_MAX)),
       body.fixed<Ticket>(),
       {static_cast<Role>(body.varint(PUSHMESH_ROLE_SERVER)), body.fixed<std::int32_t>()},
       std::string(body.text())};
-  const bool for_home = note.type <= Type::withdraw;
   if (note.scope < Scope::workers || note.type > Type::report ||
-      !includes(note.scope, from.id().role) ||
-      home_of(note.scope) != (for_home ? mesh_.self() : from.id())) {
+      !includes(note.scope, from.id().role) || !includes(note.scope, mesh_.self().role)) {
     fail_malformed("a barrier message is out of place");
   }
-  if (for_home) {
-    handle_at_home(from.id(), note);
+  route(from.id(), note);
+}
+
+void Barriers::route(NodeId from, const Note& note) {
+  const Gathering& state = gathering(note.scope);
+  const bool for_home = note.type <= Type::withdraw;
+  if (note.scope == Scope::workers && note.epoch < state.epoch) {
+    if (note.type == Type::arrive) {
+      post(from, {Type::refuse, note.scope, note.epoch, note.ticket, regrouping_.peer(),
+                  regrouping_.message()});
+    }
+  } else if (note.scope == Scope::workers && note.epoch > state.epoch && for_home) {
+    if (note.type == Type::withdraw) {
+      std::erase_if(early_, [&](const auto& early) {
+        return early.first == from && early.second.ticket == note.ticket;
+      });
+    } else if (early_.size() < max_pending * static_cast<std::size_t>(mesh_.roster().workers)) {
+      early_.emplace_back(from, Note{note.type, note.scope, note.epoch, note.ticket});
+    } else {
+      fail_malformed("too many barriers are pending");
+    }
+  } else if (note.epoch != state.epoch || state.home != (for_home ? mesh_.self() : from) ||
+             !std::ranges::binary_search(state.members, from)) {
+    fail_malformed("a barrier message is out of place");
+  } else if (for_home) {
+    handle_at_home(from, note);
   } else {
     handle_at_member(note);
   }
@@ -209,22 +237,23 @@ void Barriers::pass_on(Scope scope) {
       next = entry;
     }
   }
+  Gathering& state = gathering(scope);
   if (next == nullptr) {
-    ++passes_[static_cast<std::size_t>(scope) - 1];
+    ++state.passes;
     return;
   }
-  post(home_of(scope), {Type::withdraw, scope, next->ticket()});
+  post(state.home, {Type::withdraw, scope, state.epoch, next->ticket()});
   next->end({});
 }
 
 void Barriers::settle(Scope scope) {
   Gathering& state = gathering(scope);
   const Status& broken = state.broken;
-  while (broken.ok() ? state.arrived.size() == size_of(scope) : !state.arrived.empty()) {
+  while (broken.ok() ? state.arrived.size() == state.members.size() : !state.arrived.empty()) {
     for (auto member = state.arrived.begin(); member != state.arrived.end();) {
       auto& [id, tickets] = *member;
-      post(id, {broken.ok() ? Type::release : Type::refuse, scope, tickets.front(), broken.peer(),
-                broken.message()});
+      post(id, {broken.ok() ? Type::release : Type::refuse, scope, state.epoch, tickets.front(),
+                broken.peer(), broken.message()});
       tickets.pop_front();
       member = tickets.empty() ? state.arrived.erase(member) : std::next(member);
     }
@@ -232,24 +261,57 @@ void Barriers::settle(Scope scope) {
   }
 }
 
-void Barriers::break_for(Role role, const Status& why) {
-  for (const Scope scope : scopes) {
-    if (home_of(scope) == mesh_.self() && includes(scope, role) && gathering(scope).broken.ok()) {
-      gathering(scope).broken = why;
-      settle(scope);
+/// Only the home fails a barrier for another member's sake: that member may have been released.
+void Barriers::break_up(Scope scope, const Status& why) {
+  if (Gathering& state = gathering(scope); state.home == mesh_.self() && state.broken.ok()) {
+    state.broken = why;
+    settle(scope);
+  }
+}
+
+void Barriers::end_entries(Scope scope, const Status& why) {
+  for (Entry* entry : entries_.values()) {
+    if (entry->scope() == scope) {
+      entry->end(why);
     }
   }
 }
 
-void Barriers::on_regrouping(const Status& why) { break_for(Role::worker, why); }
+void Barriers::on_regrouping(const Status& why) {
+  regrouping_ = why;
+  break_up(Scope::workers, why);
+  break_up(Scope::all, why);
+}
+
+void Barriers::on_epoch(const Lineup& lineup) {
+  end_entries(Scope::workers, regrouping_);
+  Gathering& state = gathering(Scope::workers);
+  state = {.epoch = lineup.epoch, .home = {Role::worker, lineup.ranks.front()}};
+  for (const std::int32_t rank : lineup.ranks) {
+    state.members.push_back({Role::worker, rank});
+  }
+  for (const NodeId member : state.members) {
+    if (member != mesh_.self() && state.broken.ok() &&
+        (state.home == mesh_.self() || state.home == member)) {
+      state.broken = mesh_.channel(member).fate();
+    }
+  }
+  for (const auto& early : std::exchange(early_, {})) {
+    if (const Status fault = attempt([&] { route(early.first, early.second); }); !fault.ok()) {
+      mesh_.channel(early.first).sever(fault.message());
+    }
+  }
+}
 
 void Barriers::on_departure(Channel& peer) {
-  if (is_founding(peer.id())) {
-    break_for(peer.id().role, peer.fate());
-  }
-  for (Entry* entry : entries_.values()) {
-    if (home_of(entry->scope()) == peer.id()) {
-      entry->end(peer.fate());
+  std::erase_if(early_, [&](const auto& early) { return early.first == peer.id(); });
+  for (const Scope scope : scopes) {
+    Gathering& state = gathering(scope);
+    if (state.home == peer.id() && state.broken.ok()) {
+      state.broken = peer.fate();
+      end_entries(scope, state.broken);
+    } else if (std::ranges::binary_search(state.members, peer.id())) {
+      break_up(scope, peer.fate());
     }
   }
 }
@@ -260,7 +322,7 @@ void Barriers::on_tick() {
     if (!state.arrived.empty() && !std::exchange(state.reported, true)) {
       const std::string absent = to_string(missing(scope));
       for (const auto& [id, tickets] : state.arrived) {
-        post(id, {Type::report, scope, tickets.front(), {}, absent});
+        post(id, {Type::report, scope, state.epoch, tickets.front(), {}, absent});
       }
     }
   }

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "base/id_table.h"
@@ -19,24 +21,27 @@ enum class Scope : std::uint8_t {
 };
 
 /// Barriers, over data links so that they need no scheduler. Each scope's lowest member is its
-/// home: members send it tickets, and it answers one ticket of each when it has one from all. They
-/// are among the nodes that assembled the team; after a regroup, workers use a collective instead.
+/// home: members send it tickets, and it answers one ticket of each when it has one from all. A
+/// barrier of workers is among those of the epoch, and the others are among the nodes that
+/// assembled the team.
 class Barriers final : public Protocol {
  public:
   /// `mesh` has assembled.
   explicit Barriers(Mesh& mesh);
 
-  /// Every member must be linked to it.
+  /// The home when the team assembles. Every member must be linked to it.
   static NodeId home_of(Scope scope) {
     return {scope == Scope::servers ? Role::server : Role::worker, 0};
   }
 
-  /// The caller recycles the operation once it has ended.
+  /// The caller recycles the operation once it has ended. For a barrier of workers it has checked
+  /// that this worker is not between two epochs.
   Operation& enter(Scope scope, const Submission& submission);
 
   void on_message(Channel& from, std::uint8_t type, Reader& body) override;
   void on_departure(Channel& peer) override;
   void on_regrouping(const Status& why) override;
+  void on_epoch(const Lineup& lineup) override;
   void on_tick() override;
 
  private:
@@ -48,37 +53,43 @@ class Barriers final : public Protocol {
   struct Note {
     Type type{};
     Scope scope = Scope::all;
+    std::uint32_t epoch = 0;  ///< Gathering::epoch at the member.
     Ticket ticket = 0;
     NodeId culprit;
     std::string text;
   };
 
-  /// The home's view of one scope.
+  /// One scope. Only its home knows who has arrived.
   struct Gathering {
+    std::uint32_t epoch = 0;      ///< Changes only for the scope of workers.
+    std::vector<NodeId> members;  ///< Ascending. A newcomer has none until it has regrouped.
+    NodeId home;
     std::map<NodeId, std::deque<Ticket>> arrived;  ///< No queue is empty.
-    Status broken;                                 ///< A member is gone, or has regrouped.
+    Status
+        broken;  ///< At the home, a member is gone or has regrouped; elsewhere, the home is gone.
     bool reported = false;
     Time since;  ///< When the first came to the oldest barrier.
+    /// Releases that crossed a withdrawal. The others have passed, so a retry does too.
+    std::size_t passes = 0;
   };
 
-  [[nodiscard]] bool is_founding(NodeId id) const {
-    return id.role == Role::server || id.rank < mesh_.roster().founders();
-  }
-  [[nodiscard]] std::size_t size_of(Scope scope) const;
-  [[nodiscard]] std::vector<NodeId> missing(Scope scope) const;
+  [[nodiscard]] std::vector<NodeId> missing(Scope scope);
   Gathering& gathering(Scope scope) { return gatherings_[static_cast<std::size_t>(scope) - 1]; }
   void post(NodeId to, const Note& note);
+  void route(NodeId from, const Note& note);
   void handle_at_home(NodeId from, const Note& note);
   void handle_at_member(const Note& note);
   void pass_on(Scope scope);
   void settle(Scope scope);
-  void break_for(Role role, const Status& why);
+  void break_up(Scope scope, const Status& why);
+  void end_entries(Scope scope, const Status& why);
 
   Mesh& mesh_;
   std::array<Gathering, 3> gatherings_;
   IdTable<Entry*> entries_;
-  /// By scope, releases that crossed a withdrawal. The others have passed, so a retry does too.
-  std::array<std::size_t, 3> passes_{};
+  Status regrouping_;  ///< Why a worker last left its epoch.
+  /// From workers that have entered the next epoch before this one, which is to be their home.
+  std::vector<std::pair<NodeId, Note>> early_;
 };
 
 }  // namespace pushmesh

@@ -176,8 +176,9 @@ void Collective::describe_splits(std::span<const std::int64_t> splits) {
 
 void Collective::announce() {
   description_.given_up = failed();
-  const std::size_t bound =
-      2 * max_varint_size + group_->bound() + name_.size() + description_.bound();
+  const Status cause = failed() ? cause_for_others() : Status();
+  const std::size_t bound = 2 * max_varint_size + group_->bound() + name_.size() +
+                            description_.bound() + (failed() ? status_bound(cause) : 0);
   const auto fill = [&](Writer& out) {
     out.fixed(group_->id);
     if (group_->id != 0) {
@@ -186,6 +187,9 @@ void Collective::announce() {
     out.sized(as_bytes(name_));
     out.fixed(static_cast<std::uint8_t>(description_.kind == Kind::join));
     description_.write(out, true);
+    if (description_.given_up) {
+      write_status(out, cause);
+    }
   };
   bool at_home = false;
   for (const std::int32_t rank : group_->homes()) {
@@ -198,7 +202,7 @@ void Collective::announce() {
     }
   }
   if (at_home) {
-    collectives_.home().announce(group_, name_, description_);
+    collectives_.home().announce(group_, name_, description_, cause);
   } else if (company().absent(group_->ranks[0])) {
     fail(company().excuse(group_->ranks[0]));
   }

@@ -13,6 +13,11 @@ int summing_threads(Role role) {
   return role == Role::server ? std::clamp(usable_cores() / 2, 1, 8) : 1;
 }
 
+/// Tickets count up, and wrap.
+bool issued_after(Ticket first, Ticket second) {
+  return static_cast<std::int32_t>(first - second) > 0;
+}
+
 }  // namespace
 
 Collectives::Collectives(Mesh& mesh, Epochs::Ask ask)
@@ -27,12 +32,7 @@ Collectives::Collectives(Mesh& mesh, Epochs::Ask ask)
 
 void Collectives::check_startable(const Group* group) const {
   mesh_.check_open();
-  if (!epochs_.settled()) {
-    fail(Code::invalid_argument, "{}",
-         company_.epoch() == 0
-             ? "this worker joined a running job; call regroup() before any collective"
-             : "this worker's last regroup() has not succeeded; wait for it, or call it again");
-  }
+  epochs_.check_settled();
   if (group != nullptr && company_.everyone()->size() != mesh_.roster().workers) {
     for (const std::int32_t rank : group->ranks) {
       if (!company_.includes(rank)) {
@@ -232,7 +232,7 @@ void Collectives::on_relayed_agreement(Channel& from, Reader& body) {
   for (int member = 0; member < group->size(); ++member) {
     const NodeId peer{Role::worker, group->ranks[member]};
     if (relayed_[member].present() && peer != mesh_.self()) {
-      send_abort(company_.channel(peer), {ticket, relayed_[member].ticket, 0, given_up()});
+      send_abort(company_.channel(peer), {ticket, relayed_[member].ticket, 0, given_up(ticket)});
     }
   }
 }
@@ -306,13 +306,28 @@ void Collectives::on_summons(Reader& body) {
   (*idle)->start({*group, relayed_, mesh_.roster().servers});
 }
 
-Status Collectives::given_up() const {
+void Collectives::note_abort(Ticket ticket, const Status& cause) {
+  if (cause.code() == Code::peer_lost) {
+    auto& [latest, loss] = losses_[ticket % losses_.size()];
+    if (loss.ok() || !issued_after(latest, ticket)) {
+      latest = ticket;
+      loss = cause;
+    }
+  }
+}
+
+Status Collectives::given_up(Ticket ticket) const {
+  // If a later job has taken the place, its loss will do: one loss fails many jobs at once.
+  if (const auto& [latest, loss] = losses_[ticket % losses_.size()];
+      !loss.ok() && !issued_after(ticket, latest)) {
+    return loss;
+  }
   return {Code::remote_error, to_string(mesh_.member(mesh_.self())) + " has given it up",
           mesh_.self()};
 }
 
 void Collectives::refuse(const Grant& grant) {
-  send_abort(*grant.from, {grant.ours, grant.theirs, 0, given_up()});
+  send_abort(*grant.from, {grant.ours, grant.theirs, 0, given_up(grant.ours)});
 }
 
 void Collectives::on_abort(Channel& from, const Abort& abort) {
@@ -349,7 +364,7 @@ void Collectives::on_departure(Channel& peer) {
 }
 
 void Collectives::on_absence(std::int32_t rank) {
-  absentees_.push_back(rank);
+  company_.note_absence(rank);
   home_.on_absence(rank);
   for (Job* job : jobs_.values()) {
     job->on_absence(company_.worker(rank));
@@ -372,13 +387,10 @@ void Collectives::end_epoch() {
   mailbox_.refuse_all(cause);
 }
 
-void Collectives::begin_epoch() {
+void Collectives::on_epoch(const Lineup& /*lineup*/) {
   home_.clear();
   host_ = -1;
   stamp_ = 0;
-  absentees_.clear();
-  std::ranges::copy_if(everyone()->ranks, std::back_inserter(absentees_),
-                       [&](std::int32_t rank) { return company_.absent(rank); });
 }
 
 void Collectives::on_tick() {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/id_table.h"
@@ -29,6 +31,7 @@ class Collectives final : public Protocol, Home::Verdicts {
   void on_message(Channel& from, std::uint8_t type, Reader& body) override;
   void on_departure(Channel& peer) override;
   void on_arrival(Channel& peer) override;
+  void on_epoch(const Lineup& lineup) override;
   void on_room(Channel& peer) override;
   void on_tick() override;
 
@@ -36,7 +39,6 @@ class Collectives final : public Protocol, Home::Verdicts {
 
   /// Fails all jobs, and the sends that wait for a recv here.
   void end_epoch();
-  void begin_epoch();
   void on_absence(std::int32_t rank);
 
   // For jobs.
@@ -47,8 +49,6 @@ class Collectives final : public Protocol, Home::Verdicts {
   Mailbox& mailbox() { return mailbox_; }
   [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return company_.everyone(); }
   [[nodiscard]] const Company& company() const { return company_; }
-  /// The members that are gone or regrouping.
-  [[nodiscard]] const std::vector<std::int32_t>& absentees() const { return absentees_; }
 
   [[nodiscard]] bool idle() const { return jobs_.size() == 0; }
   Ticket enrol(Job& job) { return jobs_.insert(&job); }
@@ -67,6 +67,8 @@ class Collectives final : public Protocol, Home::Verdicts {
   /// Jobs are launched in order, so one that must end takes those that block it along.
   void clear_way_for(const Job& job);
   void summon_servers(const Agreement& agreement, const Plan& plan);
+  /// A job is about to tell others that it has failed.
+  void note_abort(Ticket ticket, const Status& cause);
   /// Answers a grant for a job that has ended.
   void refuse(const Grant& grant);
   void take_back(std::unique_ptr<Collective> job, bool bulky) noexcept {
@@ -79,7 +81,7 @@ class Collectives final : public Protocol, Home::Verdicts {
   Job& launch(Job& job);
   Job* find(Ticket ticket);
   Collective* find_waiting(Ticket ticket);
-  [[nodiscard]] Status given_up() const;
+  [[nodiscard]] Status given_up(Ticket ticket) const;
   void on_worker_message(Channel& from, Message type, Reader& body);
   void on_relayed_agreement(Channel& from, Reader& body);
   void on_summons(Reader& body);
@@ -97,7 +99,8 @@ class Collectives final : public Protocol, Home::Verdicts {
   Mailbox mailbox_;
   IdTable<Job*> jobs_;
   std::deque<Job*> loading_;
-  std::vector<std::int32_t> absentees_;
+  /// By ticket, the latest jobs that a loss has failed, for the grants that come after their end.
+  std::array<std::pair<Ticket, Status>, 256> losses_;
   std::uint64_t stamp_ = 0;
   std::vector<std::vector<std::byte>> early_summonses_;
   bool fully_linked_ = false;

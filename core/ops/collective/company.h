@@ -33,25 +33,51 @@ class Company {
   [[nodiscard]] bool absent(std::int32_t rank) const {
     return rank != mesh_.self().rank && (seats_[rank].regrouping || worker(rank).gone());
   }
-  /// Why an absent member is: a peer_lost that names it.
+  /// The absent members, in the order in which this node learnt of it.
+  [[nodiscard]] const std::vector<std::int32_t>& absentees() const { return absentees_; }
+  /// Why an absent member is: a peer_lost that names it, or the node whose loss made it leave.
   [[nodiscard]] Status excuse(std::int32_t rank) const;
   /// The same of this worker, when it regroups.
   [[nodiscard]] Status own_excuse() const;
+  /// Whether an absent member closed or regrouped with no loss behind it.
+  [[nodiscard]] bool absent_by_choice(std::int32_t rank) const;
+  /// The loss that made a member regroup, if any.
+  [[nodiscard]] const Status& loss_behind(std::int32_t rank) const { return seats_[rank].loss; }
 
-  void note_regrouping(std::int32_t rank) { seats_[rank].regrouping = true; }
+  /// Which absentee to blame, of those for which `matters(rank)` holds: the first that a loss took
+  /// away, else the first. -1 if there is none.
+  template <typename Matters>
+  [[nodiscard]] std::int32_t culprit(const Matters& matters) const {
+    std::int32_t first = -1;
+    for (const std::int32_t rank : absentees_) {
+      if (matters(rank)) {
+        if (!absent_by_choice(rank)) {
+          return rank;
+        }
+        first = first < 0 ? rank : first;
+      }
+    }
+    return first;
+  }
+
+  /// `rank` may be this worker's.
+  void note_regrouping(std::int32_t rank, const Status& loss);
+  void note_absence(std::int32_t rank);
   void enter(const Lineup& lineup);
 
  private:
   struct Seat {
     Channel* channel = nullptr;  ///< Null unless it is a member's.
     bool regrouping = false;
+    Status loss;
   };
 
   Mesh& mesh_;
   std::uint32_t epoch_ = 0;
   std::uint32_t last_arrival_ = 0;
   std::shared_ptr<const Group> everyone_;
-  std::vector<Seat> seats_;  ///< By rank.
+  std::vector<Seat> seats_;              ///< By rank.
+  std::vector<std::int32_t> absentees_;  ///< Has room for all members.
 };
 
 }  // namespace pushmesh::collective

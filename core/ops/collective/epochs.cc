@@ -60,6 +60,7 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
       call.fail(cut_off_);
     } else if (stage_ == Stage::settled) {
       stage_ = Stage::draining;
+      company_.note_regrouping(mesh_.self().rank, mesh_.first_loss());
       collectives_.end_epoch();
       mesh_.announce_regrouping(company_.own_excuse());
       if (collectives_.idle()) {
@@ -70,6 +71,13 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
     }
   });
   return call;
+}
+
+void Epochs::fail_unsettled() const {
+  fail(Code::invalid_argument, "{}",
+       company_.epoch() == 0
+           ? "this worker joined a running job; call regroup() before any collective"
+           : "this worker's last regroup() has not succeeded; wait for it, or call it again");
 }
 
 void Epochs::ask() {
@@ -90,10 +98,17 @@ void Epochs::ask() {
 }
 
 void Epochs::tell_members(Message type) {
+  const Status& loss = company_.loss_behind(mesh_.self().rank);
+  const auto fill = [&](Writer& out) {
+    out.varint(company_.epoch());
+    if (type == Message::regrouping) {
+      write_status(out, loss);
+    }
+  };
   for (const std::int32_t rank : company_.everyone()->ranks) {
     if (rank != mesh_.self().rank) {
-      company_.worker(rank).send(Service::collective, type, max_varint_size,
-                                 [&](Writer& out) { out.varint(company_.epoch()); });
+      company_.worker(rank).send(Service::collective, type, max_varint_size + status_bound(loss),
+                                 fill);
     }
   }
 }
@@ -104,7 +119,7 @@ void Epochs::on_lineup(const Lineup& lineup) {
   }
   stage_ = Stage::answered;
   company_.enter(lineup_ = lineup);
-  collectives_.begin_epoch();
+  mesh_.announce_epoch(lineup_);
   tell_members(Message::epoch);
   for (const Held& held : std::exchange(held_, {})) {
     if (held.from->gone()) {
@@ -152,7 +167,8 @@ bool Epochs::screen(Channel& from, Message type, Reader& body) {
   const bool current = spoken_[rank] == company_.epoch() && company_.includes(rank);
   if (type == Message::regrouping) {
     if (current) {
-      company_.note_regrouping(rank);
+      body.varint();
+      company_.note_regrouping(rank, read_loss(body, from.id(), mesh_.self()));
       collectives_.on_absence(rank);
       mesh_.announce_regrouping(company_.excuse(rank));
     }

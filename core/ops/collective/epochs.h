@@ -55,10 +55,13 @@ class Epochs final : Task {
   /// The caller recycles the operation once it has ended.
   Operation& regroup(std::int32_t min_workers, const Submission& submission);
 
-  /// Whether this worker may start collectives, sends and recvs.
+  /// Whether this worker may start collectives, sends, recvs and barriers of workers.
   [[nodiscard]] bool settled() const { return stage_ == Stage::settled; }
-  /// Whether the members are still those that assembled the team.
-  [[nodiscard]] bool in_first() const { return settled() && company_.epoch() == 1; }
+  void check_settled() const {
+    if (!settled()) {
+      fail_unsettled();
+    }
+  }
 
   /// For each message from one worker to another. Returns false if it has been dealt with.
   bool admits(Channel& from, Message type, Reader& body) {
@@ -89,6 +92,7 @@ class Epochs final : Task {
     std::vector<std::byte> body;
   };
 
+  [[noreturn]] void fail_unsettled() const;
   bool screen(Channel& from, Message type, Reader& body);
   void advance() override { ask(); }
   void ask();

@@ -57,12 +57,12 @@ Home::Round& Home::round_for(Table& table, int member, std::string_view name, bo
 }
 
 void Home::announce(const std::shared_ptr<const Group>& group, std::string_view name,
-                    const Description& call) {
+                    const Description& call, const Status& cause) {
   Table& table = table_of(group);
   const int member = group->index_of(mesh_.self().rank);
   Round& round = round_for(table, member, name, call.kind == Kind::join);
   round.calls[member] = call;
-  on_call(table, round, member);
+  on_call(table, round, member, cause);
 }
 
 void Home::on_announce(const Channel& from, Reader& body) {
@@ -85,17 +85,19 @@ void Home::on_announce(const Channel& from, Reader& body) {
     fail_malformed("a collective is not described");
   }
   // The last call to arrive is reduced straight from its message.
-  if (!on_call(table, round, member)) {
+  if (!on_call(table, round, member, call.given_up ? read_status(body) : Status())) {
     call.keep_payload();
   }
 }
 
 /// Returns whether the round is over.
-bool Home::on_call(Table& table, Round& round, int member) {
+bool Home::on_call(Table& table, Round& round, int member, const Status& cause) {
   round.reported = false;
   if (!round.failure.ok()) {
     verdicts_.on_refused(*table.group, table.group->ranks[member], round.calls[member].ticket,
                          round.failure);
+  } else if (cause.code() == Code::peer_lost) {
+    fail_round(table, round, cause);
   }
   if (!round.join) {
     if (mesh_.journal().timing()) {
@@ -160,22 +162,26 @@ void Home::check_joins(const Table& table, Round& round) {
 }
 
 void Home::check_members(const Table& table, Round& round) {
-  for (int member = 0; member < table.group->size() && round.failure.ok(); ++member) {
-    if (!absent(table, member) || std::ranges::none_of(round.calls, &Description::present)) {
-      continue;
-    }
-    const std::int32_t rank = table.group->ranks[member];
-    const Channel& peer = company_.worker(rank);
-    if (peer.left_cleanly() && expected(table, round, member)) {
-      fail_round(table, round,
-                 {Code::peer_lost,
-                  fmt::format("{} closed without calling it; {} had called it{}. If workers run "
-                              "different numbers of steps, call join()",
-                              peer.name(), who(table, round, true), others_pending(table, round)),
-                  peer.id()});
-    } else if (peer.gone() ? !peer.left_cleanly() : expected(table, round, member)) {
-      fail_round(table, round, company_.excuse(rank));
-    }
+  if (!round.failure.ok() || std::ranges::none_of(round.calls, &Description::present)) {
+    return;
+  }
+  const std::int32_t rank = company_.culprit([&](std::int32_t absentee) {
+    const int member = table.group->index_of(absentee);
+    const Channel& peer = company_.worker(absentee);
+    return member >= 0 && (expected(table, round, member) || (peer.gone() && !peer.left_cleanly()));
+  });
+  if (rank < 0) {
+    return;
+  }
+  if (const Channel& peer = company_.worker(rank); peer.gone() && company_.absent_by_choice(rank)) {
+    fail_round(table, round,
+               {Code::peer_lost,
+                fmt::format("{} closed without calling it; {} had called it{}. If workers run "
+                            "different numbers of steps, call join()",
+                            peer.name(), who(table, round, true), others_pending(table, round)),
+                peer.id()});
+  } else {
+    fail_round(table, round, company_.excuse(rank));
   }
 }
 

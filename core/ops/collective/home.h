@@ -35,9 +35,10 @@ class Home {
 
   Home(Mesh& mesh, Verdicts& verdicts, const Company& company);
 
-  /// This node's own call. Its payload stays valid while it waits.
+  /// This node's own call. Its payload stays valid while it waits. `cause` is ok unless the call
+  /// is given up already.
   void announce(const std::shared_ptr<const Group>& group, std::string_view name,
-                const Description& call);
+                const Description& call, const Status& cause);
   void on_announce(const Channel& from, Reader& body);
 
   /// Fails the round that holds a call, and returns whether there was one. The round stays, so that
@@ -75,7 +76,7 @@ class Home {
 
   Table& table_of(const std::shared_ptr<const Group>& group);
   Round& round_for(Table& table, int member, std::string_view name, bool join);
-  bool on_call(Table& table, Round& round, int member);
+  bool on_call(Table& table, Round& round, int member, const Status& cause);
   bool settle(Table& table, Round& round);
   void settle_all(Table& table);
   void fail_round(const Table& table, Round& round, const Status& cause);

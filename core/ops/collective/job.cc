@@ -165,6 +165,11 @@ Status Job::cause_for_others() const {
     return cause_;
   }
   const std::string self = to_string(mesh().member(mesh().self()));
+  if (const Status& loss = mesh().first_loss();
+      !loss.ok() && (code == Code::closed || code == Code::cancelled)) {
+    return consequence_of(loss, self,
+                          code == Code::closed ? "has closed since" : "has cancelled it since");
+  }
   if (code == Code::closed) {
     return {Code::peer_lost, self + " closed before it had finished", mesh().self()};
   }
@@ -176,9 +181,12 @@ void Job::abort() {
   if (stage_ == Stage::loading) {
     mesh().revisit(*this);
   } else if (stage_ == Stage::running) {
-    execution_.abort(cause_for_others());
+    const Status cause = cause_for_others();
+    collectives_.note_abort(ticket_, cause);
+    execution_.abort(cause);
   } else if (stage_ == Stage::waiting) {
     const Status cause = cause_for_others();
+    collectives_.note_abort(ticket_, cause);
     stage_ = Stage::ending;
     withdraw(cause);
     for (const Grant& grant : std::exchange(early_grants_, {})) {

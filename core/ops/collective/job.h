@@ -76,6 +76,9 @@ class Job : public Operation, Task, Execution::Owner {
   /// For a job that needs no plan, and has filled output().
   void succeed();
 
+  /// What the other parties are told of a job that has failed.
+  [[nodiscard]] Status cause_for_others() const;
+
   [[nodiscard]] const Company& company() const;
   Plan& plan() { return execution_.plan(); }
   Operand& input() { return input_; }
@@ -97,7 +100,6 @@ class Job : public Operation, Task, Execution::Owner {
   void force() override;
   void on_quiet() override { succeed(); }
   void on_trouble(const Status& cause) override { fail(cause); }
-  [[nodiscard]] Status cause_for_others() const;
 
   Ticket ticket_ = 0;
   Stage stage_ = Stage::ended;

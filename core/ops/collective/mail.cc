@@ -49,10 +49,8 @@ void Letter::announce() {
   }
   if (!sends()) {
     collectives_.mailbox().add(*this);
-    for (const std::int32_t rank : collectives_.absentees()) {
-      if (waiting()) {
-        on_absence_while_waiting(company().worker(rank));
-      }
+    if (waiting() && !company().absentees().empty()) {
+      check_peers();
     }
     return;
   }
@@ -128,18 +126,21 @@ void Letter::withdraw(const Status& cause) {
   }
 }
 
-void Letter::on_absence_while_waiting(const Channel& peer) {
-  if (group_->index_of(peer.id().rank) < 0) {
+void Letter::check_peers() {
+  if (peer_ != PUSHMESH_ANY_RANK) {
+    if (company().absent(peer_)) {
+      fail(company().excuse(peer_));
+    }
     return;
   }
-  const auto nobody_left = [&] {
-    return std::ranges::all_of(group_->ranks, [&](std::int32_t rank) {
-      return rank == mesh().self().rank || company().absent(rank);
-    });
-  };
-  if (peer_ == PUSHMESH_ANY_RANK ? !peer.left_cleanly() || nobody_left()
-                                 : peer_ == peer.id().rank) {
-    fail(company().excuse(peer.id().rank));
+  const bool nobody_left = std::ranges::all_of(group_->ranks, [&](std::int32_t rank) {
+    return rank == mesh().self().rank || company().absent(rank);
+  });
+  const std::int32_t culprit = company().culprit([&](std::int32_t rank) {
+    return group_->index_of(rank) >= 0 && (nobody_left || !company().worker(rank).left_cleanly());
+  });
+  if (culprit >= 0) {
+    fail(company().excuse(culprit));
   }
 }
 

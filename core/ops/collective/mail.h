@@ -36,12 +36,14 @@ class Letter final : public Job {
   [[nodiscard]] bool sends() const { return description_.kind == Kind::send; }
   void transfer(const Channel& peer, const Description& sent);
   void refund();
+  /// Fails it if an absent member is one that it waits for.
+  void check_peers();
 
   void announce() override;
   void withdraw(const Status& cause) override;
   [[nodiscard]] std::string awaited_while_waiting() const override;
   [[nodiscard]] std::vector<NodeId> nodes_while_waiting() const override;
-  void on_absence_while_waiting(const Channel& peer) override;
+  void on_absence_while_waiting(const Channel& /*peer*/) override { check_peers(); }
 
   std::shared_ptr<const Group> group_;
   std::int32_t peer_ = 0;

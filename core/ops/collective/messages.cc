@@ -1,5 +1,7 @@
 #include "ops/collective/messages.h"
 
+#include "engine/blame.h"
+
 namespace pushmesh::collective {
 
 void send_grant(Channel& to, const Grant& grant, Message type) {
@@ -16,27 +18,20 @@ Grant read_grant(Channel& from, Reader& in) {
 }
 
 void send_abort(Channel& to, const Abort& abort) {
-  const Bytes text = as_bytes(abort.cause.message());
-  to.send(Service::collective, Message::abort, 7 * max_varint_size + text.size(), [&](Writer& out) {
+  const std::size_t bound = 3 * max_varint_size + status_bound(abort.cause);
+  to.send(Service::collective, Message::abort, bound, [&](Writer& out) {
     out.varint(abort.sender);
     out.varint(abort.receiver);
     out.varint(abort.written);
-    out.fixed(static_cast<std::uint8_t>(abort.cause.code()));
-    out.varint(static_cast<std::uint8_t>(abort.cause.peer().role));
-    out.varint(static_cast<std::uint64_t>(abort.cause.peer().rank) + 1);
-    out.sized(text);
+    write_status(out, abort.cause);
   });
 }
 
 Abort read_abort(Reader& in) {
-  Abort abort{read_ticket(in), read_ticket(in), in.varint()};
-  const auto code = static_cast<Code>(in.fixed<std::uint8_t>());
-  const NodeId culprit{static_cast<Role>(in.varint(PUSHMESH_ROLE_SERVER)),
-                       static_cast<std::int32_t>(in.varint(INT32_MAX)) - 1};
-  if (code == Code::ok || code > Code::internal) {
+  Abort abort{read_ticket(in), read_ticket(in), in.varint(), read_status(in)};
+  if (abort.cause.ok()) {
     fail_malformed("an abort has no cause");
   }
-  abort.cause = {code, std::string(in.text()), culprit};
   return abort;
 }
 

@@ -3,7 +3,8 @@
 // Agreement. A node names each of its operations by a ticket. Each member announces its call to the
 // group's homes, which are all members of a small group and the first member of a larger one.
 //
-//   announce  member > home    group id (u64), its ranks unless the id is 0, name, description.
+//   announce  member > home    group id (u64), its ranks unless the id is 0, name, description,
+//                              and if the call is given up already, the cause (a status).
 //   agreed    home > member    the member's ticket, all descriptions.
 //   done      home > member    the member's ticket, the result (sized) of a carried collective;
 //             or recv > send   the sender's ticket, nothing (sized).
@@ -15,21 +16,19 @@
 // asked for by its receiver.
 //
 //   grant     the receiver's ticket, the sender's, the transfer's number between the two, Region.
-//   loan      the sender's ticket, the receiver's, that number, Region. It answers a grant in place
-//   of
-//             a write, for a term of a sum that the receiver can read where it lies.
+//   loan      the sender's ticket, the receiver's, that number, Region. It answers a grant instead
+//             of a write, for a term of a sum that the receiver can read where it lies.
 //   returned  the receiver's ticket, the sender's, that number, and a Region of size 0 if the loan
-//   is
-//             over, or the grant's if it could not be mapped and is to be written after all.
-//   abort     this side's ticket, the other's or 0, bytes written to the other, code (u8), the
-//             culprit's role and rank + 1, message (sized).
+//             is over, or the grant's if it could not be mapped and is to be written after all.
+//   abort     this side's ticket, the other's or 0, bytes written to the other, the cause (a status
+//             as in engine/blame.h).
 //
 // A party that fails sends abort to all others, and answers a grant that it cannot place with one.
 // So each learns how many bytes are still to land before its buffers are quiet.
 //
 // Membership; see epochs.h.
 //
-//   regrouping  member > member  the epoch that it has left.
+//   regrouping  member > member  the epoch that it has left, the loss that made it (a status).
 //   epoch       member > member  the epoch that it has entered.
 #pragma once
 

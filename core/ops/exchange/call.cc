@@ -242,8 +242,11 @@ void Call::on_reply(Reader& body) {
     fail_malformed("a reply has an unknown status");
   }
   if (code != Code::ok) {
+    const std::string_view deed = body.text();
+    const Status loss = read_loss(body, server_->id(), mesh_.self());
     operation_.call_failed(
-        {code, fmt::format("{} {}", server_->name(), body.text()), server_->id()});
+        loss.ok() ? Status(code, fmt::format("{} {}", server_->name(), deed), server_->id())
+                  : consequence_of(loss, server_->name(), deed));
   } else if (!abandoned_) {
     read_answer(body);
   }

@@ -7,9 +7,9 @@
 //   grant    server > worker  id, and a Region for each push that was not carried.
 //   cancel   worker > server  id, push bytes written.
 //   reply    server > worker  id, credit, offer, code (u8), pull bytes written; then a message
-//                             (sized) if the code is not ok, else meta (sized), t2-t5 (u64) if
-//                             traced, and for each pull its rows if short replies are allowed, and
-//                             its bytes if carried.
+//                             (sized) and the loss behind it (engine/blame.h) if the code is not
+//                             ok, else meta (sized), t2-t5 (u64) if traced, and for each pull its
+//                             rows if short replies are allowed, and its bytes if carried.
 //   credit   server > worker  credit.
 //   decline  worker > server  the id of an offer.
 //   recall   server > worker  the id of an offer, which the worker declines unless it has used it.

@@ -192,6 +192,7 @@ void Server::check_receivable() {
   if (!notices_.empty()) {
     const Status notice = std::move(notices_.front());
     notices_.pop_front();
+    mesh_.note_loss(notice);
     throw Error(notice);
   }
   if (present_ == 0 &&
@@ -371,7 +372,11 @@ void Server::fail_request(Request& request, std::string_view message) {
 
 void Server::send_failure(Request& request, Code code, std::string_view why,
                           std::uint64_t written) {
-  send_reply(request, code, written, why.size(), [&](Writer& out) { out.sized(as_bytes(why)); });
+  const Status loss = code == Code::peer_lost ? mesh_.first_loss() : Status();
+  send_reply(request, code, written, why.size() + status_bound(loss), [&](Writer& out) {
+    out.sized(as_bytes(why));
+    write_status(out, loss);
+  });
 }
 
 void Server::release(Request& request) {
