@@ -94,9 +94,8 @@ pushmesh_status pushmesh_worker_open_table(pushmesh_worker* worker, const char* 
   clear(op);
   return guarded(error, [&] {
     pushmesh_table*& result = output(table, "table");
-    auto opened = std::make_unique<pushmesh_table>(
-        pushmesh_table{require(worker, "worker"), std::make_shared<store::Handle>()});
-    opened->handle->name = &require(name, "name");
+    auto opened = std::make_unique<pushmesh_table>(pushmesh_table{
+        require(worker, "worker"), std::make_shared<store::Handle>(&require(name, "name"))});
     const auto given = read_options(declaration, first_options_size, "pushmesh_table_options");
     Status status =
         submit_at(*worker, options, op,
@@ -112,7 +111,7 @@ pushmesh_status pushmesh_worker_open_table(pushmesh_worker* worker, const char* 
 }
 
 const pushmesh_table_options* pushmesh_table_describe(const pushmesh_table* table) {
-  return table != nullptr && table->handle->open ? &table->handle->declaration : nullptr;
+  return table != nullptr && table->handle->is_open() ? &table->handle->declaration() : nullptr;
 }
 
 pushmesh_status pushmesh_table_push(pushmesh_table* table, const pushmesh_tensor* keys,
@@ -152,16 +151,11 @@ pushmesh_status pushmesh_table_assign(pushmesh_table* table, const pushmesh_tens
 
 pushmesh_status pushmesh_table_set_learning_rate(pushmesh_table* table, double learning_rate,
                                                  pushmesh_error** error) {
-  return guarded(error, [&] {
-    store::Handle& handle = *require(table, "table").handle;
-    handle.check_open();
-    if (!store::optimizes(handle.declaration)) {
-      fail(Code::invalid_argument, "the table \"{}\" has no optimizer, and so no learning rate",
-           handle.name);
-    }
-    store::check_learning_rate(learning_rate);
-    handle.learning_rate = learning_rate;
-  });
+  return guarded(error, [&] { require(table, "table").handle->set_learning_rate(learning_rate); });
+}
+
+double pushmesh_table_learning_rate(const pushmesh_table* table) {
+  return table == nullptr ? 0 : table->handle->learning_rate();
 }
 
 pushmesh_status pushmesh_table_leave(pushmesh_table* table, const pushmesh_op_options* options,
@@ -182,6 +176,12 @@ void pushmesh_table_release(pushmesh_table* table) {
   if (table != nullptr && !table->worker.engine().inherited()) {
     delete table;
   }
+}
+
+pushmesh_status pushmesh_worker_drop_table(pushmesh_worker* worker, const char* name,
+                                           const pushmesh_op_options* options, pushmesh_op** op,
+                                           pushmesh_error** error) {
+  return submit_session(worker, name, store::drop_table, options, op, error);
 }
 
 pushmesh_status pushmesh_worker_save_tables(pushmesh_worker* worker, const char* name,

@@ -333,9 +333,7 @@ void Mesh::expire_operations() {
 
 void Mesh::amend_failures(std::string_view words) {
   for (Operation* operation : pending_) {
-    if (Status& status = operation->status_; !status.ok()) {
-      status = {status.code(), fmt::format("{}{}", status.message(), words), status.peer()};
-    }
+    operation->amend_failure(words);
   }
 }
 

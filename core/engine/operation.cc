@@ -57,6 +57,12 @@ void Operation::note_failure(const Status& cause) {
   }
 }
 
+void Operation::amend_failure(std::string_view words) {
+  if (failed()) {
+    status_ = {status_.code(), fmt::format("{}{}", status_.message(), words), status_.peer()};
+  }
+}
+
 void Operation::tell_journal() {
   Journal& journal = mesh_.journal();
   const Code code = status_.code();

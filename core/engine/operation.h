@@ -108,6 +108,8 @@ class Operation : Immovable {
 
   /// Records that it has failed, if this is the first cause. It goes on until finish().
   void note_failure(const Status& cause);
+  /// Appends `words` to the error, if it has failed.
+  void amend_failure(std::string_view words);
   [[nodiscard]] bool failed() const { return !status_.ok(); }
 
   void finish();

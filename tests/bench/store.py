@@ -47,7 +47,7 @@ def ours(rows: int, seconds: float) -> tuple[float, int]:
     with job(rows) as (worker, server):
         table = worker.table("rows", WIDTH, update="sgd", lr=LEARNING_RATE)
         for keys in torch.arange(rows).split(FILL_BATCH):
-            table.pull(keys)
+            table.assign(keys, table.pull(keys))
         if table.stats().rows != rows:
             sys.exit(f"the table has {table.stats().rows} rows, not {rows}")
         # As from the peer, each pull gives a new tensor.

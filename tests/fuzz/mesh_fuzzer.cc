@@ -314,7 +314,7 @@ class Play : Immovable {
         case 5:
           return query_table(client, node.table, {});
         case 6:
-          return save_tables(client, "name", {});
+          return bits % 4 == 0 ? drop_table(client, "table", {}) : save_tables(client, "name", {});
         case 7:
           return restore_tables(client, "name", {});
         default:

@@ -37,7 +37,7 @@ void use(Shard& shard) {
     Packet values(keys.size() * shard.layout().value_bytes);
     shard.pull(keys, values.data());
     const Batch batch{keys, values.data()};
-    shard.step({&batch, 1}, {}, 0.25);
+    shard.step({&batch, 1}, 0.25);
   }
 }
 

@@ -207,25 +207,6 @@ def test_a_server_reports_a_last_worker_that_does_not_come_back(plain_job):
         server.receive(timeout=DEADLINE)
 
 
-def test_tables_return_from_a_snapshot_when_a_server_is_replaced(job, tmp_path):
-    job = job(1, 2, elastic=True, snapshot_dir=str(tmp_path))
-    victim, _ = job.run(ECHO_SERVER, rank=1), job.run(ECHO_SERVER, rank=0)
-    worker = job.join(Worker)
-    keys, ones = np.arange(64), np.ones((64, 2), np.float32)
-    table = worker.table("t", width=2, update="add")
-    table.push(keys, ones)
-    worker.save_tables("first")
-    strike(victim)
-    job.run(ECHO_SERVER).expect("ready")
-    with pytest.raises(PeerLost, match="has been replaced"):
-        table.push(keys, ones)
-    worker.restore_tables("first")
-    table = worker.table("t")
-    table.push(keys, ones)
-    worker.save_tables("second")
-    assert (np.from_dlpack(table.pull(keys)) == 2).all()
-
-
 def test_a_newcomer_pushes_only_to_asynchronous_tables(job, tmp_path):
     job = job(2, 1, elastic=True, snapshot_dir=str(tmp_path))
     victim = job.run(IDLE_WORKER, rank=1)

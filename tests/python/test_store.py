@@ -23,7 +23,7 @@ def test_keys_come_in_any_form(worker):
     assert table.pull(np.zeros((2, 4), int)).shape == (2, 4, 3)
     assert table.pull(range(0)).shape == (0, 3)
     stats = table.stats()
-    assert (stats.rows, stats.step, sum(stats.server_rows), len(stats.server_rows)) == (3, 1, 3, 2)
+    assert (stats.rows, stats.step, sum(stats.server_rows), len(stats.server_rows)) == (2, 1, 2, 2)
     assert stats.nbytes >= 3 * 3 * 8
 
 
@@ -129,3 +129,38 @@ def test_concurrent_adds_from_8_workers_lose_nothing(plain_job):
         thread.result(DEADLINE)
     counts = np.asarray(workers[0].table("counts").pull(range(50)))
     assert counts.T.tolist() == [np.bincount(keys.ravel()).tolist()] * 2
+
+
+def test_the_default_seed_follows_from_the_name(pair):
+    worker, _ = pair
+
+    def first_row(name, **seed):
+        return np.from_dlpack(worker.table(name, 8, init="normal", **seed).pull([1])).tolist()
+
+    assert first_row("users") != first_row("items")
+    assert first_row("a", seed=0) == first_row("b", seed=0)
+    assert first_row("copy", seed=worker.table("users").declaration["seed"]) == first_row("users")
+
+
+@pytest.mark.parametrize("open_first", [False, True])
+def test_a_restored_table_takes_what_is_left_out_from_its_snapshot(job, tmp_path, open_first):
+    worker, _ = job(snapshot_dir=str(tmp_path)).join(Worker, Server)
+    keywords = {"update": "adam", "amsgrad": True, "weight_decay": 0.5, "init": "normal"}
+    table = worker.table("t", 4, lr=0.5, **keywords)
+    table.lr = 0.001
+    table.push([1], np.ones((1, 4), np.float32))
+    worker.table("wide", 4, dtype="float64")
+    worker.save_tables("s")
+    saved = table.declaration | {"lr": 0.001}
+
+    cases = [({}, {}), ({"update": "adam", "lr": 0.5, "weight_decay": 0}, {"weight_decay": 0})]
+    for stated, changed in cases:
+        fresh, _ = job(snapshot_dir=str(tmp_path)).join(Worker, Server)
+        early = fresh.table("t", 4, **stated) if open_first else None
+        fresh.restore_tables("s")
+        resumed = early or fresh.table("t", 4, **stated)
+        assert (resumed.declaration, resumed.lr) == (saved | changed, 0.001)
+        assert np.array_equal(resumed.pull([1, 99]), table.pull([1, 99]))
+        assert fresh.table("wide", 4).dtype == "float64"
+        with pytest.raises(Mismatch, match="restored with amsgrad true, not false"):
+            fresh.table("t", 4, update="adam", amsgrad=False)

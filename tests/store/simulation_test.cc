@@ -30,6 +30,9 @@ class Rig {
  public:
   Rig(int workers, int servers, const Team::Connect& connect, const Settings& settings = {})
       : team_(workers, servers, connect, settings) {
+    for (const auto& actor : team_.actors()) {
+      memories_.push_back(actor->memory());
+    }
     for (int rank = 0; rank < workers; ++rank) {
       clients_.push_back(std::make_unique<Client>(team_.worker(rank).mesh));
     }
@@ -55,6 +58,7 @@ class Rig {
 
   Team& team() { return team_; }
   Client& client(int rank = 0) { return *clients_[rank]; }
+  Server& server(std::size_t rank) { return *servers_[rank]; }
 
   void open(pushmesh_consistency consistency) {
     Declaration declaration = default_declaration(PUSHMESH_UPDATE_ADD);
@@ -62,8 +66,7 @@ class Rig {
     declaration.dtype = {PUSHMESH_DTYPE_INT, 64, 1};
     declaration.consistency = consistency;
     for (const auto& each : clients_) {
-      handles_.push_back(std::make_shared<Handle>());
-      handles_.back()->name = "t";
+      handles_.push_back(std::make_shared<Handle>("t"));
       ASSERT_THAT(wait(team_.keep(open_table(*each, handles_.back(), &declaration, {}))), IsOk());
     }
   }
@@ -88,6 +91,8 @@ class Rig {
         rows};
   }
 
+  Operation& leave(int rank) { return team_.keep(leave_table(client(rank), handles_[rank], {})); }
+
   /// Gives the helper threads a turn.
   void breathe() {
     lock_.unlock();
@@ -106,6 +111,7 @@ class Rig {
  private:
   std::mutex mutex_;
   std::unique_lock<std::mutex> lock_{mutex_};
+  std::vector<Memory> memories_;  ///< Their budgets outlast what is charged to them.
   std::deque<Sample> samples_;
   std::vector<std::unique_ptr<Client>> clients_;
   std::vector<std::unique_ptr<Server>> servers_;
@@ -195,6 +201,89 @@ TEST(StoreFaults, ACancelledCallIsAppliedWholeOrNotAtAll) {
   }
 }
 
+/// Whether all `keys` have one value, or else the table is refused.
+testing::AssertionResult whole_or_lost(Rig& rig, int rank, const Numbers& keys, int& losses) {
+  const Rig::Call pull = rig.start(rank, keys, 0);
+  if (const Status& status = rig.wait(pull.operation); !status.ok()) {
+    ++losses;
+    return testing::AssertionResult(std::string(status.message()).find("is lost") !=
+                                    std::string::npos)
+           << status;
+  }
+  const Contents rows = pull.output.contents();
+  return testing::AssertionResult(std::equal(rows.begin() + 8, rows.end(), rows.begin()))
+         << "the table is torn";
+}
+
+enum class Witness : std::uint8_t { push, cancelled_push, open, save };
+
+/// A server falls behind at some moment of a worker's push, and the worker dies. Worker 1 finds out
+/// in one of several ways.
+TEST(StoreFaults, AStepThatADyingWorkerTearsIsNeverRead) {
+  const Numbers keys = consecutive(3000);
+  for (const Witness witness :
+       {Witness::push, Witness::cancelled_push, Witness::open, Witness::save}) {
+    int losses = 0;
+    for (int delay = 0; delay < 60; ++delay) {
+      SCOPED_TRACE(testing::Message() << static_cast<int>(witness) << " " << delay);
+      const Scratch folder;
+      SimulatedNetwork network(delay);
+      Rig rig(2, 3, Team::anywhere(connector_of(network)), {.snapshot_dir = folder.path()});
+      Team& team = rig.team();
+      rig.open(PUSHMESH_CONSISTENCY_SYNC);
+      Operation& own =
+          witness <= Witness::cancelled_push ? rig.start(1, keys, 1).operation : rig.leave(1);
+      team.settle();
+      if (witness == Witness::cancelled_push) {
+        own.cancel(Code::cancelled, "enough");
+      }
+      rig.start(0, keys, 1);
+      for (int step = 0; step < delay * delay / 8; ++step) {
+        team.step();
+      }
+      bool& slow = team.server(delay % 3).frozen = true;
+      team.settle();
+      Team::kill(team.worker(0));
+      slow = false;
+      team.settle();
+      if (witness == Witness::open) {
+        rig.wait(team.keep(open_table(rig.client(1), std::make_shared<Handle>("t"), nullptr, {})));
+      } else if (witness == Witness::save) {
+        rig.wait(team.keep(save_tables(rig.client(1), "s", {})));
+      }
+      ASSERT_TRUE(whole_or_lost(rig, 1, keys, losses));
+    }
+    EXPECT_THAT(losses, testing::AllOf(testing::Gt(0), testing::Lt(60)));
+  }
+}
+
+TEST(StoreFaults, ARestoreThatIsCutShortLeavesNoMixtureOfOldAndNew) {
+  const Numbers keys = consecutive(300);
+  int losses = 0;
+  for (std::uint64_t seed = 0; seed < 24; ++seed) {
+    SCOPED_TRACE(seed);
+    const Scratch folder;
+    SimulatedNetwork network(seed);
+    Rig rig(2, 3, Team::anywhere(connector_of(network)), {.snapshot_dir = folder.path()});
+    Team& team = rig.team();
+    rig.open(PUSHMESH_CONSISTENCY_ASYNC);
+    ASSERT_THAT(rig.wait(team.keep(save_tables(rig.client(), "s", {}))), IsOk());
+    ASSERT_THAT(rig.wait(rig.start(0, keys, 1).operation), IsOk());
+    team.keep(restore_tables(rig.client(), "s", {}));
+    team.run_until([&] {
+      rig.breathe();
+      return rig.server(seed % 3).catalog().find("t")->lineage() != 0;
+    });
+    Team::kill(team.worker(0));
+    // Sessions take turns, so this one finds the other's end.
+    ASSERT_THAT(rig.wait(team.keep(drop_table(rig.client(1), "other", {}))), IsOk());
+    ASSERT_TRUE(whole_or_lost(rig, 1, keys, losses));
+    ASSERT_THAT(rig.wait(team.keep(restore_tables(rig.client(1), "s", {}))), IsOk());
+    EXPECT_THAT(rig.wait(rig.start(1, keys, 1).operation), IsOk());
+  }
+  EXPECT_GT(losses, 0);
+}
+
 /// Workers push and save, until one node dies or the save is cancelled, at a random moment.
 void disturb_a_save(std::uint64_t seed) {
   const Scratch folder;
@@ -248,6 +337,32 @@ TEST(StoreFaults, WhateverHappensToASaveNothingHangsAndASnapshotIsWhole) {
     SCOPED_TRACE(seed);
     disturb_a_save(seed);
   }
+}
+
+TEST(StoreShard, AScheduleOfAnyLengthTakesBoundedMemory) {
+  Declaration declaration = default_declaration(PUSHMESH_UPDATE_SGD);
+  declaration.width = 1;
+  declaration.dtype = {PUSHMESH_DTYPE_FLOAT, 64, 1};
+  declaration.momentum = 0.9999;
+  Budget budget;
+  Shard shard(declaration, 1, budget);
+  const std::array<Key, 1> key{7};
+  const double gradient = 1;
+  double expected = 0;
+  double velocity = gradient;
+  std::size_t most_phases = 0;
+  for (std::uint64_t step = 0; step < 2 * Progress::longest_history + 100; ++step) {
+    const double rate = 1 / (1 + static_cast<double>(step));
+    const Batch batch{Keys(key).first(step == 0 ? 1 : 0),
+                      reinterpret_cast<const std::byte*>(&gradient)};
+    shard.step({&batch, 1}, rate);
+    expected -= rate * std::exchange(velocity, velocity * declaration.momentum);
+    most_phases = std::max(most_phases, shard.progress().phases.size());
+  }
+  double value = 0;
+  shard.pull(key, reinterpret_cast<std::byte*>(&value));
+  EXPECT_NEAR(value, expected, 1e-9);
+  EXPECT_LE(most_phases, Progress::longest_history + 1);
 }
 
 TEST(StoreManifest, AnyBytesAreParsedOrRefused) {

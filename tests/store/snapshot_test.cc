@@ -7,6 +7,8 @@
 #include <csignal>
 #include <fstream>
 #include <set>
+#include <thread>
+#include <tuple>
 
 #include "store/scratch.h"
 #include "store/table.h"
@@ -163,6 +165,109 @@ TEST_F(Snapshot, ADeclarationMustAgreeOnTheLayoutAlone) {
   EXPECT_THAT(restore(small, "s"), Reports(PUSHMESH_OUT_OF_MEMORY, "memory_limit"));
   EXPECT_THAT(try_open(small.workers[0], "t", nullptr),
               Reports(PUSHMESH_INVALID_ARGUMENT, "no such table"));
+}
+
+TEST_F(Snapshot, TheLearningRateAndAllThatIsOmittedAreTheSnapshots) {
+  Declaration full = seeded(declare(PUSHMESH_UPDATE_SGD, 2, PUSHMESH_TABLE_MAXIMIZE));
+  full.learning_rate = 0.5;
+  full.momentum = 0.9;
+  full.weight_decay = 0.25;
+  const Job original(2, 2, options());
+  const std::vector<Table> tables = open_all(original, "t", full);
+  ASSERT_THAT(call(pushmesh_table_set_learning_rate, tables[1].get(), 0.125), Succeeds());
+  ASSERT_THAT(tables[1].push({1}, {1, 2}), Succeeds());
+  ASSERT_THAT(save(original, "s"), Succeeds());
+  ASSERT_THAT(tables[1].push({1, 2}, {1, 2, 3, 4}), Succeeds());
+
+  Declaration brief = declare(PUSHMESH_UPDATE_SGD, 2);
+  brief.learning_rate = 0.5;
+  for (const bool open_first : {false, true}) {
+    const Job job(2, 3, options());
+    std::vector<Table> resumed = open_first ? open_all(job, "t", brief) : std::vector<Table>();
+    ASSERT_THAT(restore(job, "s"), Succeeds());
+    resumed = open_first ? resumed : open_all(job, "t", brief);
+    EXPECT_EQ(pushmesh_table_learning_rate(resumed[1].get()), 0.125);
+    EXPECT_EQ(pushmesh_table_describe(resumed[1].get())->momentum, 0.9);
+    ASSERT_THAT(resumed[1].push({1, 2}, {1, 2, 3, 4}), Succeeds());
+    EXPECT_EQ(resumed[0].pull(range(4)), tables[0].pull(range(4))) << open_first;
+  }
+
+  // A default that is stated wins, and a rate that was set for the next step is saved.
+  ASSERT_THAT(call(pushmesh_table_set_learning_rate, tables[0].get(), 0.0625), Succeeds());
+  ASSERT_THAT(save(original, "s"), Succeeds());
+  brief.stated |= PUSHMESH_FIELD_WEIGHT_DECAY;
+  brief.stated_flags = PUSHMESH_TABLE_MAXIMIZE;
+  const Job job(1, 2, options());
+  ASSERT_THAT(restore(job, "s"), Succeeds());
+  const Table table(job.workers[0], "t", brief);
+  const Declaration& result = *pushmesh_table_describe(table.get());
+  EXPECT_EQ(std::tuple(result.weight_decay, result.flags, result.seed, result.learning_rate),
+            std::tuple(0, 0, 7, 0.0625));
+}
+
+TEST_F(Snapshot, AJobWithoutTablesReplacesNoneThatHasSome) {
+  const Job empty(1, 2, options());
+  EXPECT_THAT(save(empty, "s"), Succeeds());
+  EXPECT_THAT(save(empty, "s"), Succeeds());
+  const Job job(1, 1, options());
+  ASSERT_THAT(Table(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, 1)).push({1}, {5}),
+              Succeeds());
+  ASSERT_THAT(save(job, "s"), Succeeds());
+  const std::set<fs::path> before = files();
+  EXPECT_THAT(save(empty, "s"), Reports(PUSHMESH_INVALID_ARGUMENT, "no tables.*\"t\""));
+  EXPECT_EQ(files(), before);
+  EXPECT_EQ(saved({1}), Floats{5});
+}
+
+TEST_F(Snapshot, JobsThatUseOneNameAtOnceTakeTurns) {
+  const auto save_and_restore = [&](float mark) {
+    const Job job(1, 2, options());
+    const Table table(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, 1));
+    for (int round = 0; round < 25 && !HasFailure(); ++round) {
+      EXPECT_THAT(table.assign(range(2000), Floats(2000, mark)), Succeeds());
+      EXPECT_THAT(save(job, "s"), Succeeds());
+      EXPECT_THAT(restore(job, "s"), Succeeds());
+      EXPECT_THAT(table.pull(range(2000)), testing::AnyOf(Floats(2000, 1), Floats(2000, 2)));
+    }
+  };
+  const std::jthread other(save_and_restore, 1);
+  save_and_restore(2);
+}
+
+TEST_F(Snapshot, ASynchronousStepThatOneServerHasNoRoomForLosesTheTable) {
+  Options settings = options();
+  settings["memory_limit"] = "1MiB";
+  const Job job(3, 2, settings);
+  const Declaration declaration = declare(PUSHMESH_UPDATE_ADD, 64, 0, PUSHMESH_CONSISTENCY_SYNC);
+  const std::vector<Table> tables = open_all(job, "t", declaration);
+  const auto step = [&](const Keys& keys) {
+    const Pending first = tables[0].start_push(keys, Floats(keys.size() * 64, 1));
+    const Outcome second = tables[1].push({}, {});
+    EXPECT_EQ(first.wait().code, second.code);
+    return second;
+  };
+  ASSERT_THAT(tables[2].leave(), Succeeds());
+  ASSERT_THAT(step(range(8)), Succeeds());
+  ASSERT_THAT(save(job, "s"), Succeeds());
+
+  const Table probe(job.workers[0], "probe", declare(PUSHMESH_UPDATE_ADD, 1));
+  Outcome outcome;
+  for (std::uint64_t first = 0; outcome.code == PUSHMESH_OK; first += 7) {
+    outcome = step(range(7, first));
+  }
+  EXPECT_THAT(outcome, Reports(PUSHMESH_OUT_OF_MEMORY, "memory_limit.*the table is lost"));
+  const auto lost = Reports(PUSHMESH_MISMATCH, "only some servers took a step.*memory_limit");
+  for (const Table& table : tables) {
+    EXPECT_THAT(table.start_pull({1}).wait(), lost);
+    EXPECT_THAT(table.push({1}, Floats(64)), lost);
+  }
+  EXPECT_THAT(try_open(job.workers[2], "t", &declaration), lost);
+  EXPECT_THAT(save(job, "s"), lost);
+  EXPECT_THAT(probe.push({1}, {1}), Succeeds());
+
+  ASSERT_THAT(restore(job, "s"), Succeeds());
+  EXPECT_THAT(step(range(8)), Succeeds()) << "worker 2 has still left";
+  EXPECT_EQ(tables[2].pull(range(8)), Floats(8 * 64, 2));
 }
 
 TEST_F(Snapshot, AFullDiskLeavesTheLastIntact) {

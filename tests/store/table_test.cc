@@ -29,7 +29,7 @@ TEST(Table, RepeatedKeysAreSummedOrTheLastWins) {
   ASSERT_THAT(sums.assign(keys, values), Succeeds());
   EXPECT_EQ(sums.pull(keys), lasts.pull(keys));
   EXPECT_EQ(sums.stats().step, 1);
-  EXPECT_EQ(lasts.stats().rows, 4);
+  EXPECT_EQ(lasts.stats().rows, 3);
 }
 
 TEST(Table, ListsOfKeysThatDifferOnlyAtTheEndGetTheirOwnRows) {
@@ -73,12 +73,53 @@ TEST(Table, FirstRowsDependOnSeedAndKeyAloneAndKeysBalance) {
   const Declaration keyed = seeded(declare(PUSHMESH_UPDATE_ADD, 67));
   const Table table(four.workers[0], "b", keyed);
   const Floats rows = table.pull(range(2000));
+  EXPECT_EQ(table.stats().bytes, 0) << "a read stores nothing";
+  ASSERT_THAT(table.push(range(2000), Floats(rows.size())), Succeeds());
+  EXPECT_EQ(table.pull(range(2000)), rows);
   EXPECT_THAT(table.stats().server_rows, Each(AllOf(Gt(420), Lt(580))));
   EXPECT_EQ(Table(one.workers[0], "a", keyed).pull(range(2000)), rows);
   EXPECT_NE(Table(one.workers[0], "c", seeded(keyed, 8)).pull({0}), table.pull({0}));
 
   const Declaration dense = seeded(declare(PUSHMESH_UPDATE_ADD, 10'001, PUSHMESH_TABLE_DENSE));
   EXPECT_EQ(Table(one.workers[0], "d", dense).pull(), Table(four.workers[0], "d", dense).pull());
+}
+
+TEST(Table, ASeedThatIsNotStatedFollowsFromTheName) {
+  const Job one(1, 1);
+  const Job other(1, 2);
+  const auto first_row = [](const Job& job, const char* name, const Declaration& declaration) {
+    return Table(job.workers[0], name, declaration).pull({1});
+  };
+  Declaration normal = seeded(declare(PUSHMESH_UPDATE_ADD, 8), 0);
+  EXPECT_NE(first_row(one, "users", normal), first_row(one, "items", normal));
+  EXPECT_EQ(first_row(one, "users", normal), first_row(other, "users", normal));
+  normal.stated |= PUSHMESH_FIELD_SEED;
+  EXPECT_EQ(first_row(one, "a", normal), first_row(one, "b", normal));
+  normal.stated = 1U << 30;
+  EXPECT_THAT(try_open(one.workers[0], "c", &normal), Reports(PUSHMESH_INVALID_ARGUMENT, "stated"));
+}
+
+TEST(Table, DroppingOneFreesItsMemoryAndItsNameAndEndsItsHandles) {
+  const Job job(2, 2, {{"memory_limit", "4MiB"}});
+  const auto drop = [&] {
+    return call(pushmesh_worker_drop_table, job.workers[1], "t", nullptr, nullptr);
+  };
+  EXPECT_THAT(drop(), Succeeds());
+  const Declaration synchronous = declare(PUSHMESH_UPDATE_ADD, 1, 0, PUSHMESH_CONSISTENCY_SYNC);
+  const Table old(job.workers[0], "t", synchronous);
+  const Pending waiting = old.start_push({1}, {1});
+  EXPECT_EQ(Table(job.workers[0], "other", synchronous).stats().step, 0);
+  ASSERT_THAT(drop(), Succeeds());
+  EXPECT_THAT(waiting.wait(), Reports(PUSHMESH_INVALID_ARGUMENT, "dropped"));
+  EXPECT_THAT(try_open(job.workers[0], "t", nullptr),
+              Reports(PUSHMESH_INVALID_ARGUMENT, "no such table"));
+  for (std::uint64_t columns = 64; columns < 80; ++columns) {
+    const Table fresh(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, columns));
+    ASSERT_THAT(fresh.push(range(4000), Floats(4000 * columns, 1)), Succeeds());
+    EXPECT_EQ(fresh.pull({1}), Floats(columns, 1));
+    EXPECT_THAT(old.leave(), Reports(PUSHMESH_INVALID_ARGUMENT, "dropped; open it again"));
+    ASSERT_THAT(drop(), Succeeds());
+  }
 }
 
 /// The Kolmogorov-Smirnov statistic, which chance keeps below 2.
@@ -254,16 +295,7 @@ TEST(Table, AtTheMemoryLimitARequestIsRefusedWhole) {
               Reports(PUSHMESH_OUT_OF_MEMORY, "server 0.*in tables.*memory_limit is 1048576"));
   EXPECT_THAT(table.push(range(5000), Floats(5000 * 64, 1)),
               Reports(PUSHMESH_OUT_OF_MEMORY, "in requests and replies"));
-  const Keys old = range(1);
-  const Keys fresh = range(600, 3000);
-  Floats room(600 * 64, 1);
-  const Matrix old_keys(old);
-  const Matrix fresh_keys(fresh);
-  const Matrix one_row(room.data(), float32, 1, 64);
-  const Matrix all_rows(room.data(), float32, 600, 64);
-  EXPECT_THAT(call(pushmesh_table_push_pull, table.get(), &old_keys, &one_row, &fresh_keys,
-                   &all_rows, nullptr, nullptr),
-              Reports(PUSHMESH_OUT_OF_MEMORY, "in tables"));
+  EXPECT_TRUE(table.pull(range(300, 3000)) == Floats(300 * 64));
   const Declaration dense = declare(PUSHMESH_UPDATE_ADD, 1 << 20, PUSHMESH_TABLE_DENSE);
   EXPECT_THAT(try_open(job.workers[0], "dense", &dense), Reports(PUSHMESH_OUT_OF_MEMORY, "limit"));
 
@@ -288,9 +320,10 @@ TEST(Table, RowsCostLittleMoreThanTheirOwnSize) {
   const Table table(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, 64));
   // Just past a doubling of the index, which is then at its emptiest.
   constexpr std::uint64_t rows = (1 << 20) + 4096;
+  const Floats ones(4096 * 64, 1);
   const double before = resident_bytes();
   for (std::uint64_t first = 0; first < rows; first += 4096) {
-    ASSERT_EQ(table.pull(range(4096, first)).back(), 0);
+    ASSERT_THAT(table.push(range(4096, first), ones), Succeeds());
   }
   const double grown = resident_bytes() - before;
   EXPECT_LT(grown, 1.25 * rows * 256);

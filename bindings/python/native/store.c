@@ -35,6 +35,8 @@ static const Field fields[] = {
     {"beta1", DOUBLE, offsetof(pushmesh_table_options, beta1)},
     {"beta2", DOUBLE, offsetof(pushmesh_table_options, beta2)},
     {"eps", DOUBLE, offsetof(pushmesh_table_options, epsilon)},
+    {"stated", INT32, offsetof(pushmesh_table_options, stated)},
+    {"stated_flags", INT32, offsetof(pushmesh_table_options, stated_flags)},
 };
 
 enum { FIELD_COUNT = sizeof fields / sizeof *fields };

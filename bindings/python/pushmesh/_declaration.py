@@ -63,6 +63,25 @@ _FLAGS = {
     "amsgrad": _native.TABLE_AMSGRAD,
     "decoupled_weight_decay": _native.TABLE_DECOUPLED,
 }
+#: The bits that say a keyword was given. A restored table takes the others from its snapshot.
+_FIELDS = {
+    "width": _native.FIELD_WIDTH,
+    "dtype": _native.FIELD_DTYPE,
+    "update": _native.FIELD_UPDATE,
+    "consistency": _native.FIELD_CONSISTENCY,
+    "staleness": _native.FIELD_STALENESS,
+    "init": _native.FIELD_INITIALIZER,
+    "seed": _native.FIELD_SEED,
+    "init_mean": _native.FIELD_INIT_MEAN,
+    "init_scale": _native.FIELD_INIT_SCALE,
+    "weight_decay": _native.FIELD_WEIGHT_DECAY,
+    "momentum": _native.FIELD_MOMENTUM,
+    "dampening": _native.FIELD_DAMPENING,
+    "lr_decay": _native.FIELD_LEARNING_RATE_DECAY,
+    "initial_accumulator_value": _native.FIELD_INITIAL_ACCUMULATOR,
+    "eps": _native.FIELD_EPSILON,
+    "betas": _native.FIELD_BETA1 | _native.FIELD_BETA2,
+}
 
 _OPTIMIZER = ("lr", "weight_decay", "maximize")
 _ALWAYS = ("width", "dtype", "dense", "update", "consistency", "init", "init_mean")
@@ -99,6 +118,8 @@ def to_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if name in keywords
     }
     fields = _native.table_defaults(codes.get("update", _native.UPDATE_ASSIGN)) | codes
+    fields["stated"] = sum(_FIELDS.get(name, 0) for name in keywords)
+    fields["stated_flags"] = sum(_FLAGS.get(name, 0) for name in keywords)
     meaningful = to_keywords(fields)
     for name, value in keywords.items():
         if name not in meaningful:

@@ -37,7 +37,8 @@ class Store(Node):
         """Opens a table, which is created unless it exists. It waits for no other worker.
 
         Without `width` the table must exist, and is taken as it is. With it, the keywords declare
-        the table, and Mismatch is raised if it was declared otherwise.
+        the table, and Mismatch is raised if it was declared otherwise. A restored table takes its
+        learning rate, and every keyword that is left out, from its snapshot.
 
         Args:
             name: Of 1 to 255 bytes.
@@ -50,7 +51,8 @@ class Store(Node):
                 worker makes a step, which with `mean` takes their mean and not their sum.
                 "bounded": as "async", but no worker gets more than `staleness` pushes ahead.
             init: New elements are `init_mean` ("constant", the default), or random around it
-                ("uniform", "normal") with `init_scale` and `seed`.
+                ("uniform", "normal") with `init_scale` and `seed`, which by default follows from
+                the name.
             timeout: Seconds until the operation is cancelled; by default the `timeout` option.
         """
         options = (OP_WILL_WAIT, 0, timeout, 0, None, None, None)
@@ -78,11 +80,29 @@ class Store(Node):
         options = (0, 0, timeout, 0, None, None, None)
         return submit(self, start, options, lambda _: Table(self, name, opened[0]), queue)
 
+    def drop_table(self, name: str, *, timeout: float | None = None) -> None:
+        """Removes a table, lost or not, from the servers. One worker calls it.
+
+        Every worker's handles of it stop working, and the name can be declared anew. It succeeds
+        if there is no such table.
+        """
+        _native.worker_drop_table(
+            self._handle, name, (OP_WILL_WAIT, 0, timeout, 0, None, None, None)
+        )
+
+    def drop_table_async(
+        self, name: str, *, timeout: float | None = None, queue: CompletionQueue | None = None
+    ) -> Op[None]:
+        """Like `drop_table`, but returns at once."""
+        start = partial(_native.worker_drop_table, self._handle, name)
+        return submit(self, start, (0, 0, timeout, 0, None, None, None), no_result, queue)
+
     def save_tables(self, name: str, *, timeout: float | None = None) -> None:
         """Has the servers write all tables, with their optimizers' state. One worker calls it.
 
         The snapshot is the folder `name` in the servers' `snapshot_dir`. It replaces one of that
-        name only when it is complete and on disk.
+        name only when it is complete and on disk. It is refused while a table is lost, and if the
+        job has no tables but that snapshot has some.
         """
         _native.worker_save_tables(
             self._handle, name, (OP_WILL_WAIT, 0, timeout, 0, None, None, None)

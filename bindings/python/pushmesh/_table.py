@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class TableStats(NamedTuple):
     """A table's size and age."""
 
-    rows: int  #: Rows that exist; 0 for a dense table.
+    rows: int  #: Rows that were pushed or assigned; 0 for a dense table.
     nbytes: int  #: The servers' memory for values, optimizer state and index.
     step: int  #: Steps that every server has taken, restored ones included.
     server_rows: list[int]  #: `rows`, by the server's rank.
@@ -52,8 +52,7 @@ class Table:
         self._worker = worker
         self._name = name
         self._handle = handle
-        self._declaration = to_keywords(_native.table_declaration(handle))
-        self._lr: float | None = self._declaration.get("lr")
+        self._opened_as = self.declaration  # A restore keeps the width, dtype and kind.
 
     @property
     def name(self) -> str:
@@ -62,33 +61,34 @@ class Table:
     @property
     def width(self) -> int:
         """The elements in a row, or in all of a dense table."""
-        return int(self._declaration["width"])
+        return int(self._opened_as["width"])
 
     @property
     def dtype(self) -> str:
-        return str(self._declaration["dtype"])
+        return str(self._opened_as["dtype"])
 
     @property
     def dense(self) -> bool:
-        return bool(self._declaration["dense"])
+        return bool(self._opened_as["dense"])
 
     @property
     def declaration(self) -> dict[str, Any]:
         """The keywords that would declare this table, with their defaults filled in."""
-        return dict(self._declaration)
+        return to_keywords(_native.table_declaration(self._handle))
 
     @property
     def lr(self) -> float | None:
         """The learning rate that this handle's pushes carry; None if there is no optimizer.
 
-        Set it to follow a schedule. No snapshot keeps it.
+        Set it to follow a schedule. A restore sets it to the snapshot's.
         """
-        return self._lr
+        if "lr" not in self._opened_as and "lr" not in self.declaration:
+            return None
+        return _native.table_learning_rate(self._handle)
 
     @lr.setter
     def lr(self, lr: float) -> None:
         _native.table_set_learning_rate(self._handle, lr)
-        self._lr = float(lr)
 
     def pull(
         self,
@@ -98,7 +98,7 @@ class Table:
         timeout: float | None = None,
         stream: StreamLike = None,
     ) -> TensorLike:
-        """Returns the rows of `keys`, in `out` or a new Tensor. It creates those that are new."""
+        """Returns the rows of `keys`, in `out` or a new Tensor. It stores nothing."""
         keys = _as_tensor(keys)
         rows = self._make_rows(keys) if out is None else out
         _native.table_pull(
@@ -259,5 +259,5 @@ class Table:
         return self
 
     def __repr__(self) -> str:
-        keywords = " ".join(f"{name}={value!r}" for name, value in self._declaration.items())
+        keywords = " ".join(f"{name}={value!r}" for name, value in self.declaration.items())
         return f"<pushmesh.Table {self._name!r} {keywords}>"

@@ -12,7 +12,11 @@
  *
  * Cancelling an operation, or its time-out, frees its buffers at once and withdraws nothing that
  * was sent: such a push is still applied, and still counts. A server that refuses a request changes
- * nothing, though others may have done their part.
+ * nothing, and the error says if others have done their part.
+ *
+ * A table is lost when a server is, or when only some servers have taken a synchronous step. Until
+ * it is restored or dropped, every operation on it and every save fails: with PUSHMESH_PEER_LOST if
+ * a node went, and otherwise with PUSHMESH_MISMATCH.
  *
  * Errors of every operation: PUSHMESH_INVALID_ARGUMENT, also for a wrong width or dtype;
  * PUSHMESH_OUT_OF_MEMORY at a server's `memory_limit`; PUSHMESH_PEER_LOST, PUSHMESH_TIMEOUT,
@@ -81,36 +85,63 @@ enum pushmesh_table_flag {
   PUSHMESH_TABLE_DECOUPLED = 32 /**< Adam: decoupled weight decay, as in AdamW. */
 };
 
+/** The bits of pushmesh_table_options.stated. */
+enum pushmesh_table_field {
+  PUSHMESH_FIELD_WIDTH = 1,                  /**< `width`. */
+  PUSHMESH_FIELD_DTYPE = 2,                  /**< `dtype`. */
+  PUSHMESH_FIELD_UPDATE = 4,                 /**< `update`. */
+  PUSHMESH_FIELD_CONSISTENCY = 8,            /**< `consistency`. */
+  PUSHMESH_FIELD_STALENESS = 16,             /**< `staleness`. */
+  PUSHMESH_FIELD_INITIALIZER = 32,           /**< `initializer`. */
+  PUSHMESH_FIELD_SEED = 64,                  /**< `seed`. */
+  PUSHMESH_FIELD_INIT_MEAN = 128,            /**< `init_mean`. */
+  PUSHMESH_FIELD_INIT_SCALE = 256,           /**< `init_scale`. */
+  PUSHMESH_FIELD_WEIGHT_DECAY = 512,         /**< `weight_decay`. */
+  PUSHMESH_FIELD_MOMENTUM = 1024,            /**< `momentum`. */
+  PUSHMESH_FIELD_DAMPENING = 2048,           /**< `dampening`. */
+  PUSHMESH_FIELD_LEARNING_RATE_DECAY = 4096, /**< `learning_rate_decay`. */
+  PUSHMESH_FIELD_INITIAL_ACCUMULATOR = 8192, /**< `initial_accumulator`. */
+  PUSHMESH_FIELD_BETA1 = 16384,              /**< `beta1`. */
+  PUSHMESH_FIELD_BETA2 = 32768,              /**< `beta2`. */
+  PUSHMESH_FIELD_EPSILON = 65536             /**< `epsilon`. */
+};
+
 /**
  * Declares a table. Set `size`, call pushmesh_table_defaults(), then set `width` and whatever else
  * differs; later releases append fields. Numbers that the other fields give no use are ignored.
+ *
+ * A field or flag that has its default value counts as omitted, unless `stated` or `stated_flags`
+ * has its bit. An omitted seed follows from the table's name. A restored table takes all that is
+ * omitted from its snapshot.
  */
 typedef struct pushmesh_table_options {
-  uint64_t size;              /**< sizeof(pushmesh_table_options). */
-  uint64_t width;             /**< Elements in a row (up to 2^24), or in all of a dense table. */
-  pushmesh_dtype dtype;       /**< float32, float64, float16, bfloat16, int32 or int64. */
-  uint32_t flags;             /**< A union of pushmesh_table_flag. */
-  int32_t update;             /**< A pushmesh_update. */
-  int32_t consistency;        /**< A pushmesh_consistency. */
-  int32_t staleness;          /**< For bounded consistency; 0 or more. */
-  int32_t initializer;        /**< A pushmesh_initializer; for integers, only the constant. */
-  uint64_t seed;              /**< Of the initializer. Tables with one seed start out alike. */
-  double init_mean;           /**< See pushmesh_initializer. */
-  double init_scale;          /**< See pushmesh_initializer. */
-  double learning_rate;       /**< Optimizers: `lr`, until pushmesh_table_set_learning_rate(). */
-  double weight_decay;        /**< Optimizers. */
-  double momentum;            /**< SGD. */
-  double dampening;           /**< SGD. */
+  uint64_t size;        /**< sizeof(pushmesh_table_options). */
+  uint64_t width;       /**< Elements in a row (up to 2^24), or in all of a dense table. */
+  pushmesh_dtype dtype; /**< float32, float64, float16, bfloat16, int32 or int64. */
+  uint32_t flags;       /**< A union of pushmesh_table_flag. */
+  int32_t update;       /**< A pushmesh_update. */
+  int32_t consistency;  /**< A pushmesh_consistency. */
+  int32_t staleness;    /**< For bounded consistency; 0 or more. */
+  int32_t initializer;  /**< A pushmesh_initializer; for integers, only the constant. */
+  uint64_t seed;        /**< Of the initializer. Tables that state one seed start out alike. */
+  double init_mean;     /**< See pushmesh_initializer. */
+  double init_scale;    /**< See pushmesh_initializer. */
+  double learning_rate; /**< Optimizers: `lr`, until pushmesh_table_set_learning_rate(). */
+  double weight_decay;  /**< Optimizers. */
+  double momentum;      /**< SGD. */
+  double dampening;     /**< SGD. */
   double learning_rate_decay; /**< Adagrad: `lr_decay`. */
   double initial_accumulator; /**< Adagrad: `initial_accumulator_value`. */
   double beta1;               /**< Adam. */
   double beta2;               /**< Adam. */
   double epsilon;             /**< Adagrad and Adam: `eps`. */
+  uint32_t stated;            /**< A union of pushmesh_table_field. */
+  uint32_t stated_flags;      /**< A union of pushmesh_table_flag. */
 } pushmesh_table_options;
 
 /** A table's size and age. The library owns it; later releases append fields. */
 typedef struct pushmesh_table_stats {
-  uint64_t rows;               /**< Rows that exist; 0 for a dense table. */
+  uint64_t rows;               /**< Rows that were pushed or assigned; 0 if it is dense. */
   uint64_t bytes;              /**< The servers' memory for values, optimizer state and index. */
   uint64_t step;               /**< Steps that every server has taken, restored ones included. */
   const uint64_t* server_rows; /**< `rows`, by the server's rank. */
@@ -119,7 +150,7 @@ typedef struct pushmesh_table_stats {
 
 /**
  * Fills `options`, whose `size` is set, for an asynchronous keyed table of float32 zeros, with
- * `update`, torch.optim's defaults for it, and an `init_scale` of 1.
+ * `update`, which it states, torch.optim's defaults for that, and an `init_scale` of 1.
  * Errors: PUSHMESH_INVALID_ARGUMENT.
  */
 pushmesh_status pushmesh_table_defaults(int32_t update, pushmesh_table_options* options,
@@ -141,7 +172,7 @@ pushmesh_status pushmesh_worker_open_table(pushmesh_worker* worker, const char* 
 
 /**
  * Returns the table's declaration, valid until `table` is released; NULL for NULL, and until the
- * opening has succeeded.
+ * opening has succeeded. Call it again after a restore, which may have changed the declaration.
  */
 const pushmesh_table_options* pushmesh_table_describe(const pushmesh_table* table);
 
@@ -154,7 +185,7 @@ pushmesh_status pushmesh_table_push(pushmesh_table* table, const pushmesh_tensor
                                     const pushmesh_op_options* options, pushmesh_op** op,
                                     pushmesh_error** error);
 
-/** Submits a pull into `output`. Like a push, it creates the rows that do not exist. */
+/** Submits a pull into `output`. A row that does not exist reads as its first values. */
 pushmesh_status pushmesh_table_pull(pushmesh_table* table, const pushmesh_tensor* keys,
                                     const pushmesh_tensor* output,
                                     const pushmesh_op_options* options, pushmesh_op** op,
@@ -181,11 +212,17 @@ pushmesh_status pushmesh_table_assign(pushmesh_table* table, const pushmesh_tens
                                       pushmesh_error** error);
 
 /**
- * Sets the learning rate that later pushes through this handle carry. It sends nothing, and no
- * snapshot keeps it. Errors: PUSHMESH_INVALID_ARGUMENT, also for a table without an optimizer.
+ * Sets the learning rate that later pushes through this handle carry. It sends nothing.
+ * Errors: PUSHMESH_INVALID_ARGUMENT, also for a table without an optimizer.
  */
 pushmesh_status pushmesh_table_set_learning_rate(pushmesh_table* table, double learning_rate,
                                                  pushmesh_error** error);
+
+/**
+ * Returns the learning rate that pushes through this handle carry: the declared one, then the last
+ * that was set or restored. It is 0 for NULL, and for a table without an optimizer.
+ */
+double pushmesh_table_learning_rate(const pushmesh_table* table);
 
 /**
  * Submits the notice that this worker will push no more, so that the others go on without it: for
@@ -205,12 +242,26 @@ const pushmesh_table_stats* pushmesh_op_table_stats(const pushmesh_op* op);
 void pushmesh_table_release(pushmesh_table* table);
 
 /**
+ * Submits the removal of the table `name`, lost or not, from all servers. One worker calls it.
+ * Operations that are pending on the table fail, and so do later ones through any worker's old
+ * handles. The name can then be declared anew. It succeeds if there is no such table.
+ */
+pushmesh_status pushmesh_worker_drop_table(pushmesh_worker* worker, const char* name,
+                                           const pushmesh_op_options* options, pushmesh_op** op,
+                                           pushmesh_error** error);
+
+/**
  * Submits a snapshot of all tables, with their optimizers' state. One worker calls it. It has every
- * push that had ended before, and any other either whole or not at all; pushes wait meanwhile.
+ * push that had ended before, and any other either whole or not at all; pushes wait meanwhile. A
+ * table's learning rate is that of its last step, unless this worker has set another since it last
+ * pushed.
  *
  * It goes to the folder `name` in the servers' `snapshot_dir`, which they must share, and replaces
  * one of that name only when it is complete and on disk. A name has 1 to 255 bytes, no slash and no
- * leading dot. Errors: PUSHMESH_UNAVAILABLE if it cannot be written.
+ * leading dot. The save waits while another job saves or restores that name.
+ *
+ * Errors: PUSHMESH_UNAVAILABLE if it cannot be written; PUSHMESH_INVALID_ARGUMENT if the job has no
+ * tables and the snapshot that it would replace has some.
  */
 pushmesh_status pushmesh_worker_save_tables(pushmesh_worker* worker, const char* name,
                                             const pushmesh_op_options* options, pushmesh_op** op,
@@ -220,10 +271,11 @@ pushmesh_status pushmesh_worker_save_tables(pushmesh_worker* worker, const char*
  * Submits the restoring of the snapshot `name`, which any number of servers may have written. One
  * worker calls it, before or after tables are opened, while the others wait at a barrier.
  *
- * It replaces the rows, state and step of each table in the snapshot, and creates those that do not
- * exist. A declaration must agree with the snapshot on the width, dtype, density, update rule and
- * the state that this keeps; in all else the declaration wins. No server changes anything until all
- * have read and checked their part.
+ * It replaces the rows, state, step and learning rate of each table in the snapshot, also for the
+ * handles that any worker has open, and creates the tables that do not exist. What a declaration
+ * omits is the snapshot's. What it states wins, but must agree with the snapshot on the width,
+ * dtype, density, update rule and the state that this keeps. A table that is open cannot change its
+ * dtype or density. No server changes anything until all have read and checked their part.
  *
  * Errors: PUSHMESH_INVALID_ARGUMENT if there is no such snapshot; PUSHMESH_MISMATCH if it is
  * truncated, altered, of a later format or at odds with a declaration; PUSHMESH_UNAVAILABLE if it

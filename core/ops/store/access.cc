@@ -26,7 +26,7 @@ class Side {
   /// `role` names the tensor in errors.
   Side(const Handle& table, KeyedTensor given, Operand::Use use, const char* role,
        const Memory& memory)
-      : table_(table), dense_(has(table.declaration, PUSHMESH_TABLE_DENSE)) {
+      : table_(table), dense_(has(table.declaration(), PUSHMESH_TABLE_DENSE)) {
     try {
       if (dense_ != (given.keys == nullptr)) {
         fail(Code::invalid_argument, "{}",
@@ -39,13 +39,13 @@ class Side {
       rows.assign(*given.tensor, use, memory);
       check_rows(role);
     } catch (const Error& error) {
-      fail(error.status().code(), "table \"{}\": {}", table.name, error.what());
+      fail(error.status().code(), "table \"{}\": {}", table.name(), error.what());
     }
   }
 
   /// Once the keys are loaded.
-  [[nodiscard]] std::shared_ptr<const Route> route() const {
-    std::vector<Key> list(dense_ ? Layout(table_.declaration).dense_rows
+  [[nodiscard]] std::shared_ptr<const Route> route(std::int32_t servers) const {
+    std::vector<Key> list(dense_ ? Layout(table_.declaration()).dense_rows
                                  : element_count(keys.tensor()));
     if (dense_) {
       std::iota(list.begin(), list.end(), 0);
@@ -55,7 +55,7 @@ class Side {
       Reader in({keys.data(), keys.size()});
       std::ranges::generate(list, [&] { return static_cast<Key>(in.fixed<std::int32_t>()); });
     }
-    return std::make_shared<const Route>(table_, list);
+    return std::make_shared<const Route>(table_, list, servers);
   }
 
   [[nodiscard]] std::uint32_t paths() const { return keys.paths() | rows.paths(); }
@@ -80,11 +80,11 @@ class Side {
 
   void check_rows(const char* role) const {
     const Tensor& tensor = rows.tensor();
-    const std::uint64_t width = table_.declaration.width;
+    const std::uint64_t width = table_.declaration().width;
     const std::uint64_t count = dense_ ? 1 : element_count(keys.tensor());
-    if (!same_dtype(tensor.dtype, table_.declaration.dtype)) {
+    if (!same_dtype(tensor.dtype, table_.declaration().dtype)) {
       fail(Code::invalid_argument, "its dtype is {}, but the {} tensor is {}",
-           dtype_name(table_.declaration.dtype), role, describe(tensor));
+           dtype_name(table_.declaration().dtype), role, describe(tensor));
     }
     if (dense_ && element_count(tensor) != width) {
       fail(Code::invalid_argument, "it has {} elements, but the {} tensor is {}", width, role,
@@ -109,7 +109,7 @@ class Side {
 /// Rows are copied between the caller's tensors and payloads, so no peer ever touches the former.
 class Access final : public Job {
  public:
-  Access(Client& client, std::shared_ptr<const Handle> table, Kind kind, KeyedTensor push,
+  Access(Client& client, std::shared_ptr<Handle> table, Kind kind, KeyedTensor push,
          KeyedTensor pull)
       : Job(client, kind == Kind::assign     ? "assign"
                     : kind == Kind::pull     ? "pull"
@@ -117,9 +117,8 @@ class Access final : public Job {
                                              : "push_pull"),
         table_(std::move(table)),
         kind_(kind) {
-    table_->check_open();
-    learning_rate_ = table_->learning_rate.load();
-    row_bytes_ = Layout(table_->declaration).value_bytes;
+    table_->check_usable();
+    row_bytes_ = Layout(table_->declaration()).value_bytes;
     if (push.tensor != nullptr) {
       push_.emplace(*table_, push, Operand::Use::source, "values", mesh().memory());
     }
@@ -127,6 +126,12 @@ class Access final : public Job {
       pull_.emplace(*table_, pull, Operand::Use::destination, "output", mesh().memory());
     }
     same_keys_ = push_ && pull_ && same_view(push.keys, pull.keys);
+    if (kind == Kind::push) {
+      learning_rate_ = table_->take_learning_rate();
+      if (table_->declaration().consistency == PUSHMESH_CONSISTENCY_SYNC) {
+        tally().synchronous = table_;
+      }
+    }
   }
 
  private:
@@ -151,16 +156,29 @@ class Access final : public Job {
   void next_round() override {
     if (!std::exchange(sent_, true)) {
       send();
+    } else if (tally().torn()) {
+      const Tally step = std::exchange(tally(), {});
+      amend_failure(
+          fmt::format("; other servers took the step, so the table is lost: {}", remedy_for_loss));
+      invalidate(table_->id(), step.lineage, torn_step(table_->name(), step.refusal));
+    } else if (tally().partial()) {
+      amend_failure("; the other servers have changed their rows");
     } else if (pull_ && !failed()) {
       pull_->rows.store(row_count(pull_->rows.tensor()));
     }
   }
 
+  void on_abandoned() override {
+    if (push_ && status().code() == Code::timeout) {
+      amend_failure("; it was sent and still counts, so do not repeat it");
+    }
+  }
+
   void send() {
-    check_servers(*table_);
-    const std::shared_ptr<const Route> pushed = push_ ? push_->route() : nullptr;
+    table_->check_usable();
+    const std::shared_ptr<const Route> pushed = push_ ? push_->route(client().peers()) : nullptr;
     if (pull_) {
-      pulled_ = same_keys_ ? pushed : pull_->route();
+      pulled_ = same_keys_ ? pushed : pull_->route(client().peers());
     }
     std::vector<Letter> letters;
     for (std::int32_t server = 0; server < client().peers(); ++server) {
@@ -175,9 +193,9 @@ class Access final : public Job {
   Letter compose(std::int32_t server, const Route* pushed) {
     const Head head{.kind = kind_,
                     .same_keys = same_keys_,
-                    .table = table_->numbers[server],
                     .pushed = pushed != nullptr ? pushed->count(server) : 0,
                     .pulled = pulled_ ? pulled_->count(server) : 0,
+                    .table = table_->id(),
                     .learning_rate = std::bit_cast<std::uint64_t>(learning_rate_)};
     Payload payload = client().allocate(head.payload_size(row_bytes_));
     std::byte* out = payload.data();
@@ -189,14 +207,15 @@ class Access final : public Job {
     }
     if (pushed != nullptr) {
       const bool replaces =
-          kind_ == Kind::assign || table_->declaration.update == PUSHMESH_UPDATE_ASSIGN;
+          kind_ == Kind::assign || table_->declaration().update == PUSHMESH_UPDATE_ASSIGN;
       pushed->write_values(server, push_->rows.data(),
                            replaces ? Merger::Mode::last : Merger::Mode::sum, out);
     }
     return {server, head, std::move(payload)};
   }
 
-  void on_answer(std::int32_t server, const Payload& answer) override {
+  void on_answer(std::int32_t server, const Parcel& reply) override {
+    const Payload& answer = reply.payload;
     if (answer.size() != (pulled_ ? pulled_->count(server) * row_bytes_ : 0)) {
       fail_malformed("a reply has the wrong number of rows");
     }
@@ -212,9 +231,9 @@ class Access final : public Job {
     pulled_.reset();
   }
 
-  std::shared_ptr<const Handle> table_;
+  std::shared_ptr<Handle> table_;
   Kind kind_;
-  double learning_rate_;
+  double learning_rate_ = 0;
   std::uint64_t row_bytes_;
   bool same_keys_;
   bool sent_ = false;
@@ -226,9 +245,9 @@ class Access final : public Job {
 
 }  // namespace
 
-Operation& access_rows(Client& client, std::shared_ptr<const Handle> table, Kind kind,
-                       KeyedTensor push, KeyedTensor pull, const Submission& submission) {
-  const std::string_view name = table->name;
+Operation& access_rows(Client& client, std::shared_ptr<Handle> table, Kind kind, KeyedTensor push,
+                       KeyedTensor pull, const Submission& submission) {
+  const std::string_view name = table->name();
   return (new Access(client, std::move(table), kind, push, pull))->start(submission, name);
 }
 

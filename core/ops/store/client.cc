@@ -5,13 +5,6 @@
 
 namespace pushmesh::store {
 
-void Handle::check_open() const {
-  if (!open.load(std::memory_order_acquire)) {
-    fail(Code::invalid_argument,
-         "the table \"{}\" is not open: its opening failed or has not ended", name);
-  }
-}
-
 Job::Job(Client& client, const char* verb)
     : Operation(client.mesh(), verb), client_(client), asked_(client.peers()) {
   mesh().check_open();
@@ -81,18 +74,6 @@ void Job::go_on() {
   }
 }
 
-void Job::check_servers(const Handle& table) const {
-  for (const Channel* server : table.servers) {
-    if (server != &client_.peer(server->id().rank)) {
-      throw Error({Code::peer_lost,
-                   fmt::format("{} has been replaced, and its rows of \"{}\" are lost; restore a "
-                               "snapshot, and open the table again",
-                               server->name(), table.name),
-                   server->id()});
-    }
-  }
-}
-
 void Job::ask(std::vector<Letter> letters) {
   for (const Letter& letter : letters) {
     if (const Channel& server = client_.peer(letter.server); server.gone()) {
@@ -105,10 +86,10 @@ void Job::ask(std::vector<Letter> letters) {
   }
 }
 
-void Job::ask(std::int32_t first, std::int32_t last, Kind kind, Bytes payload) {
+void Job::ask(std::int32_t first, std::int32_t last, const Head& head, Bytes payload) {
   std::vector<Letter> letters;
   for (std::int32_t server = first; server < last; ++server) {
-    letters.push_back({server, {.kind = kind}, client_.copy_of(payload)});
+    letters.push_back({server, head, client_.copy_of(payload)});
   }
   ask(std::move(letters));
 }
@@ -129,25 +110,28 @@ void Job::tell(std::int32_t server, const Head& head, Payload payload) {
   }
 }
 
+void Job::invalidate(std::uint64_t table, std::uint32_t lineage, const Status& why) {
+  for (std::int32_t server = 0; server < client_.peers(); ++server) {
+    tell(server,
+         client_.head_of(why, {.kind = Kind::invalidate, .table = table, .lineage = lineage}),
+         Payload::of_text(why.message()));
+  }
+}
+
 void Job::on_parcel(std::int32_t server, const Parcel& parcel) {
-  const Head& head = parcel.head;
-  const Channel& from = client_.peer(server);
-  if (!asked_[server] || head.kind < Kind::reply || head.code > Code::internal) {
+  if (!asked_[server]) {
     fail_malformed("a reply about a table makes no sense");
   }
-  if (head.kind != Kind::reply) {
+  if (parcel.head.kind == Kind::note) {
     note_ = parcel.payload.text();
     return;
   }
-  if (!parcel.refusal.ok()) {
-    note_failure(parcel.refusal);
-  } else if (head.lost_worker >= 0) {
-    note_failure({head.code, parcel.payload.text(), {Role::worker, head.lost_worker}});
-  } else if (head.code != Code::ok) {
-    note_failure(
-        {head.code, fmt::format("{} refused: {}", from.name(), parcel.payload.text()), from.id()});
+  const Status outcome = client_.outcome_of(server, parcel);
+  tally_.count(parcel.head, outcome);
+  if (!outcome.ok()) {
+    note_failure(outcome);
   } else if (!failed()) {
-    on_answer(server, parcel.payload);
+    on_answer(server, parcel);
   }
   asked_[server] = false;
   if (--due_ == 0) {
@@ -166,7 +150,7 @@ void Job::on_gone(std::int32_t server) {
 void Job::abort() {
   if (stage_ == Stage::asking) {
     on_abandoned();
-    client_.abandoned_[id_] = asked_;
+    client_.abandoned_[id_] = {asked_, std::move(tally_)};
     for (std::int32_t server = 0; server < client_.peers(); ++server) {
       if (client_.peer(server).gone()) {
         client_.on_late_reply(server, id_);
@@ -198,6 +182,9 @@ std::vector<NodeId> Job::awaited_nodes() const {
 
 std::string Job::awaited() const {
   const std::vector<NodeId> servers = awaited_nodes();
+  if (servers.empty() && client_.census_.under_way()) {
+    return "the servers to find out which tables were lost";
+  }
   if (servers.empty()) {
     return "its own tensors, or those of an earlier operation on a table";
   }
@@ -214,35 +201,108 @@ void Client::send_queued() {
     if (job.stage_ != Job::Stage::loading || job.revisit_due() || mesh().closed()) {
       return;
     }
+    const Status loss = missing_server();
+    if (loss.ok() && !census_.ready()) {
+      return;
+    }
     queued_.pop_front();
     job.stage_ = Job::Stage::asking;
-    job.go_on();
-  }
-}
-
-void Client::on_parcel(std::int32_t rank, Parcel parcel) {
-  if (Job* const* job = jobs_.find(parcel.head.id)) {
-    (*job)->on_parcel(rank, parcel);
-  } else if (parcel.head.kind == Kind::reply) {
-    on_late_reply(rank, parcel.head.id);
-  }
-}
-
-/// Also for one that will never come.
-void Client::on_late_reply(std::int32_t rank, std::uint32_t id) {
-  if (const auto found = abandoned_.find(id); found != abandoned_.end()) {
-    std::vector<bool>& asked = found->second;
-    asked[rank] = false;
-    if (std::ranges::count(asked, true) == 0) {
-      abandoned_.erase(found);
+    if (loss.ok()) {
+      job.go_on();
+    } else {
+      job.note_failure(loss);
+      job.end();
     }
   }
 }
 
+Status Client::missing_server() const {
+  for (std::int32_t server = 0; server < peers(); ++server) {
+    if (peer(server).gone()) {
+      return peer(server).fate();
+    }
+  }
+  return {};
+}
+
+Status Client::outcome_of(std::int32_t rank, const Parcel& reply) const {
+  if (!reply.refusal.ok() || reply.head.code == Code::ok) {
+    return reply.refusal;
+  }
+  Status given = status_of(reply);
+  if (given.peer().role != Role::none) {
+    return given;
+  }
+  const Channel& from = peer(rank);
+  return {given.code(), fmt::format("{} refused: {}", from.name(), given.message()), from.id()};
+}
+
+void Client::on_parcel(std::int32_t rank, Parcel parcel) {
+  const Head& head = parcel.head;
+  if (head.kind != Kind::reply && head.kind != Kind::note) {
+    on_notice(rank, parcel);
+  } else if (Job* const* job = jobs_.find(head.id)) {
+    (*job)->on_parcel(rank, parcel);
+  } else if (head.kind == Kind::reply) {
+    on_late_reply(rank, head.id, &parcel);
+  }
+}
+
+void Client::on_notice(std::int32_t rank, const Parcel& parcel) {
+  if (!parcel.refusal.ok()) {
+    throw Error(parcel.refusal);
+  }
+  Reader in(parcel.payload.bytes());
+  switch (parcel.head.kind) {
+    case Kind::losses:
+      census_.on_losses(in);
+      send_queued();
+      return;
+    case Kind::restored:
+      for (const Listing& table : read_listings(in)) {
+        handles_.on_restored(table);
+      }
+      break;
+    case Kind::dropped:
+      handles_.on_dropped(parcel.head.table);
+      break;
+    default:
+      fail_malformed("a message about a table is out of place");
+  }
+  const std::vector<std::uint64_t> left = handles_.left();
+  send(rank, {.id = parcel.head.id, .kind = Kind::acknowledge},
+       copy_of(std::as_bytes(std::span(left))));
+}
+
+void Client::on_late_reply(std::int32_t rank, std::uint32_t id, const Parcel* reply) {
+  const auto found = abandoned_.find(id);
+  if (found == abandoned_.end()) {
+    return;
+  }
+  auto& [asked, tally] = found->second;
+  asked[rank] = false;
+  if (reply != nullptr) {
+    tally.count(reply->head, outcome_of(rank, *reply));
+  }
+  if (tally.torn()) {
+    const auto table = std::exchange(tally.synchronous, nullptr);
+    const Status why = torn_step(table->name(), tally.refusal);
+    const Head head{
+        .id = id, .kind = Kind::invalidate, .table = table->id(), .lineage = tally.lineage};
+    for (std::int32_t server = 0; server < peers(); ++server) {
+      send_or_sever(server, head_of(why, head), Payload::of_text(why.message()).bytes());
+    }
+  }
+  if (std::ranges::count(asked, true) == 0) {
+    abandoned_.erase(found);
+  }
+}
+
 void Client::on_newcomer(std::int32_t rank) {
-  send(rank, {.kind = Kind::count}, Payload(encode(max_varint_size, [&](Writer& out) {
-         out.varint(first_change(mesh().self().rank) + changes_);
-       })));
+  census_.on_newcomer(rank);
+  send_or_sever(
+      rank, {.kind = Kind::hello},
+      encode_listings({first_change(mesh().self().rank) + changes_}, handles_.listings()));
 }
 
 void Client::on_gone(std::int32_t rank) {
@@ -252,6 +312,7 @@ void Client::on_gone(std::int32_t rank) {
   for (auto entry = abandoned_.begin(); entry != abandoned_.end();) {
     on_late_reply(rank, (entry++)->first);
   }
+  send_queued();
 }
 
 }  // namespace pushmesh::store

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <list>
 #include <map>
 #include <memory>
@@ -8,28 +7,17 @@
 #include <vector>
 
 #include "base/id_table.h"
-#include "ops/store/declaration.h"
+#include "ops/store/census.h"
+#include "ops/store/handles.h"
 #include "ops/store/line.h"
+#include "ops/store/tally.h"
 
 namespace pushmesh::store {
-
-/// What a worker knows of a table. Until `open` is set, only the name may be read.
-struct Handle {
-  /// Throws invalid_argument.
-  void check_open() const;
-
-  std::string name;
-  std::atomic<bool> open{false};
-  Declaration declaration{};
-  std::vector<std::uint32_t> numbers;   ///< By server.
-  std::vector<const Channel*> servers;  ///< Those that gave the numbers.
-  std::atomic<double> learning_rate{0};
-};
 
 class Client;
 
 /// An operation of the store: one or more rounds, each of requests to some servers and all their
-/// replies. Jobs send their first rounds in the order of submission.
+/// replies. Jobs send their first rounds in the order of submission, and only if no server is lost.
 class Job : public Operation, Task {
  public:
   /// The caller recycles the job once it has ended. `name` stands in for that of `submission`.
@@ -49,16 +37,16 @@ class Job : public Operation, Task {
   Job(Client& client, const char* verb);
 
   [[nodiscard]] Client& client() const { return client_; }
-
-  /// Throws peer_lost if a server that opened `table` has been replaced.
-  void check_servers(const Handle& table) const;
+  [[nodiscard]] Tally& tally() { return tally_; }
 
   /// Begins a round: sends all of `letters`, or throws and sends none.
   void ask(std::vector<Letter> letters);
   /// The same with one request for the servers from `first` up to `last`.
-  void ask(std::int32_t first, std::int32_t last, Kind kind, Bytes payload = {});
+  void ask(std::int32_t first, std::int32_t last, const Head& head, Bytes payload = {});
   /// Sends a request whose reply is waited for only if the job goes on.
   void tell(std::int32_t server, const Head& head, Payload payload = {});
+  /// Tells every server that `table` is lost, and why.
+  void invalidate(std::uint64_t table, std::uint32_t lineage, const Status& why);
 
   /// Starts to load the caller's tensors.
   virtual void load() {}
@@ -67,7 +55,7 @@ class Job : public Operation, Task {
   /// Called first and after each round, also once the job has failed. The job ends if this asks for
   /// nothing. What it throws is the failure of the job.
   virtual void next_round() = 0;
-  virtual void on_answer(std::int32_t /*server*/, const Payload& /*answer*/) {}
+  virtual void on_answer(std::int32_t /*server*/, const Parcel& /*answer*/) {}
   /// Whether its later rounds build on what each server has already answered.
   [[nodiscard]] virtual bool needs_every_server() const { return false; }
   /// The job ends early, after it has sent something.
@@ -95,27 +83,43 @@ class Job : public Operation, Task {
   std::vector<bool> asked_;  ///< By server: a reply is due.
   std::size_t due_ = 0;
   std::string note_;
+  Tally tally_;
 };
 
 /// The store at a worker.
 class Client final : public Endpoint {
  public:
-  explicit Client(Mesh& mesh) : Endpoint(mesh) {}
+  explicit Client(Mesh& mesh) : Endpoint(mesh), census_(*this) {}
+
+  Handles& handles() { return handles_; }
 
  private:
   friend class Job;
 
+  /// A job that has ended early.
+  struct Abandoned {
+    std::vector<bool> asked;  ///< The servers that still hold its request.
+    Tally tally;
+  };
+
   void on_parcel(std::int32_t rank, Parcel parcel) override;
   void on_gone(std::int32_t rank) override;
   void on_newcomer(std::int32_t rank) override;
+  void on_notice(std::int32_t rank, const Parcel& parcel);
   void send_queued();
-  void on_late_reply(std::int32_t rank, std::uint32_t id);
+  /// `reply` is null for one that will never come.
+  void on_late_reply(std::int32_t rank, std::uint32_t id, const Parcel* reply = nullptr);
+
+  /// The fate of a server that has gone, or ok.
+  [[nodiscard]] Status missing_server() const;
+  [[nodiscard]] Status outcome_of(std::int32_t rank, const Parcel& reply) const;
 
   IdTable<Job*> jobs_;
   std::list<Job*> queued_;  ///< Those that have sent nothing yet.
   std::uint64_t changes_ = 0;
-  /// For each job that has ended early, the servers that still hold its request.
-  std::map<std::uint32_t, std::vector<bool>> abandoned_;
+  std::map<std::uint32_t, Abandoned> abandoned_;
+  Handles handles_;
+  Census census_;
 };
 
 }  // namespace pushmesh::store

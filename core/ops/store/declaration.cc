@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "memory/dtype.h"
+#include "ops/store/keys.h"
 
 namespace pushmesh::store {
 namespace {
@@ -30,6 +31,7 @@ constexpr double below_one = 1 - std::numeric_limits<double>::epsilon() / 2;
 struct Number {
   const char* name;
   double Declaration::* field;
+  std::uint32_t bit;  ///< Of `stated`.
   unsigned rules;
   double least = 0;
   double most = largest;
@@ -38,17 +40,23 @@ struct Number {
 
 // In the order of the encoding.
 constexpr auto numbers = std::to_array<Number>({
-    {"init_mean", &Declaration::init_mean, any, -largest, largest, "finite"},
-    {"init_scale", &Declaration::init_scale, any},
-    {"learning_rate", &Declaration::learning_rate, optimizers},
-    {"weight_decay", &Declaration::weight_decay, optimizers},
-    {"momentum", &Declaration::momentum, sgd, 0, 1, "from 0 to 1"},
-    {"dampening", &Declaration::dampening, sgd, -largest, largest, "finite"},
-    {"learning_rate_decay", &Declaration::learning_rate_decay, adagrad},
-    {"initial_accumulator", &Declaration::initial_accumulator, adagrad},
-    {"beta1", &Declaration::beta1, adam, 0, below_one, "at least 0 and below 1"},
-    {"beta2", &Declaration::beta2, adam, 0, below_one, "at least 0 and below 1"},
-    {"epsilon", &Declaration::epsilon, adagrad | adam},
+    {"init_mean", &Declaration::init_mean, PUSHMESH_FIELD_INIT_MEAN, any, -largest, largest,
+     "finite"},
+    {"init_scale", &Declaration::init_scale, PUSHMESH_FIELD_INIT_SCALE, any},
+    {"learning_rate", &Declaration::learning_rate, 0, optimizers},
+    {"weight_decay", &Declaration::weight_decay, PUSHMESH_FIELD_WEIGHT_DECAY, optimizers},
+    {"momentum", &Declaration::momentum, PUSHMESH_FIELD_MOMENTUM, sgd, 0, 1, "from 0 to 1"},
+    {"dampening", &Declaration::dampening, PUSHMESH_FIELD_DAMPENING, sgd, -largest, largest,
+     "finite"},
+    {"learning_rate_decay", &Declaration::learning_rate_decay, PUSHMESH_FIELD_LEARNING_RATE_DECAY,
+     adagrad},
+    {"initial_accumulator", &Declaration::initial_accumulator, PUSHMESH_FIELD_INITIAL_ACCUMULATOR,
+     adagrad},
+    {"beta1", &Declaration::beta1, PUSHMESH_FIELD_BETA1, adam, 0, below_one,
+     "at least 0 and below 1"},
+    {"beta2", &Declaration::beta2, PUSHMESH_FIELD_BETA2, adam, 0, below_one,
+     "at least 0 and below 1"},
+    {"epsilon", &Declaration::epsilon, PUSHMESH_FIELD_EPSILON, adagrad | adam},
 });
 
 struct Flag {
@@ -137,6 +145,38 @@ std::size_t slots_of(const Declaration& table) {
   }
 }
 
+/// The fields that have a use, given the table's rule, consistency and initializer.
+std::uint32_t fields_in_use(const Declaration& table) {
+  std::uint32_t fields = PUSHMESH_FIELD_WIDTH | PUSHMESH_FIELD_DTYPE | PUSHMESH_FIELD_UPDATE |
+                         PUSHMESH_FIELD_CONSISTENCY | PUSHMESH_FIELD_INITIALIZER;
+  for (const Number& number : numbers) {
+    fields |= among(number.rules, table) ? number.bit : 0;
+  }
+  if (table.consistency == PUSHMESH_CONSISTENCY_BOUNDED) {
+    fields |= PUSHMESH_FIELD_STALENESS;
+  }
+  return table.initializer == PUSHMESH_INIT_CONSTANT ? fields & ~PUSHMESH_FIELD_INIT_SCALE
+                                                     : fields | PUSHMESH_FIELD_SEED;
+}
+
+/// Calls `visit(bit, member)` for each field that can be stated.
+template <typename Visit>
+void for_each_field(const Visit& visit) {
+  visit(PUSHMESH_FIELD_WIDTH, &Declaration::width);
+  visit(PUSHMESH_FIELD_DTYPE, &Declaration::dtype);
+  visit(PUSHMESH_FIELD_UPDATE, &Declaration::update);
+  visit(PUSHMESH_FIELD_CONSISTENCY, &Declaration::consistency);
+  visit(PUSHMESH_FIELD_STALENESS, &Declaration::staleness);
+  visit(PUSHMESH_FIELD_INITIALIZER, &Declaration::initializer);
+  visit(PUSHMESH_FIELD_SEED, &Declaration::seed);
+  for (const Number& number : numbers) {
+    visit(number.bit, number.field);
+  }
+}
+
+bool same_value(Dtype one, Dtype other) { return same_dtype(one, other); }
+bool same_value(auto one, auto other) { return one == other; }
+
 template <typename Value>
 void compare(std::string& list, const char* name, const Value& actual, const Value& wanted) {
   if (actual != wanted) {
@@ -165,12 +205,14 @@ Declaration default_declaration(std::int32_t update) {
           .learning_rate = is_adagrad ? 1e-2 : 1e-3,
           .beta1 = 0.9,
           .beta2 = 0.999,
-          .epsilon = is_adagrad ? 1e-10 : 1e-8};
+          .epsilon = is_adagrad ? 1e-10 : 1e-8,
+          .stated = PUSHMESH_FIELD_UPDATE};
 }
 
 void check_table_name(std::string_view name) {
-  if (name.empty() || name.size() > 255) {
-    fail(Code::invalid_argument, "a table's name has 1 to 255 bytes, not {}", name.size());
+  if (name.empty() || name.size() > max_table_name) {
+    fail(Code::invalid_argument, "a table's name has 1 to {} bytes, not {}", max_table_name,
+         name.size());
   }
 }
 
@@ -205,6 +247,46 @@ Declaration checked(Declaration given) {
   check_flags(given);
   check_dtype(given);
   return given;
+}
+
+Declaration declared(const Declaration& given, std::string_view name) {
+  Declaration table = checked(given);
+  if (given.stated >= 2 * PUSHMESH_FIELD_EPSILON || given.stated_flags >= 2U * flags.back().bit) {
+    fail(Code::invalid_argument, "unknown bits in stated ({:#x}) or stated_flags ({:#x})",
+         given.stated, given.stated_flags);
+  }
+  const Declaration defaults = default_declaration(table.update);
+  for_each_field([&](std::uint32_t bit, auto field) {
+    table.stated |= same_value(table.*field, defaults.*field) ? 0 : bit;
+  });
+  table.stated |= table.update == PUSHMESH_UPDATE_ASSIGN ? 0 : PUSHMESH_FIELD_UPDATE;
+  table.stated &= fields_in_use(table);
+  table.stated_flags |= table.flags;
+  if ((fields_in_use(table) & ~table.stated & PUSHMESH_FIELD_SEED) != 0) {
+    // 63 bits, for languages whose integers are signed.
+    table.seed = mix(hash_of(name)) >> 1;
+  }
+  return table;
+}
+
+Declaration completed(const Declaration& declaration, const Declaration& saved) {
+  Declaration table = declaration;
+  const std::uint32_t inherited = fields_in_use(saved) & ~declaration.stated;
+  for_each_field([&](std::uint32_t bit, auto field) {
+    if ((inherited & bit) != 0) {
+      table.*field = saved.*field;
+    }
+  });
+  table.learning_rate = saved.learning_rate;
+  table.flags = (table.flags & table.stated_flags) | (saved.flags & ~table.stated_flags);
+  if (const std::string list = layout_differences(saved, table); !list.empty()) {
+    fail(Code::mismatch, "{}", list);
+  }
+  try {
+    return checked(table);
+  } catch (const Error& error) {
+    fail(Code::mismatch, "settings that the declaration does not suit: {}", error.what());
+  }
 }
 
 std::string differences(const Declaration& actual, const Declaration& wanted) {

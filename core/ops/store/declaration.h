@@ -21,6 +21,8 @@ inline bool optimizes(const Declaration& declaration) {
   return declaration.update >= PUSHMESH_UPDATE_SGD;
 }
 
+inline constexpr std::size_t max_table_name = 255;
+
 /// These throw invalid_argument.
 Declaration default_declaration(std::int32_t update);
 void check_table_name(std::string_view name);
@@ -28,6 +30,17 @@ void check_learning_rate(double rate);
 
 /// Checks `given`, and zeroes the numbers that it has no use for, so that they cannot differ.
 Declaration checked(Declaration given);
+
+/// What a worker means by `given` for the table `name`. It is checked, has all that departs from
+/// the defaults marked as stated, and unless it states a seed has one that follows from the name.
+Declaration declared(const Declaration& given, std::string_view name);
+
+/// Whether a worker has opened the table, which may otherwise have come from a snapshot.
+inline bool is_declared(const Declaration& declaration) { return declaration.stated != 0; }
+
+/// What `declaration` states, and for all else and the learning rate what `saved` has. Throws
+/// mismatch if those do not go together.
+Declaration completed(const Declaration& declaration, const Declaration& saved);
 
 /// "width 64, not 32", for each way in which `wanted` departs from `actual`; empty if there is
 /// none.

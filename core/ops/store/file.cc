@@ -27,6 +27,19 @@ File File::open(const std::string& path) { return {path, O_RDONLY, "open"}; }
 
 File File::create(const std::string& path) { return {path, O_WRONLY | O_CREAT | O_EXCL, "create"}; }
 
+File File::open_for_locks(const std::string& path, bool exclusive) {
+  if (!exclusive) {
+    return open(path);
+  }
+  // Whoever may write the folder needs it, and it never has any contents. Only its owner can do
+  // this.
+  File file(path, O_RDWR | O_CREAT | O_NOFOLLOW, "open");
+  if (file.size() == 0) {
+    fchmod(file.descriptor_.get(), 0666);
+  }
+  return file;
+}
+
 void File::fail_to(const char* verb) const {
   const int error = errno;
   fail_system(fmt::format("cannot {} {}", verb, path_), error);
@@ -62,6 +75,20 @@ void File::sync() {
   if (fsync(descriptor_.get()) != 0 && errno != EINVAL) {
     fail_to("write");
   }
+}
+
+bool File::try_lock(std::uint64_t offset, bool exclusive) {
+  struct flock range{.l_type = static_cast<short>(exclusive ? F_WRLCK : F_RDLCK),
+                     .l_whence = SEEK_SET,
+                     .l_start = static_cast<off_t>(offset),
+                     .l_len = 1};
+  if (fcntl(descriptor_.get(), F_OFD_SETLK, &range) == 0) {
+    return true;
+  }
+  if (errno != EAGAIN && errno != EACCES) {
+    fail_to("lock");
+  }
+  return false;
 }
 
 }  // namespace pushmesh::store

@@ -17,6 +17,9 @@ class File {
   /// Throws if it exists.
   static File create(const std::string& path);
 
+  /// For try_lock(). If it is `exclusive` it is created, for all users, unless it exists.
+  static File open_for_locks(const std::string& path, bool exclusive);
+
   [[nodiscard]] std::uint64_t size() const { return size_; }
 
   /// Fills all of `room`.
@@ -24,6 +27,10 @@ class File {
   void write(Bytes bytes);
   /// Waits until it is on disk.
   void sync();
+
+  /// Locks the byte at `offset` until this is destroyed, against other threads, processes and
+  /// hosts. Returns false if another has it.
+  [[nodiscard]] bool try_lock(std::uint64_t offset, bool exclusive);
 
  private:
   File(const std::string& path, int mode, const char* verb);

@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <filesystem>
+#include <thread>
 
-#include "ops/store/helper.h"
+#include "ops/store/keys.h"
 
 namespace pushmesh::store {
 namespace {
@@ -18,6 +20,13 @@ constexpr std::uint64_t largest_manifest = std::uint64_t{1} << 30;
 
 bool is_absent(const std::string& path) {
   return access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+void make_folder(const std::string& path) {
+  std::error_code error;
+  if (fs::create_directories(path, error); error) {
+    fail_system("cannot create " + path, error.value());
+  }
 }
 
 /// The token in the name of a file that a save has made.
@@ -66,13 +75,32 @@ void Folder::check_wanted() const {
   }
 }
 
+// One file serves all names, so that none is left behind by a failed save or a deleted snapshot.
+bool Folder::try_lock(bool exclusive) {
+  if (!lock_) {
+    const std::string path = fs::path(parent_) / ".lock";
+    if (exclusive) {
+      make_folder(parent_);
+    } else if (is_absent(path)) {
+      return true;
+    }
+    lock_ = File::open_for_locks(path, exclusive);
+  }
+  // Older network file systems take offsets of 31 bits.
+  return lock_->try_lock(hash_of(fs::path(path_).filename().native()) >> 34, exclusive);
+}
+
+void Folder::lock(bool exclusive) {
+  while (!try_lock(exclusive)) {
+    check_wanted();
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
 std::pair<ShardEntry, File> Folder::write_shard(std::uint64_t token, std::size_t rank,
                                                 std::span<const NamedShard> shards) const {
   check_wanted();
-  std::error_code error;
-  if (fs::create_directories(path_, error); error) {
-    fail_system("cannot create " + path_, error.value());
-  }
+  make_folder(path_);
   const std::string path = shard_path(token, rank);
   File file = File::create(path);
   try {
@@ -115,7 +143,7 @@ void Folder::commit(const Manifest& manifest) const {
 void Folder::sweep(std::optional<std::uint64_t> spared) const {
   // Nothing goes while there is a manifest that cannot be read, perhaps that of a later release.
   attempt([&] {
-    const bool empty = is_absent(manifest_path_);
+    const bool empty = !has_snapshot();
     const std::uint64_t current = empty ? 0 : read_manifest().token;
     for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
       const std::optional<std::uint64_t> token = token_in(entry.path().filename());
@@ -129,8 +157,10 @@ void Folder::sweep(std::optional<std::uint64_t> spared) const {
   });
 }
 
+bool Folder::has_snapshot() const { return !is_absent(manifest_path_); }
+
 Manifest Folder::read_manifest() const {
-  if (is_absent(manifest_path_)) {
+  if (!has_snapshot()) {
     fail(Code::invalid_argument, "there is no snapshot in {}", path_);
   }
   File file = File::open(manifest_path_);

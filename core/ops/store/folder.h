@@ -23,6 +23,12 @@ class Folder {
   Folder(const std::string& snapshot_dir, std::string_view name,
          const std::atomic<bool>& abandoned);
 
+  /// Keeps other jobs from saving here, and if `exclusive` from restoring too, for as long as this
+  /// lives.
+  /// Returns false if another job is in the way.
+  [[nodiscard]] bool try_lock(bool exclusive);
+  void lock(bool exclusive);
+
   /// The file that is returned has yet to be synced.
   std::pair<ShardEntry, File> write_shard(std::uint64_t token, std::size_t rank,
                                           std::span<const NamedShard> shards) const;
@@ -34,6 +40,7 @@ class Folder {
   /// touches no other files, and fails quietly.
   void sweep(std::optional<std::uint64_t> spared) const;
 
+  [[nodiscard]] bool has_snapshot() const;
   [[nodiscard]] Manifest read_manifest() const;
   void read_shards(const Manifest& manifest, Loader& loader) const;
 
@@ -47,6 +54,7 @@ class Folder {
   std::string path_;
   std::string manifest_path_;
   const std::atomic<bool>& abandoned_;
+  std::optional<File> lock_;
 };
 
 }  // namespace pushmesh::store

@@ -22,6 +22,15 @@ constexpr std::uint64_t mix(std::uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
+/// Of a table's name.
+constexpr std::uint64_t hash_of(std::string_view name) {
+  std::uint64_t hash = 0;
+  for (const char letter : name) {
+    hash = mix(hash + golden + static_cast<unsigned char>(letter));
+  }
+  return hash;
+}
+
 /// Puts a table's keys on a ring of 2^64 points, of which each server has an equal arc. Rows of a
 /// dense table are evenly spaced, and others hashed. The name turns the ring, so that small tables
 /// do not all meet on one server.
@@ -30,11 +39,8 @@ class Placement {
   Placement(std::string_view table, const Layout& layout, std::uint64_t servers)
       : dense_(layout.dense_rows != 0),
         spacing_(dense_ ? UINT64_MAX / layout.dense_rows : 0),
-        servers_(servers) {
-    for (const char letter : table) {
-      turn_ = mix(turn_ + golden + static_cast<unsigned char>(letter));
-    }
-  }
+        servers_(servers),
+        turn_(hash_of(table)) {}
 
   [[nodiscard]] std::uint32_t owner(Key key) const {
     const unsigned __int128 point = turn_ + (dense_ ? key * spacing_ : mix(key));
@@ -54,7 +60,7 @@ class Placement {
   bool dense_;
   std::uint64_t spacing_;
   std::uint64_t servers_;
-  std::uint64_t turn_ = 0;
+  std::uint64_t turn_;
 };
 
 }  // namespace pushmesh::store

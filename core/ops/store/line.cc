@@ -9,15 +9,18 @@ namespace pushmesh::store {
 namespace {
 
 /// Beyond this a trip to ask for a place costs too little to set memory aside for each peer.
-constexpr std::uint64_t largest_offer = std::uint64_t{5} << 20;
+constexpr std::uint64_t largest_useful_offer = std::uint64_t{5} << 20;
+
+/// Offers take at most one part in so many of the budget.
+constexpr std::uint64_t offers_share = 16;
 
 /// An offer is halved after so many payloads that filled less than a quarter of it.
 constexpr int small_uses_to_shrink = 8;
 
 }  // namespace
 
-Line::Line(Mesh& mesh, Channel& peer, Budget& budget, Deliver deliver)
-    : mesh_(mesh), peer_(peer), budget_(budget), deliver_(std::move(deliver)) {}
+Line::Line(Mesh& mesh, Channel& peer, std::uint64_t largest_offer, Deliver deliver)
+    : mesh_(mesh), peer_(peer), largest_offer_(largest_offer), deliver_(std::move(deliver)) {}
 
 void Line::send(const Head& head, Payload payload, std::int32_t priority) {
   if (peer_.gone()) {
@@ -94,7 +97,7 @@ void Line::on_message(std::uint8_t type, Reader& body) {
     case Type::ask: {
       const std::uint64_t size = body.varint(max_tensor_bytes);
       // A little more, since the number of distinct keys varies from batch to batch.
-      give_place(size > largest_offer ? size : size + size / 8, size);
+      give_place(size > largest_offer_ ? size : size + size / 8);
       break;
     }
     case Type::place:
@@ -112,19 +115,12 @@ void Line::on_placed(const Head& head, std::uint64_t size) {
   if (size <= Payload::max_carried || size > capacity) {
     fail_malformed("a payload does not fit its place");
   }
-  Incoming& incoming = arriving_.emplace_back(Parcel{head}, std::move(offered_), size);
-  try {
-    if (incoming.place->charge.bytes() == 0) {
-      incoming.place->charge = Charge(budget_, size);
-    }
-  } catch (const Error& error) {
-    incoming.parcel.refusal = error.status();
-  }
+  arriving_.emplace_back(Parcel{head}, std::move(offered_), size);
   small_uses_ = size < capacity / 4 ? (small_uses_ + 1) % small_uses_to_shrink : 1;
-  give_place(capacity > largest_offer ? 0 : small_uses_ == 0 ? capacity / 2 : capacity, 0);
+  give_place(capacity > largest_offer_ ? 0 : small_uses_ == 0 ? capacity / 2 : capacity);
 }
 
-void Line::give_place(std::uint64_t capacity, std::uint64_t asked) {
+void Line::give_place(std::uint64_t capacity) {
   if (offered_) {
     peer_.revoke(offered_->landing);
     offered_.reset();
@@ -133,7 +129,7 @@ void Line::give_place(std::uint64_t capacity, std::uint64_t asked) {
   try {
     if (capacity != 0) {
       auto place = std::make_unique<Place>(static_cast<Task&>(*this));
-      place->charge = Charge(budget_, asked);
+      place->charge = Charge(mesh_.memory().budget(), capacity);
       place->block = mesh_.memory().heap().allocate(capacity);
       peer_.expose(place->landing, place->block.buffer());
       region = place->landing.regions().front();
@@ -154,9 +150,7 @@ void Line::advance() {
         break;
       }
       peer_.revoke(place->landing);
-      if (parcel.refusal.ok()) {
-        parcel.payload = Payload(std::move(place->block), size, std::move(place->charge));
-      }
+      parcel.payload = Payload(std::move(place->block), size, std::move(place->charge));
     }
     Parcel whole = std::move(parcel);
     arriving_.pop_front();
@@ -196,9 +190,10 @@ Endpoint::Endpoint(Mesh& mesh)
 }
 
 std::unique_ptr<Line> Endpoint::make_line(std::int32_t rank) {
-  return std::make_unique<Line>(mesh_, peer(rank), budget(), [this, rank](Parcel parcel) {
-    on_parcel(rank, std::move(parcel));
-  });
+  const std::uint64_t share = budget().limit() / offers_share / mesh_.roster().workers;
+  return std::make_unique<Line>(
+      mesh_, peer(rank), std::min(share, largest_useful_offer),
+      [this, rank](Parcel parcel) { on_parcel(rank, std::move(parcel)); });
 }
 
 void Endpoint::on_arrival(Channel& peer) {
@@ -220,6 +215,30 @@ void Endpoint::on_departure(Channel& peer) {
     lines_[peer.id().rank]->on_departure();
     on_gone(peer.id().rank);
   }
+}
+
+void Endpoint::send_or_sever(std::int32_t rank, const Head& head, Bytes payload) {
+  if (const Status sent = attempt([&] { send(rank, head, copy_of(payload)); }); !sent.ok()) {
+    peer(rank).sever(fmt::format("this node could not send to it: {}", sent.message()));
+  }
+}
+
+Head Endpoint::head_of(const Status& status, Head head) const {
+  const NodeId culprit = status.peer();
+  head.code = status.code();
+  if (mesh_.is_member(culprit)) {
+    head.culprit = culprit.rank + (culprit.role == Role::server ? mesh_.roster().workers : 0);
+  }
+  return head;
+}
+
+Status Endpoint::status_of(const Parcel& parcel) const {
+  const Head& head = parcel.head;
+  const std::vector<Member>& members = mesh_.roster().members;
+  if (head.code == Code::ok || head.code > Code::internal || head.culprit >= std::ssize(members)) {
+    fail_malformed("an error about a table makes no sense");
+  }
+  return {head.code, parcel.payload.text(), head.culprit < 0 ? NodeId{} : members[head.culprit].id};
 }
 
 Payload Endpoint::copy_of(Bytes bytes) {

@@ -25,7 +25,8 @@ class Line final : Task, Immovable {
  public:
   using Deliver = std::function<void(Parcel)>;
 
-  Line(Mesh& mesh, Channel& peer, Budget& budget, Deliver deliver);
+  /// A place of up to `largest_offer` bytes is kept ready for the peer's next payload.
+  Line(Mesh& mesh, Channel& peer, std::uint64_t largest_offer, Deliver deliver);
 
   /// Does nothing if the peer is gone.
   void send(const Head& head, Payload payload, std::int32_t priority);
@@ -47,7 +48,7 @@ class Line final : Task, Immovable {
     explicit Place(Task& owner) : landing(owner) {}
     Landing landing;
     Block block;
-    Charge charge;  ///< Only if it was asked for; an offer counts when it is used.
+    Charge charge;
   };
 
   struct Incoming {
@@ -60,12 +61,12 @@ class Line final : Task, Immovable {
   void send_carried(const Head& head, const Payload& payload);
   void send_waiting();
   void on_placed(const Head& head, std::uint64_t size);
-  void give_place(std::uint64_t capacity, std::uint64_t asked);
+  void give_place(std::uint64_t capacity);
   void mark_bulk();
 
   Mesh& mesh_;
   Channel& peer_;
-  Budget& budget_;
+  std::uint64_t largest_offer_;
   Deliver deliver_;
   BulkMark bulk_;
 
@@ -99,6 +100,13 @@ class Endpoint : public Protocol {
   void send(std::int32_t rank, const Head& head, Payload payload, std::int32_t priority = 0) {
     lines_[rank]->send(head, std::move(payload), priority);
   }
+  /// For a message that the peer cannot do without.
+  void send_or_sever(std::int32_t rank, const Head& head, Bytes payload);
+
+  /// `head` with the code and the culprit of `status`, whose message is then the payload.
+  [[nodiscard]] Head head_of(const Status& status, Head head) const;
+  /// The reverse, for a failure.
+  [[nodiscard]] Status status_of(const Parcel& parcel) const;
 
  protected:
   /// `mesh` has assembled.

@@ -17,23 +17,22 @@ struct KeyedTensor {
 };
 
 /// `kind` is push, pull or assign. A push pulls too if `pull` has a tensor.
-Operation& access_rows(Client& client, std::shared_ptr<const Handle> table, Kind kind,
-                       KeyedTensor push, KeyedTensor pull, const Submission& submission);
+Operation& access_rows(Client& client, std::shared_ptr<Handle> table, Kind kind, KeyedTensor push,
+                       KeyedTensor pull, const Submission& submission);
 
-/// `table` has its name, and gets the rest. `declaration` may be null.
+/// `declaration` may be null.
 Operation& open_table(Client& client, std::shared_ptr<Handle> table, const Declaration* declaration,
                       const Submission& submission);
 
-Operation& leave_table(Client& client, std::shared_ptr<const Handle> table,
-                       const Submission& submission);
+Operation& leave_table(Client& client, std::shared_ptr<Handle> table, const Submission& submission);
 
-Operation& query_table(Client& client, std::shared_ptr<const Handle> table,
-                       const Submission& submission);
+Operation& query_table(Client& client, std::shared_ptr<Handle> table, const Submission& submission);
 
 /// Null unless `operation` is a query that has succeeded.
 const pushmesh_table_stats* stats_of(const Operation& operation);
 
 Operation& save_tables(Client& client, std::string_view name, const Submission& submission);
 Operation& restore_tables(Client& client, std::string_view name, const Submission& submission);
+Operation& drop_table(Client& client, std::string_view name, const Submission& submission);
 
 }  // namespace pushmesh::store

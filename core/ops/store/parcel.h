@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "memory/budget.h"
@@ -36,6 +37,11 @@ class Payload {
 
   /// A copy of at most max_carried bytes.
   explicit Payload(Bytes bytes) : small_(bytes.begin(), bytes.end()), size_(bytes.size()) {}
+
+  /// As much of `text` as can be carried.
+  static Payload of_text(std::string_view text) {
+    return Payload(as_bytes(text.substr(0, max_carried)));
+  }
 
   [[nodiscard]] std::uint64_t size() const { return size_; }
   [[nodiscard]] std::byte* data() { return block_ ? block_.buffer().data : small_.data(); }

@@ -24,8 +24,18 @@ struct Progress {
     double momentum;
   };
 
+  /// After each so many steps all rows catch up, if that lets phases go. It depends on the step and
+  /// not on the rows, so that servers agree.
+  static constexpr std::uint64_t longest_history = 65536;
+
   /// Notes the rates of the step that is about to be taken.
   void record(double learning_rate, double momentum);
+
+  /// Whether all rows are to catch up before the next step. forget() follows that.
+  [[nodiscard]] bool history_full() const {
+    return step % longest_history == 0 && phases.size() > 1;
+  }
+  void forget() { phases = {{1, phases.back().learning_rate, phases.back().momentum}}; }
 
   /// Over the steps after `stamp`, up to and including `step`.
   [[nodiscard]] Drift drift_since(std::uint64_t stamp, bool nesterov) const;

@@ -24,7 +24,7 @@ class RecentLookups {
     });
   }
 
-  /// `rows` begins with a row for each key.
+  /// `rows` has a row for each key.
   void remember(Keys keys, std::span<const RowId> rows) {
     constexpr std::size_t fewest = 64;
     constexpr std::size_t most = 16384;

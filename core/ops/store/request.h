@@ -14,12 +14,26 @@ struct Request : Parcel {
   std::int32_t worker = 0;
   const Channel* from = nullptr;
   Payload answer;        ///< Room for the rows to pull.
-  bool applied = false;  ///< A push has made its step.
+  Charge backlog;        ///< For small payloads, once many requests are waiting.
+  bool stepped = false;  ///< A push has had its step.
+  bool applied = false;  ///< It has changed the table.
 
   [[nodiscard]] Batch batch() const {
     return {keys().first(head.pushed), payload.bytes().data() + keys().size_bytes()};
   }
   [[nodiscard]] Keys pulled() const { return keys().last(head.pulled); }
+  /// Charges for the payloads that are too small to have their own charges, or else refuses.
+  void charge_backlog(Budget& budget) {
+    const auto small = [](const Payload& each) {
+      return each.size() <= Payload::max_carried ? each.size() : 0;
+    };
+    refusal = attempt([&] { backlog = Charge(budget, small(payload) + small(answer)); });
+    if (!refusal.ok()) {
+      payload = {};
+      answer = {};
+    }
+  }
+
   [[nodiscard]] double learning_rate() const { return std::bit_cast<double>(head.learning_rate); }
 
  private:

@@ -5,21 +5,21 @@
 
 namespace pushmesh::store {
 
-Route::Route(const Handle& table, Keys keys)
-    : dtype_(table.declaration.dtype),
-      layout_(table.declaration),
-      bytes_(layout_.dense_rows != 0 ? table.declaration.width * dtype_.bits / 8
+Route::Route(const Handle& table, Keys keys, std::int32_t servers)
+    : dtype_(table.declaration().dtype),
+      layout_(table.declaration()),
+      bytes_(layout_.dense_rows != 0 ? table.declaration().width * dtype_.bits / 8
                                      : keys.size() * layout_.value_bytes),
       repeats_(keys),
       order_(repeats_.distinct().size()),
-      starts_(table.numbers.size() + 1) {
+      starts_(servers + 1) {
   const Keys distinct = repeats_.distinct();
-  if (table.numbers.size() == 1) {
+  if (servers == 1) {
     std::iota(order_.begin(), order_.end(), 0);
     starts_.back() = static_cast<std::uint32_t>(distinct.size());
     return;
   }
-  const Placement placement(table.name, layout_, table.numbers.size());
+  const Placement placement(table.name(), layout_, servers);
   std::vector<std::uint32_t> owners(distinct.size());
   for (std::size_t index = 0; index < distinct.size(); ++index) {
     owners[index] = placement.owner(distinct[index]);

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/store/client.h"
+#include "ops/store/handles.h"
 #include "ops/store/repeats.h"
 
 namespace pushmesh::store {
@@ -14,7 +14,7 @@ namespace pushmesh::store {
 class Route {
  public:
   /// `keys` are those of the caller's rows, in order.
-  Route(const Handle& table, Keys keys);
+  Route(const Handle& table, Keys keys, std::int32_t servers);
 
   [[nodiscard]] std::uint32_t count(std::int32_t server) const {
     return starts_[server + 1] - starts_[server];

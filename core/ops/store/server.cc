@@ -5,19 +5,14 @@
 namespace pushmesh::store {
 namespace {
 
-Payload payload_of(std::string_view text) {
-  return Payload(as_bytes(text.substr(0, Payload::max_carried)));
-}
+Status no_table() { return {Code::invalid_argument, "the table has been dropped"}; }
 
 }  // namespace
 
 Server::Server(Mesh& mesh, const Enter& enter)
     : Endpoint(mesh),
-      gate_(peers(),
-            [this](Request request) {
-              Table& table = *tables_[request.head.table];
-              table.accept(std::move(request));
-            }),
+      catalog_(*this),
+      gate_(peers(), [this](Request request) { pass_on(std::move(request)); }),
       snapshots_(*this, enter),
       helper_("pushmesh-store", enter, mesh.settings()) {
   for (std::int32_t rank = 0; rank < peers(); ++rank) {
@@ -31,67 +26,95 @@ void Server::stop() {
   helper_.stop();
 }
 
-Table* Server::find(const std::string& name) const {
-  const auto found = numbers_.find(name);
-  return found == numbers_.end() ? nullptr : tables_[found->second].get();
-}
-
-void Server::add(const std::string& name, std::shared_ptr<Shard> shard, bool declared) {
-  tables_.push_back(std::make_unique<Table>(*this, name, std::move(shard), declared));
-  numbers_[name] = static_cast<std::uint32_t>(tables_.size() - 1);
-}
-
 void Server::on_parcel(std::int32_t rank, Parcel parcel) {
   const Head head = parcel.head;
   if (head.kind == Kind::open) {
-    Payload answer;
-    const Status outcome = attempt([&] { answer = open(Reader(parcel.payload.bytes())); });
-    reply(peer(rank), head.id, outcome, std::move(answer));
+    open(peer(rank), parcel);
   } else if (head.kind <= Kind::query) {
     Request request{std::move(parcel), rank, &peer(rank)};
     prepare(request);
     gate_.arrive(std::move(request));
     snapshots_.advance();
-  } else if (head.kind == Kind::count) {
-    gate_.resume(rank, Reader(parcel.payload.bytes()).varint());
-    snapshots_.advance();
+  } else if (head.kind == Kind::invalidate) {
+    Table* table = catalog_.find(head.table);
+    if (table != nullptr && !table->lost() && table->lineage() == head.lineage) {
+      table->lose(status_of(parcel));
+    }
+    reply(peer(rank), {.id = head.id}, {});
+  } else if (head.kind <= Kind::settle) {
+    on_census(rank, parcel);
   } else {
     snapshots_.on_parcel(rank, parcel);
   }
 }
 
-Payload Server::open(Reader in) {
-  const std::string name(in.text());
-  check_table_name(name);
-  const bool declares = in.left() != 0;
-  const Declaration wanted = declares ? read_declaration(in) : Declaration{};
-  if (Table* table = find(name)) {
-    table->declare(declares ? &wanted : nullptr);
-  } else if (declares) {
-    add(name, std::make_shared<Shard>(wanted, mesh().roster().servers, budget()), true);
-  } else {
-    fail(Code::invalid_argument, "there is no such table; declare it, or restore a snapshot");
+void Server::on_census(std::int32_t rank, const Parcel& parcel) {
+  if (!parcel.refusal.ok()) {
+    throw Error(parcel.refusal);
   }
-  return Payload(encode(max_varint_size + declaration_size, [&](Writer& out) {
-    out.varint(numbers_[name]);
-    write_declaration(out, find(name)->declaration());
-  }));
+  Reader in(parcel.payload.bytes());
+  if (parcel.head.kind == Kind::hello) {
+    gate_.resume(rank, in.varint());
+    catalog_.on_hello(rank, read_listings(in));
+    snapshots_.advance();
+  } else if (parcel.head.kind == Kind::survey) {
+    catalog_.on_survey(rank, in);
+  } else {
+    catalog_.on_settle(in);
+  }
+}
+
+void Server::open(const Channel& worker, const Parcel& parcel) {
+  Head head{.id = parcel.head.id};
+  Payload answer;
+  const Status outcome = attempt([&] {
+    Reader in(parcel.payload.bytes());
+    const std::string name(in.text());
+    check_table_name(name);
+    const bool declares = in.left() != 0;
+    Declaration wanted = declares ? read_stated_declaration(in) : Declaration{};
+    wanted.stated |= PUSHMESH_FIELD_WIDTH;
+    const Table& table = catalog_.open(name, declares ? &wanted : nullptr);
+    head.lineage = table.lineage();
+    answer = Payload(encode(stated_declaration_size + 2 * max_varint_size, [&](Writer& out) {
+      write_stated_declaration(out, table.declaration());
+      out.varint(table.steps());
+      out.varint(table.stranded() ? 1 : 0);
+    }));
+  });
+  reply(worker, head, outcome, std::move(answer));
 }
 
 // The room for the answer is found first, so that no push is applied and then refused.
 void Server::prepare(Request& request) {
   const Head& head = request.head;
-  if (head.table >= tables_.size() || (head.same_keys != 0 && head.pushed != head.pulled)) {
+  if (head.same_keys != 0 && head.pushed != head.pulled) {
     fail_malformed("a request for a table makes no sense");
   }
   if (!request.refusal.ok()) {
     return;
   }
-  const std::uint64_t row = tables_[head.table]->layout().value_bytes;
+  const Table* table = catalog_.find(head.table);
+  if (table == nullptr) {
+    request.refusal = no_table();
+    return;
+  }
+  const std::uint64_t row = table->layout().value_bytes;
   if (request.payload.size() != head.payload_size(row)) {
     fail_malformed("a request for a table has the wrong size");
   }
-  request.refusal = attempt([&] { request.answer = allocate(head.pulled * row); });
+  request.refusal = attempt([&] {
+    table->check_whole();
+    request.answer = allocate(head.pulled * row);
+  });
+}
+
+void Server::pass_on(Request request) {
+  if (Table* table = catalog_.find(request.head.table)) {
+    table->accept(std::move(request));
+  } else {
+    reply(*request.from, {.id = request.head.id}, no_table());
+  }
 }
 
 void Server::on_gone(std::int32_t rank) {
@@ -99,40 +122,41 @@ void Server::on_gone(std::int32_t rank) {
     closed_[rank] = peer(rank).left_cleanly();
   }
   advance_tables();
+  catalog_.on_gone(rank);
   snapshots_.on_gone(rank);
 }
 
 void Server::on_newcomer(std::int32_t rank) {
   gate_.resume(rank, first_change(rank));
-  for (const auto& table : tables_) {
+  for (const auto& [id, table] : catalog_.tables()) {
     table->on_newcomer(rank);
   }
 }
 
 void Server::advance_tables() {
-  for (const auto& table : tables_) {
+  for (const auto& [id, table] : catalog_.tables()) {
     table->advance();
   }
 }
 
 void Server::on_tick() {
-  for (const auto& table : tables_) {
+  for (const auto& [id, table] : catalog_.tables()) {
     table->report();
   }
 }
 
-void Server::reply(const Channel& worker, std::uint32_t id, const Status& outcome, Payload answer) {
+void Server::reply(const Channel& worker, Head head, const Status& outcome, Payload answer) {
   if (worker.gone()) {
     return;
   }
-  send(worker.id().rank,
-       {.id = id, .kind = Kind::reply, .code = outcome.code(), .lost_worker = outcome.peer().rank},
-       outcome.ok() ? std::move(answer) : payload_of(outcome.message()));
+  head.kind = Kind::reply;
+  send(worker.id().rank, head_of(outcome, head),
+       outcome.ok() ? std::move(answer) : Payload::of_text(outcome.message()));
 }
 
 void Server::note(const Channel& worker, std::uint32_t id, std::string_view awaited) {
   if (!worker.gone()) {
-    send(worker.id().rank, {.id = id, .kind = Kind::note}, payload_of(awaited));
+    send(worker.id().rank, {.id = id, .kind = Kind::note}, Payload::of_text(awaited));
   }
 }
 

@@ -1,17 +1,16 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "engine/sum_clock.h"
+#include "ops/store/catalog.h"
 #include "ops/store/gate.h"
 #include "ops/store/helper.h"
 #include "ops/store/line.h"
 #include "ops/store/snapshots.h"
-#include "ops/store/table.h"
 
 namespace pushmesh::store {
 
@@ -28,9 +27,7 @@ class Server final : public Endpoint {
 
   // The rest is for tables and snapshots.
 
-  [[nodiscard]] const std::vector<std::unique_ptr<Table>>& tables() const { return tables_; }
-  [[nodiscard]] Table* find(const std::string& name) const;
-  void add(const std::string& name, std::shared_ptr<Shard> shard, bool declared);
+  Catalog& catalog() { return catalog_; }
   void advance_tables();
 
   Gate& gate() { return gate_; }
@@ -51,7 +48,7 @@ class Server final : public Endpoint {
   }
 
   /// These do nothing if the worker is gone, whoever has its rank now.
-  void reply(const Channel& worker, std::uint32_t id, const Status& outcome, Payload answer = {});
+  void reply(const Channel& worker, Head head, const Status& outcome, Payload answer = {});
   void note(const Channel& worker, std::uint32_t id, std::string_view awaited);
   void on_table_idle() { snapshots_.advance(); }
 
@@ -62,13 +59,14 @@ class Server final : public Endpoint {
   void on_parcel(std::int32_t rank, Parcel parcel) override;
   void on_gone(std::int32_t rank) override;
   void on_newcomer(std::int32_t rank) override;
-  Payload open(Reader in);
+  void open(const Channel& worker, const Parcel& parcel);
   void prepare(Request& request);
+  void pass_on(Request request);
+  void on_census(std::int32_t rank, const Parcel& parcel);
 
   std::vector<bool> closed_;
   SumClock clock_;
-  std::vector<std::unique_ptr<Table>> tables_;
-  std::map<std::string, std::uint32_t> numbers_;
+  Catalog catalog_;
   Gate gate_;
   Snapshots snapshots_;
   Helper helper_;

@@ -1,109 +1,179 @@
-// A worker leads the servers through saving or restoring; messages.h has the rounds.
+// A worker leads the servers through saving, restoring or dropping; messages.h has the rounds.
 #include <algorithm>
+#include <bit>
+#include <optional>
 #include <utility>
 
 #include "ops/store/folder.h"
+#include "ops/store/keys.h"
 #include "ops/store/operations.h"
 
 namespace pushmesh::store {
 namespace {
 
-class Session final : public Job {
+std::uint64_t random_token() {
+  const Digest random = random_digest();
+  return Reader(std::as_bytes(std::span(random))).fixed<std::uint64_t>();
+}
+
+/// Begins at server 0 and then at the others, takes its own rounds, and releases them all.
+class Session : public Job {
  public:
-  Session(Client& client, Kind kind, std::string_view name)
-      : Job(client, kind == Kind::save ? "save_tables" : "restore_tables"),
-        kind_(kind),
-        name_(name),
-        cut_(mesh().roster().workers),
-        answers_(client.peers()) {
-    check_snapshot_name(name);
-  }
+  Job& start(const Submission& submission) { return Job::start(submission, name_); }
 
   /// A large snapshot takes its time.
-  [[nodiscard]] bool logs_stall() const override { return false; }
+  [[nodiscard]] bool logs_stall() const final { return false; }
+
+ protected:
+  Session(Client& client, const char* verb, Kind kind, std::string_view name)
+      : Job(client, verb), kind_(kind), name_(name) {}
+
+  /// Asks for the round after the one of the kind `last`, or for nothing if that was the last.
+  virtual void go_on_from(Kind last) = 0;
+  virtual void on_result(Kind /*round*/, std::int32_t /*server*/, Reader /*answer*/) {}
+
+  void ask_all(const Head& head, Bytes payload = {}) { ask_first(client().peers(), head, payload); }
+  void ask_first(std::int32_t servers, const Head& head, Bytes payload) {
+    ask(0, servers, head, payload);
+    round_ = head.kind;
+  }
+  /// Fails, and has the servers give up a table whose steps they count differently.
+  void give_up(const StepCount& torn) {
+    const Status loss = torn_step(torn.table);
+    note_failure(loss);
+    invalidate(hash_of(torn.table), torn.lineage, loss);
+    round_ = Kind::invalidate;
+  }
 
  private:
-  enum class Round : std::uint8_t {
-    none,
-    begin_first,
-    begin_others,
-    transfer,
-    switch_over,
-    release
-  };
-
-  void next_round() override {
-    const bool saves = kind_ == Kind::save;
-    const std::int32_t servers = client().peers();
-    if (round_ == Round::release) {
+  void next_round() final {
+    if (round_ == Kind::release) {
       return;
     }
-    if (failed() || round_ == Round::switch_over) {
+    if (!failed() && begun_ < client().peers()) {
+      const std::int32_t first = std::exchange(begun_, begun_ == 0 ? 1 : client().peers());
+      ask(first, begun_, {.kind = kind_},
+          encode(max_varint_size + name_.size(), [&](Writer& out) { out.sized(as_bytes(name_)); }));
+      return;
+    }
+    const Kind last = round_;
+    if (!failed()) {
+      go_on_from(last);
+    }
+    if (round_ == last) {
       on_abandoned();
-    } else if (round_ == Round::none) {
-      round_ = Round::begin_first;
-      ask(0, 1, kind_, name());
-    } else if (round_ == Round::begin_first && servers > 1) {
-      round_ = Round::begin_others;
-      ask(1, servers, kind_, name());
-    } else if (round_ != Round::transfer) {
-      round_ = Round::transfer;
-      ask(0, servers, saves ? Kind::write : Kind::load, saves ? cut() : std::vector<std::byte>());
-    } else if (saves) {
-      round_ = Round::switch_over;
-      ask(0, 1, Kind::commit, shard_entries());
-    } else {
-      round_ = Round::switch_over;
-      check_tokens();
-      ask(0, servers, Kind::install);
     }
   }
 
-  void on_answer(std::int32_t server, const Payload& answer) override {
-    const Bytes bytes = answer.bytes();
-    if (round_ == Round::transfer) {
-      answers_[server].assign(bytes.begin(), bytes.end());
-    } else if (round_ < Round::transfer && kind_ == Kind::save) {
-      Reader in(bytes);
-      for (std::uint64_t& changes : cut_) {
-        changes = std::max(changes, in.varint());
-      }
-    }
+  void on_answer(std::int32_t server, const Parcel& answer) final {
+    on_result(round_, server, Reader(answer.payload.bytes()));
   }
 
-  [[nodiscard]] bool needs_every_server() const override { return round_ < Round::switch_over; }
+  [[nodiscard]] bool needs_every_server() const final {
+    return round_ != Kind::commit && round_ != Kind::release;
+  }
 
-  void on_abandoned() override {
-    if (std::exchange(round_, Round::release) != Round::release) {
+  void on_abandoned() final {
+    if (std::exchange(round_, Kind::release) != Kind::release) {
       for (std::int32_t server = 0; server < client().peers(); ++server) {
         tell(server, {.kind = Kind::release});
       }
     }
   }
 
-  [[nodiscard]] std::vector<std::byte> name() const {
-    return encode(max_varint_size + name_.size(), [&](Writer& out) { out.sized(as_bytes(name_)); });
+  Kind kind_;
+  std::string name_;
+  std::int32_t begun_ = 0;
+  Kind round_ = kind_;
+};
+
+class Saving final : public Session {
+ public:
+  Saving(Client& client, std::string_view name)
+      : Session(client, "save_tables", Kind::save, name),
+        rates_(client.handles().unsent_rates()),
+        cut_(mesh().roster().workers),
+        entries_(client.peers()) {
+    check_snapshot_name(name);
   }
 
-  [[nodiscard]] std::vector<std::byte> cut() const {
-    return encode((1 + cut_.size()) * max_varint_size, [&](Writer& out) {
-      const Digest random = random_digest();
-      out.raw(std::as_bytes(std::span(random)).first(sizeof(Manifest::token)));
+ private:
+  void go_on_from(Kind last) override {
+    if (last == Kind::save) {
+      ask_all({.kind = Kind::write}, order_to_write());
+    } else if (last == Kind::write && torn_) {
+      give_up(*torn_);
+    } else if (last == Kind::write) {
+      std::vector<std::byte> all;
+      for (const std::vector<std::byte>& entry : entries_) {
+        all.insert(all.end(), entry.begin(), entry.end());
+      }
+      ask_first(1, {.kind = Kind::commit}, all);
+    }
+  }
+
+  void on_result(Kind round, std::int32_t server, Reader answer) override {
+    if (round == Kind::save) {
+      for (std::uint64_t& changes : cut_) {
+        changes = std::max(changes, answer.varint());
+      }
+    } else if (round == Kind::write) {
+      for (const StepCount& count : read_step_counts(answer)) {
+        if (steps_.emplace(count.table, count.steps).first->second != count.steps) {
+          torn_ = count;
+        }
+      }
+      const Bytes entry = answer.raw(answer.left());
+      entries_[server].assign(entry.begin(), entry.end());
+    }
+  }
+
+  [[nodiscard]] std::vector<std::byte> order_to_write() const {
+    return encode((1 + cut_.size() + 2 * rates_.size()) * max_varint_size, [&](Writer& out) {
+      out.fixed(random_token());
       std::ranges::for_each(cut_, [&](std::uint64_t changes) { out.varint(changes); });
+      for (const auto& [table, rate] : rates_) {
+        out.fixed(table);
+        out.fixed(std::bit_cast<std::uint64_t>(rate));
+      }
     });
   }
 
-  [[nodiscard]] std::vector<std::byte> shard_entries() const {
-    std::vector<std::byte> all;
-    for (const std::vector<std::byte>& entry : answers_) {
-      all.insert(all.end(), entry.begin(), entry.end());
+  std::map<std::uint64_t, double> rates_;
+  std::vector<std::uint64_t> cut_;
+  std::vector<std::vector<std::byte>> entries_;  ///< By server.
+  std::map<std::string, std::uint64_t> steps_;   ///< Of synchronous tables.
+  std::optional<StepCount> torn_;
+};
+
+class Restoring final : public Session {
+ public:
+  Restoring(Client& client, std::string_view name)
+      : Session(client, "restore_tables", Kind::restore, name), tokens_(client.peers()) {
+    check_snapshot_name(name);
+  }
+
+ private:
+  void go_on_from(Kind last) override {
+    if (last == Kind::restore) {
+      ask_all({.kind = Kind::load});
+    } else if (last == Kind::load) {
+      check_tokens();
+      ask_all({.kind = Kind::install, .lineage = static_cast<std::uint32_t>(random_token())});
+    } else if (last == Kind::install) {
+      ask_all({.kind = Kind::publish});
     }
-    return all;
+  }
+
+  void on_result(Kind round, std::int32_t server, Reader answer) override {
+    if (round == Kind::load) {
+      tokens_[server] = answer.fixed<std::uint64_t>();
+    }
   }
 
   void check_tokens() const {
-    for (std::size_t server = 1; server < answers_.size(); ++server) {
-      if (answers_[server] != answers_.front()) {
+    for (std::size_t server = 1; server < tokens_.size(); ++server) {
+      if (tokens_[server] != tokens_.front()) {
         fail(Code::mismatch,
              "servers 0 and {} have different snapshots of this name; all servers must share one "
              "snapshot_dir",
@@ -112,21 +182,36 @@ class Session final : public Job {
     }
   }
 
-  Kind kind_;
-  std::string name_;
-  Round round_ = Round::none;
-  std::vector<std::uint64_t> cut_;
-  std::vector<std::vector<std::byte>> answers_;  ///< To `write` or `load`, by server.
+  std::vector<std::uint64_t> tokens_;  ///< By server.
+};
+
+class Dropping final : public Session {
+ public:
+  Dropping(Client& client, std::string_view name)
+      : Session(client, "drop_table", Kind::drop, name) {
+    check_table_name(name);
+  }
+
+ private:
+  void go_on_from(Kind last) override {
+    if (last != Kind::erase) {
+      ask_all({.kind = last == Kind::drop ? Kind::seal : Kind::erase});
+    }
+  }
 };
 
 }  // namespace
 
 Operation& save_tables(Client& client, std::string_view name, const Submission& submission) {
-  return (new Session(client, Kind::save, name))->start(submission, name);
+  return (new Saving(client, name))->start(submission);
 }
 
 Operation& restore_tables(Client& client, std::string_view name, const Submission& submission) {
-  return (new Session(client, Kind::restore, name))->start(submission, name);
+  return (new Restoring(client, name))->start(submission);
+}
+
+Operation& drop_table(Client& client, std::string_view name, const Submission& submission) {
+  return (new Dropping(client, name))->start(submission);
 }
 
 }  // namespace pushmesh::store

@@ -1,5 +1,6 @@
 #include "ops/store/shard.h"
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <utility>
@@ -60,31 +61,35 @@ Shard::Shard(const Declaration& declaration, std::uint64_t servers, Budget& budg
 std::uint64_t Shard::effort(std::uint64_t keys) const {
   const Index& index = rows_.index();
   const bool may_grow = layout_.dense_rows == 0 && rows_.size() + keys > index.capacity();
+  keys += progress_.history_full() ? rows_.size() : 0;
   return keys * (layout_.stride + sizeof(Index::Bucket)) + (may_grow ? 3 * index.bytes() : 0);
 }
 
-std::vector<RowId> Shard::admit(std::span<const Keys> lists, Fill fill) {
-  std::vector<RowId> ids;
+std::vector<RowId> Shard::look_up(Keys keys) {
+  std::vector<RowId> ids(keys.size());
+  if (!recent_.recall(keys, ids.data())) {
+    rows_.index().find(keys, ids.data());
+    if (std::ranges::find(ids, no_row) == ids.end()) {
+      recent_.remember(keys, ids);
+    }
+  }
+  return ids;
+}
+
+std::vector<RowId> Shard::admit(Keys keys, Fill fill) {
+  std::vector<RowId> ids = look_up(keys);
   std::vector<Key> missing;
   std::vector<std::size_t> places;
-  for (const Keys keys : lists) {
-    const std::size_t start = ids.size();
-    ids.resize(start + keys.size());
-    if (recent_.recall(keys, ids.data() + start)) {
-      continue;
-    }
-    rows_.index().find(keys, ids.data() + start);
-    for (std::size_t index = 0; index < keys.size(); ++index) {
-      if (ids[start + index] == no_row) {
-        missing.push_back(keys[index]);
-        places.push_back(start + index);
-      }
+  for (std::size_t index = 0; index < keys.size(); ++index) {
+    if (ids[index] == no_row) {
+      missing.push_back(keys[index]);
+      places.push_back(index);
     }
   }
   if (!missing.empty()) {
     create(missing, places, fill, ids);
+    recent_.remember(keys, ids);
   }
-  recent_.remember(lists.front(), ids);
   return ids;
 }
 
@@ -126,20 +131,24 @@ void Shard::catch_up(std::byte* row, std::uint64_t stamp) const {
   std::memcpy(row + layout_.stride - sizeof stamp, &stamp, sizeof stamp);
 }
 
-void Shard::step(std::span<const Batch> pushes, std::span<const Keys> pulls, double learning_rate) {
+void Shard::step(std::span<const Batch> pushes, double learning_rate) {
   const kernels::StandardFloatMode mode;
   std::optional<Union> merged;
   if (pushes.size() > 1) {
     merged.emplace(pushes, declaration_, layout_);
   }
-  std::vector<Keys> lists{merged ? merged->keys() : pushes.front().keys};
-  lists.insert(lists.end(), pulls.begin(), pulls.end());
-  const std::vector<RowId> ids = admit(lists);
+  const std::vector<RowId> ids = admit(merged ? merged->keys() : pushes.front().keys);
+  if (progress_.history_full()) {
+    for (RowId id = 0; id < rows_.size(); ++id) {
+      catch_up(rows_.at(id), progress_.step);
+    }
+    progress_.forget();
+  }
   if (layout_.stamped) {
     progress_.record(learning_rate, declaration_.momentum);
   }
   const Rule rule(declaration_, progress_.step + 1, learning_rate);
-  rows_.sweep(std::span(ids).first(lists.front().size()), [&](std::size_t index, std::byte* row) {
+  rows_.sweep(ids, [&](std::size_t index, std::byte* row) {
     catch_up(row, progress_.step + 1);
     rule.apply(
         row, merged ? merged->values(index) : pushes.front().values + index * layout_.value_bytes);
@@ -149,27 +158,16 @@ void Shard::step(std::span<const Batch> pushes, std::span<const Keys> pulls, dou
 
 void Shard::assign(const Batch& batch) {
   const kernels::StandardFloatMode mode;
-  rows_.sweep(admit({&batch.keys, 1}), [&](std::size_t index, std::byte* row) {
+  rows_.sweep(admit(batch.keys), [&](std::size_t index, std::byte* row) {
     catch_up(row, progress_.step);
     std::memcpy(row, batch.values + index * layout_.value_bytes, layout_.value_bytes);
   });
 }
 
+// It leaves a row that lags behind as it is, so that reading never changes how later steps round.
 void Shard::pull(Keys keys, std::byte* values) {
   const kernels::StandardFloatMode mode;
-  read(keys, admit({&keys, 1}), values);
-}
-
-void Shard::peek(Keys keys, std::byte* values) const {
-  const kernels::StandardFloatMode mode;
-  std::vector<RowId> ids(keys.size());
-  rows_.index().find(keys, ids.data());
-  read(keys, ids, values);
-}
-
-// It leaves a row that lags behind as it is, so that reading never changes how later steps round.
-void Shard::read(Keys keys, std::span<const RowId> ids, std::byte* values) const {
-  rows_.sweep(ids, [&](std::size_t index, const std::byte* row) {
+  rows_.sweep(look_up(keys), [&](std::size_t index, const std::byte* row) {
     std::byte* output = values + index * layout_.value_bytes;
     if (row == nullptr) {
       initialize(declaration_, keys[index], layout_.width, output);
@@ -182,7 +180,7 @@ void Shard::read(Keys keys, std::span<const RowId> ids, std::byte* values) const
 }
 
 void Shard::restore(Keys keys, std::span<const std::byte* const> rows) {
-  rows_.sweep(admit({&keys, 1}, Fill::none), [&](std::size_t index, std::byte* row) {
+  rows_.sweep(admit(keys, Fill::none), [&](std::size_t index, std::byte* row) {
     std::memcpy(row, rows[index], layout_.stride);
   });
 }

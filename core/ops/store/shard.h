@@ -38,15 +38,13 @@ class Shard : Immovable {
   /// Roughly how many bytes a call with so many keys may have to touch.
   [[nodiscard]] std::uint64_t effort(std::uint64_t keys) const;
 
-  /// Takes one step with `pushes`, merged in their order. It also creates the rows of `pulls`, so
-  /// that a request is refused either whole or not at all.
-  void step(std::span<const Batch> pushes, std::span<const Keys> pulls, double learning_rate);
+  /// Takes one step with `pushes`, merged in their order.
+  void step(std::span<const Batch> pushes, double learning_rate);
 
   void assign(const Batch& batch);
-  void pull(Keys keys, std::byte* values);
 
-  /// Like pull(), but leaves the rows that do not exist uncreated.
-  void peek(Keys keys, std::byte* values) const;
+  /// Creates no rows, and may run beside const calls.
+  void pull(Keys keys, std::byte* values);
 
   /// Takes whole rows from a snapshot.
   void restore(Keys keys, std::span<const std::byte* const> rows);
@@ -54,11 +52,12 @@ class Shard : Immovable {
  private:
   enum class Fill : std::uint8_t { initial, none };
 
-  /// The rows of all `lists`, one after the other, which are created where they are missing.
-  std::vector<RowId> admit(std::span<const Keys> lists, Fill fill = Fill::initial);
+  /// The rows of `keys`, with no_row for those that are missing.
+  std::vector<RowId> look_up(Keys keys);
+  /// The same, but missing rows are created.
+  std::vector<RowId> admit(Keys keys, Fill fill = Fill::initial);
   /// Gives `ids[places[i]]` a new row for `keys[i]`, which may repeat.
   void create(Keys keys, std::span<const std::size_t> places, Fill fill, std::span<RowId> ids);
-  void read(Keys keys, std::span<const RowId> ids, std::byte* values) const;
   [[nodiscard]] Drift drift_of(const std::byte* row) const;
   void catch_up(std::byte* row, std::uint64_t stamp) const;
 

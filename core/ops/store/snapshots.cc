@@ -1,7 +1,10 @@
 #include "ops/store/snapshots.h"
 
 #include <algorithm>
+#include <bit>
 #include <filesystem>
+#include <iterator>
+#include <set>
 
 #include "ops/store/folder.h"
 #include "ops/store/server.h"
@@ -14,25 +17,42 @@ std::vector<std::byte> nothing() { return {}; }
 }  // namespace
 
 struct Snapshots::Session {
-  /// In the order in which a save, or else a restore, goes through them.
-  enum class Stage : std::uint8_t { queued, begun, draining, written, loaded, done, swept };
+  enum class Stage : std::uint8_t {
+    queued,
+    begun,
+    draining,   // Saving.
+    written,    //
+    loaded,     // Restoring.
+    installed,  //
+    sealed,     // Dropping.
+    done,
+    swept
+  };
 
   Session(const Channel& from, const Head& head, const std::string& directory,
-          std::string_view name)
-      : worker(from),
-        id(head.id),
-        saves(head.kind == Kind::save),
-        folder(directory, name, released) {}
+          std::string_view given)
+      : worker(from), id(head.id), kind(head.kind), name(given) {
+    if (kind == Kind::drop) {
+      check_table_name(name);
+    } else {
+      folder.emplace(directory, name, released);
+    }
+  }
 
   const Channel& worker;
   std::uint32_t id;
-  bool saves;
+  Kind kind;
+  std::string name;
   Stage stage = Stage::queued;
+  bool wrote = false;
+  std::set<std::int32_t> unaware;  ///< The workers that have yet to acknowledge the last notice.
   std::atomic<bool> released{false};
   bool working = false;  ///< What follows belongs to the disk's thread meanwhile.
 
-  Folder folder;
+  std::optional<Folder> folder;
   Manifest manifest;
+  std::map<std::uint64_t, double> rates;  ///< By table, those that the worker has just set.
+  std::optional<Manifest> replaced;
   std::optional<std::pair<ShardEntry, File>> written;
   std::vector<std::shared_ptr<Shard>> loaded;
 };
@@ -55,36 +75,58 @@ void Snapshots::on_parcel(std::int32_t rank, const Parcel& parcel) {
   const auto found = std::ranges::find_if(
       sessions_, [&](const auto& each) { return &each->worker == &worker && each->id == head.id; });
   Reader in(parcel.payload.bytes());
-  if (!parcel.refusal.ok()) {
-    server_.reply(worker, head.id, parcel.refusal);
-  } else if (head.kind == Kind::save || head.kind == Kind::restore) {
+  if (head.kind == Kind::acknowledge) {
+    while (in.left() != 0) {
+      if (Table* table = server_.catalog().find(in.fixed<std::uint64_t>())) {
+        table->on_left(rank);
+      }
+    }
+    on_acknowledged(rank, head.id);
+  } else if (!parcel.refusal.ok()) {
+    server_.reply(worker, {.id = head.id}, parcel.refusal);
+  } else if (head.kind == Kind::save || head.kind == Kind::restore || head.kind == Kind::drop) {
     sessions_.push_back(std::make_unique<Session>(worker, head, directory_, in.text()));
   } else if (head.kind == Kind::release && found == sessions_.end()) {
-    server_.reply(worker, head.id, {});
+    server_.reply(worker, {.id = head.id}, {});
   } else if (head.kind == Kind::release) {
     (*found)->released = true;
   } else if (found != sessions_.end() && !(*found)->working) {
-    on_request(**found, head.kind, in);
+    on_request(**found, head, in);
   } else {
     fail_malformed("a message about a snapshot is out of place");
   }
   advance();
 }
 
-void Snapshots::on_request(Session& session, Kind kind, Reader in) {
+void Snapshots::on_request(Session& session, const Head& head, Reader in) {
   using Stage = Session::Stage;
-  if (kind == Kind::write && session.saves && session.stage == Stage::begun) {
+  const auto is = [&](Kind kind, Kind of, Stage stage) {
+    return head.kind == kind && session.kind == of && session.stage == stage;
+  };
+  if (is(Kind::write, Kind::save, Stage::begun)) {
     session.manifest.token = in.fixed<std::uint64_t>();
     Gate::Counts cut(server_.peers());
     std::ranges::generate(cut, [&] { return in.varint(); });
+    while (in.left() != 0) {
+      double& rate = session.rates[in.fixed<std::uint64_t>()];
+      check_learning_rate(rate = std::bit_cast<double>(in.fixed<std::uint64_t>()));
+    }
     session.stage = Stage::draining;
     server_.gate().aim_at(std::move(cut));
-  } else if (kind == Kind::commit && session.stage == Stage::written) {
+  } else if (is(Kind::commit, Kind::save, Stage::written)) {
     commit(session, in);
-  } else if (kind == Kind::load && !session.saves && session.stage == Stage::begun) {
+  } else if (is(Kind::load, Kind::restore, Stage::begun)) {
     load(session);
-  } else if (kind == Kind::install && session.stage == Stage::loaded) {
-    install(session);
+  } else if (is(Kind::install, Kind::restore, Stage::loaded)) {
+    install(session, head.lineage | 1);
+  } else if (is(Kind::publish, Kind::restore, Stage::installed)) {
+    publish(session);
+  } else if (is(Kind::seal, Kind::drop, Stage::begun)) {
+    seal(session);
+  } else if (is(Kind::erase, Kind::drop, Stage::sealed)) {
+    session.stage = Stage::done;
+    server_.catalog().erase(session.name);
+    reply(session, {}, nothing);
   } else {
     fail_malformed("a message about a snapshot is out of order");
   }
@@ -96,6 +138,7 @@ void Snapshots::on_gone(std::int32_t worker) {
       session->released = true;
     }
   }
+  on_acknowledged(worker, notices_);
   advance();
 }
 
@@ -105,7 +148,7 @@ void Snapshots::advance() {
     if (session.released) {
       end(session);
     } else if (session.stage == Session::Stage::queued) {
-      begin(session);
+      lock(session);
     } else if (session.stage == Session::Stage::draining && at_cut()) {
       write(session);
     } else {
@@ -114,10 +157,38 @@ void Snapshots::advance() {
   }
 }
 
-void Snapshots::begin(Session& session) {
+// Server 0 holds the lock for the whole job, since a session begins there and it alone removes
+// files.
+void Snapshots::lock(Session& session) {
   session.stage = Session::Stage::begun;
-  reply(session, {}, [&] {
-    const Gate::Counts counts = session.saves ? server_.gate().close() : Gate::Counts();
+  if (!session.folder || server_.mesh().self().rank != 0) {
+    begin(session, {});
+    return;
+  }
+  const bool exclusive = session.kind == Kind::save;
+  const auto held = std::make_shared<bool>(false);
+  run(
+      session, [&session, exclusive, held] { *held = session.folder->try_lock(exclusive); },
+      [this, &session, exclusive, held](const Status& outcome) {
+        if (*held || !outcome.ok()) {
+          begin(session, outcome);
+          return;
+        }
+        server_.note(session.worker, session.id, "another job that uses a snapshot of this name");
+        const auto locked = [this, &session](const Status& waited) { begin(session, waited); };
+        if (!start(session, [&session, exclusive] { session.folder->lock(exclusive); }, locked)) {
+          locked({Code::unavailable, "another job is using a snapshot of this name"});
+        }
+      });
+}
+
+void Snapshots::begin(Session& session, const Status& outcome) {
+  reply(session, outcome, [&] {
+    if (session.kind != Kind::save) {
+      return nothing();
+    }
+    server_.catalog().check_whole();
+    const Gate::Counts& counts = server_.gate().close();
     return encode(counts.size() * max_varint_size, [&](Writer& out) {
       std::ranges::for_each(counts, [&](std::uint64_t count) { out.varint(count); });
     });
@@ -130,28 +201,45 @@ bool Snapshots::at_cut() const {
       return false;
     }
   }
-  return std::ranges::none_of(server_.tables(), &Table::busy);
+  return std::ranges::none_of(server_.catalog().tables(),
+                              [](const auto& entry) { return entry.second->busy(); });
 }
 
 void Snapshots::write(Session& session) {
+  session.stage = Session::Stage::done;
+  if (const Status loss = attempt([&] { server_.catalog().check_whole(); }); !loss.ok()) {
+    reply(session, loss, nothing);
+    return;
+  }
   std::vector<NamedShard> shards;
-  for (const auto& table : server_.tables()) {
+  std::vector<StepCount> counts;
+  for (const auto& [id, table] : server_.catalog().tables()) {
+    Declaration declaration = table->declaration();
+    const auto rate = session.rates.find(id);
+    declaration.learning_rate = rate != session.rates.end() ? rate->second : table->learning_rate();
     shards.push_back({table->name(), table->shard()});
-    session.manifest.tables.push_back(
-        {table->name(), table->declaration(), table->shard()->progress()});
+    session.manifest.tables.push_back({table->name(), declaration, table->shard()->progress()});
+    if (table->synchronous()) {
+      counts.push_back({table->name(), table->steps(), table->lineage()});
+    }
   }
   std::ranges::sort(session.manifest.tables, {}, &TableEntry::name);
   session.stage = Session::Stage::written;
+  session.wrote = true;
   server_.gate().admit_reads();
 
   const auto copy_rows = [&session, shards, rank = server_.mesh().self().rank] {
     if (rank == 0) {
-      session.folder.sweep(session.manifest.token);
+      session.folder->sweep(session.manifest.token);
     }
-    session.written = session.folder.write_shard(session.manifest.token, rank, shards);
+    session.written = session.folder->write_shard(session.manifest.token, rank, shards);
   };
-  const auto answer = [this, &session](const Status& outcome) {
-    reply(session, outcome, [&] { return encode_shard_entry(session.written->first); });
+  const auto answer = [this, &session, counts](const Status& outcome) {
+    reply(session, outcome, [&] {
+      std::vector<std::byte> bytes = encode_step_counts(counts);
+      std::ranges::copy(encode_shard_entry(session.written->first), std::back_inserter(bytes));
+      return bytes;
+    });
     session.written.reset();
   };
   run(session, copy_rows, [this, &session, answer](const Status& outcome) {
@@ -171,83 +259,168 @@ void Snapshots::commit(Session& session, Reader in) {
     session.manifest.shards.push_back(read_shard_entry(in));
   }
   session.stage = Session::Stage::done;
-  run(
-      session, [&] { session.folder.commit(session.manifest); },
-      [&](const Status& outcome) { reply(session, outcome, nothing); });
+  // A whole job with tables may also replace a snapshot that cannot be read.
+  const bool doubtful = session.manifest.tables.empty() || !server_.catalog().complete();
+  const auto look = [&session, doubtful] {
+    if (doubtful && session.folder->has_snapshot()) {
+      session.replaced = session.folder->read_manifest();
+    }
+  };
+  const auto answer = [this, &session](const Status& outcome) { reply(session, outcome, nothing); };
+  run(session, look, [this, &session, answer](const Status& read) {
+    const Status verdict = read.ok() ? attempt([&] { check_replaceable(session); }) : read;
+    if (verdict.ok()) {
+      run(session, [&] { session.folder->commit(session.manifest); }, answer);
+    } else {
+      answer(verdict);
+    }
+  });
+}
+
+void Snapshots::check_replaceable(const Session& session) const {
+  if (!session.replaced) {
+    return;
+  }
+  for (const TableEntry& old : session.replaced->tables) {
+    if (session.manifest.tables.empty()) {
+      fail(Code::invalid_argument,
+           "this job has no tables, and would replace a snapshot that has some, such as \"{}\"; "
+           "restore it first, or choose another name",
+           old.name);
+    }
+    server_.catalog().check_accounted_for(old.name);
+  }
 }
 
 void Snapshots::load(Session& session) {
   const auto read = [&session, &budget = server_.budget(), rank = server_.mesh().self().rank,
                      servers = server_.mesh().roster().servers] {
-    session.manifest = session.folder.read_manifest();
+    session.manifest = session.folder->read_manifest();
     Loader loader(session.manifest, rank, servers, budget);
-    session.folder.read_shards(session.manifest, loader);
+    session.folder->read_shards(session.manifest, loader);
     session.loaded = loader.take();
   };
   run(session, read, [&](const Status& outcome) {
     reply(session, outcome, [&] {
-      check_layouts(session);
+      check_declarations(session);
       session.stage = Session::Stage::loaded;
       return encode(max_varint_size, [&](Writer& out) { out.fixed(session.manifest.token); });
     });
   });
 }
 
-void Snapshots::check_layouts(const Session& session) const {
+void Snapshots::check_declarations(const Session& session) const {
   for (const TableEntry& saved : session.manifest.tables) {
-    if (const Table* table = server_.find(saved.name)) {
-      const std::string list = layout_differences(saved.declaration, table->declaration());
-      if (!list.empty()) {
-        fail(Code::mismatch, "the snapshot has the table \"{}\" with {}", saved.name, list);
-      }
+    if (const Table* table = server_.catalog().find(saved.name)) {
+      std::ignore = table->restored_as(saved.declaration);
     }
   }
 }
 
-void Snapshots::install(Session& session) {
-  session.stage = Session::Stage::done;
+void Snapshots::install(Session& session, std::uint32_t lineage) {
   reply(session, {}, [&] {
     // Again, since a table may have been declared meanwhile.
-    check_layouts(session);
+    check_declarations(session);
+    session.stage = Session::Stage::installed;
     for (std::size_t index = 0; index < session.loaded.size(); ++index) {
-      const std::string& name = session.manifest.tables[index].name;
-      if (Table* table = server_.find(name)) {
-        table->replace(std::move(session.loaded[index]));
-      } else {
-        server_.add(name, std::move(session.loaded[index]), false);
-      }
+      const TableEntry& saved = session.manifest.tables[index];
+      Table& table = server_.catalog().find_or_add({saved.name, saved.declaration});
+      table.replace(std::move(session.loaded[index]), lineage);
     }
     return nothing();
   });
 }
 
+void Snapshots::publish(Session& session) {
+  std::vector<Listing> tables;
+  for (const TableEntry& saved : session.manifest.tables) {
+    tables.push_back({saved.name, server_.catalog().find(saved.name)->declaration()});
+  }
+  session.stage = Session::Stage::done;
+  server_.catalog().on_restored();
+  notify(session, {.kind = Kind::restored}, encode_listings({}, tables));
+}
+
+// Once a worker has acknowledged, none of its requests can reach a new table of this name.
+void Snapshots::seal(Session& session) {
+  const Status found = attempt([&] {
+    if (Table* table = server_.catalog().find(session.name)) {
+      table->lose({Code::invalid_argument,
+                   fmt::format("the table \"{}\" is being dropped; if that failed, drop it again",
+                               session.name)});
+    }
+  });
+  if (!found.ok()) {
+    reply(session, found, nothing);
+    return;
+  }
+  session.stage = Session::Stage::sealed;
+  notify(session, {.kind = Kind::dropped, .table = hash_of(session.name)}, {});
+}
+
+void Snapshots::notify(Session& session, Head head, Bytes payload) {
+  head.id = ++notices_;
+  for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
+    if (server_.peer(worker).linked() && !server_.peer(worker).gone()) {
+      session.unaware.insert(worker);
+      server_.send_or_sever(worker, head, payload);
+    }
+  }
+  server_.note(session.worker, session.id, "the other workers to take notice");
+}
+
+void Snapshots::on_acknowledged(std::int32_t worker, std::uint32_t notice) {
+  if (sessions_.empty() || notice != notices_) {
+    return;
+  }
+  Session& session = *sessions_.front();
+  if (session.unaware.erase(worker) != 0 && session.unaware.empty()) {
+    reply(session, {}, nothing);
+  }
+}
+
 // Only server 0 removes whole files, since only it knows whether they have become the snapshot.
 void Snapshots::end(Session& session) {
   using Stage = Session::Stage;
+  session.unaware.clear();
+  if (session.stage == Stage::installed) {
+    // Other servers may still have the rows of before.
+    for (const TableEntry& saved : session.manifest.tables) {
+      if (Table* table = server_.catalog().find(hash_of(saved.name))) {
+        table->lose({Code::mismatch,
+                     fmt::format("the table \"{}\" is lost, since its restoring was cut short; {}",
+                                 saved.name, remedy_for_loss)});
+      }
+    }
+  }
   server_.gate().open();
   server_.advance_tables();
-  const bool wrote = session.saves && session.stage >= Stage::draining;
   if (std::exchange(session.stage, Stage::swept) == Stage::swept) {
-    server_.reply(session.worker, session.id, {});
+    server_.reply(session.worker, {.id = session.id}, {});
     sessions_.pop_front();
     return;
   }
-  const auto tidy = [&session, sweeps = wrote && server_.mesh().self().rank == 0] {
+  const auto tidy = [&session, sweeps = session.wrote && server_.mesh().self().rank == 0] {
     session.loaded.clear();
     if (sweeps) {
-      session.folder.sweep(std::nullopt);
+      session.folder->sweep(std::nullopt);
     }
+    session.folder.reset();
   };
   run(session, tidy, [](const Status&) {});
 }
 
-void Snapshots::run(Session& session, const Helper::Work& work, const Helper::Sequel& sequel) {
+bool Snapshots::start(Session& session, const Helper::Work& work, const Helper::Sequel& sequel) {
   session.working = disk_.run(work, [this, &session, sequel](const Status& outcome) {
     session.working = false;
     sequel(outcome);
     advance();
   });
-  if (!session.working) {
+  return session.working;
+}
+
+void Snapshots::run(Session& session, const Helper::Work& work, const Helper::Sequel& sequel) {
+  if (!start(session, work, sequel)) {
     sequel(attempt(work));
   }
 }
@@ -258,7 +431,7 @@ void Snapshots::reply(Session& session, Status outcome, const Make& make) {
   if (outcome.ok()) {
     outcome = attempt([&] { answer = server_.copy_of(make()); });
   }
-  server_.reply(session.worker, session.id, outcome, std::move(answer));
+  server_.reply(session.worker, {.id = session.id}, outcome, std::move(answer));
 }
 
 }  // namespace pushmesh::store

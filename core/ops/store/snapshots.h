@@ -11,8 +11,8 @@ namespace pushmesh::store {
 
 class Server;
 
-/// A server's side of saving and restoring. A session lasts from a worker's `save` or `restore`
-/// until its `release` or its departure, and sessions take turns.
+/// A server's side of saving, restoring and dropping tables. A session lasts from a worker's
+/// `save`, `restore` or `drop` until its `release` or its departure, and sessions take turns.
 class Snapshots : Immovable {
  public:
   Snapshots(Server& server, const Enter& enter);
@@ -30,16 +30,26 @@ class Snapshots : Immovable {
  private:
   struct Session;
 
-  void on_request(Session& session, Kind kind, Reader in);
-  void begin(Session& session);
+  void on_request(Session& session, const Head& head, Reader in);
+  void lock(Session& session);
+  void begin(Session& session, const Status& outcome);
   [[nodiscard]] bool at_cut() const;
   void write(Session& session);
   void commit(Session& session, Reader in);
+  void check_replaceable(const Session& session) const;
   void load(Session& session);
-  void check_layouts(const Session& session) const;
-  void install(Session& session);
+  void check_declarations(const Session& session) const;
+  void install(Session& session, std::uint32_t lineage);
+  void publish(Session& session);
+  void seal(Session& session);
+  /// Sends a notice to every worker, and replies when all have it.
+  void notify(Session& session, Head head, Bytes payload);
+  void on_acknowledged(std::int32_t worker, std::uint32_t notice);
   void end(Session& session);
 
+  /// Runs `work` on the disk's thread. If there can be none, this returns false, and run() does the
+  /// work itself.
+  bool start(Session& session, const Helper::Work& work, const Helper::Sequel& sequel);
   void run(Session& session, const Helper::Work& work, const Helper::Sequel& sequel);
   /// Replies with what `make()` returns or throws, unless `outcome` is a failure already.
   template <typename Make>
@@ -48,6 +58,7 @@ class Snapshots : Immovable {
   Server& server_;
   std::string directory_;
   std::list<std::unique_ptr<Session>> sessions_;
+  std::uint32_t notices_ = 0;
   Helper disk_;
 };
 

@@ -11,6 +11,12 @@ namespace {
 /// A few milliseconds of work. Less is not worth two thread switches.
 constexpr std::uint64_t slow_effort = std::uint64_t{16} << 20;
 
+/// A worker's first few small requests are never refused for lack of memory.
+constexpr std::size_t uncharged_backlog = 64;
+
+/// What a shard borrows while it looks up so many keys and merges their repeats.
+std::uint64_t scratch_for(std::uint64_t keys) { return keys < 4096 ? 0 : 48 * keys; }
+
 /// Why `pushes` cannot make one step, or ok.
 Status conflict_in(const std::vector<Request*>& pushes) {
   const Request& first = *pushes.front();
@@ -30,34 +36,113 @@ Status conflict_in(const std::vector<Request*>& pushes) {
 
 }  // namespace
 
-Table::Table(Server& server, std::string name, std::shared_ptr<Shard> shard, bool declared)
+Table::Table(Server& server, Listing listing, std::shared_ptr<Shard> shard)
     : server_(server),
-      name_(std::move(name)),
+      name_(std::move(listing.name)),
       shard_(std::move(shard)),
-      declaration_(shard_->declaration()),
+      declaration_(listing.declaration),
       layout_(declaration_),
-      declared_(declared),
+      learning_rate_(declaration_.learning_rate),
       seats_(server.peers()) {}
 
-void Table::declare(const Declaration* wanted) {
-  if (wanted != nullptr) {
-    const std::string list = (declared_ ? differences : layout_differences)(declaration_, *wanted);
-    if (!list.empty()) {
-      fail(Code::mismatch, "the table was {} with {}", declared_ ? "declared" : "restored", list);
-    }
-    if (!declared_) {
-      shard_->redeclare(declaration_ = *wanted);
+bool Table::stranded() const {
+  if (!synchronous() || busy_) {
+    return false;
+  }
+  for (std::int32_t worker = 0; worker < server_.mesh().roster().founders(); ++worker) {
+    const Seat& seat = seats_[worker];
+    if (!seat.left && seat.queue.empty() && (is_newcomer(worker) || server_.gone(worker))) {
+      return true;
     }
   }
-  declared_ = true;
+  return false;
 }
 
-void Table::replace(std::shared_ptr<Shard> shard) {
-  if (declared_) {
-    shard->redeclare(declaration_);
+void Table::check_whole() const {
+  if (lost()) {
+    throw Error(loss_);
   }
-  declaration_ = shard->declaration();
+}
+
+void Table::lose(const Status& why) {
+  unwinding_ = loss_ = why;
+  if (replacement_) {
+    server_.discard(std::move(replacement_));
+  }
+  advance();
+}
+
+void Table::recall(const Declaration& declaration) {
+  if (lost() && !is_declared(declaration_)) {
+    layout_ = Layout(declaration_ = declaration);
+  }
+}
+
+// Servers may have counted different pushes by now, so all of them start again.
+void Table::unwind() {
+  const Status why = std::exchange(unwinding_, {});
+  for (Seat& seat : seats_) {
+    while (!seat.queue.empty()) {
+      finish(seat.queue.front(), why);
+    }
+    seat = {};
+  }
+  server_.clock().set_waiting(straggling_, false);
+  if (shard_) {
+    server_.discard(std::move(shard_));
+  }
+}
+
+void Table::declare(const Declaration* wanted) {
+  check_whole();
+  Declaration result = declaration_;
+  if (wanted != nullptr) {
+    const bool restored = lineage_ != 0;
+    try {
+      result = restored ? completed(*wanted, declaration_) : *wanted;
+      if (const std::string list = differences(declaration_, result);
+          !list.empty() && is_declared(declaration_)) {
+        fail(Code::mismatch, "{}", list);
+      }
+    } catch (const Error& error) {
+      fail(Code::mismatch, "the table was {} with {}", restored ? "restored" : "declared",
+           error.what());
+    }
+  }
+  if (!is_declared(declaration_)) {
+    result.stated |= PUSHMESH_FIELD_WIDTH;
+    (replacement_ ? replacement_ : shard_)->redeclare(declaration_ = result);
+  }
+}
+
+Declaration Table::restored_as(const Declaration& saved) const {
+  if (!is_declared(declaration_)) {
+    return saved;
+  }
+  // Workers have handles, and their tensors must go on fitting.
+  Declaration declaration = declaration_;
+  declaration.stated |= PUSHMESH_FIELD_DTYPE;
+  declaration.stated_flags |= PUSHMESH_TABLE_DENSE;
+  try {
+    return completed(declaration, saved);
+  } catch (const Error& error) {
+    fail(Code::mismatch, "the snapshot has the table \"{}\" with {}", name_, error.what());
+  }
+}
+
+void Table::replace(std::shared_ptr<Shard> shard, std::uint32_t lineage) {
+  shard->redeclare(declaration_ = restored_as(shard->declaration()));
+  layout_ = shard->layout();
+  learning_rate_ = declaration_.learning_rate;
+  steps_ = shard->progress().step;
+  lineage_ = lineage;
+  loss_ = {};
   replacement_ = std::move(shard);
+  advance();
+}
+
+void Table::on_left(std::int32_t worker) {
+  seats_[worker].left = true;
   advance();
 }
 
@@ -74,30 +159,41 @@ bool Table::is_newcomer(std::int32_t worker) const {
 
 void Table::accept(Request request) {
   const Kind kind = request.head.kind;
+  if (lost()) {
+    server_.reply(*request.from, {.id = request.head.id}, loss_);
+    return;
+  }
   if (declaration_.consistency != PUSHMESH_CONSISTENCY_ASYNC && is_newcomer(request.worker) &&
       (kind == Kind::push || kind == Kind::leave)) {
-    server_.reply(*request.from, request.head.id,
+    server_.reply(*request.from, {.id = request.head.id},
                   {Code::invalid_argument,
                    "a worker that joined the running job can push only to asynchronous tables"});
     return;
   }
-  seats_[request.worker].queue.push_back(std::move(request));
+  std::list<Request>& queue = seats_[request.worker].queue;
+  if (queue.size() >= uncharged_backlog && request.refusal.ok()) {
+    request.charge_backlog(server_.budget());
+  }
+  queue.push_back(std::move(request));
   reported_ = false;
   advance();
 }
 
 Request* Table::Seat::fresh_push() {
   const bool found =
-      !left && !queue.empty() && queue.front().head.kind == Kind::push && !queue.front().applied;
+      !left && !queue.empty() && queue.front().head.kind == Kind::push && !queue.front().stepped;
   return found ? &queue.front() : nullptr;
 }
 
 void Table::advance() {
   for (bool moved = true; moved && !busy_;) {
+    if (!unwinding_.ok()) {
+      unwind();
+    }
     if (replacement_) {
       server_.discard(std::exchange(shard_, std::exchange(replacement_, nullptr)));
     }
-    moved = declaration_.consistency == PUSHMESH_CONSISTENCY_SYNC && step_together();
+    moved = synchronous() && step_together();
     // In turns that go on from the last time, so that slow requests starve nobody.
     for (std::size_t count = 0; count < seats_.size() && !busy_; ++count) {
       turn_ = turn_ + 1 == seats_.size() ? 0 : turn_ + 1;
@@ -126,8 +222,15 @@ bool Table::serve(std::int32_t worker) {
     finish(request, {});
   } else {
     run(
-        request.head.pushed, [&] { shard_->assign(request.batch()); },
-        [&](const Status& outcome) { finish(request, outcome); });
+        request.head.pushed,
+        [&] {
+          const Charge scratch(server_.budget(), scratch_for(request.head.pushed));
+          shard_->assign(request.batch());
+        },
+        [&](const Status& outcome) {
+          request.applied = outcome.ok();
+          finish(request, outcome);
+        });
   }
   return true;
 }
@@ -138,8 +241,8 @@ bool Table::serve_push(std::int32_t worker) {
     finish(request, {Code::invalid_argument, "this worker has left the table"});
     return true;
   }
-  if (!request.applied) {
-    if (declaration_.consistency == PUSHMESH_CONSISTENCY_SYNC || server_.read_only()) {
+  if (!request.stepped) {
+    if (synchronous() || server_.read_only()) {
       return false;
     }
     step({&request}, Status(request.refusal));
@@ -180,9 +283,14 @@ bool Table::step_together() {
 void Table::step(const std::vector<Request*>& pushes, const Status& refusal) {
   const auto sequel = [this, pushes](const Status& outcome) {
     server_.clock().add_summation(std::exchange(stepping_, {}));
+    if (outcome.ok() && !replacement_) {
+      steps_ = shard_->progress().step;
+      learning_rate_ = pushes.front()->learning_rate();
+    }
     for (Request* push : pushes) {
       ++seats_[push->worker].pushes;
-      push->applied = true;
+      push->stepped = true;
+      push->applied = outcome.ok();
       if (!outcome.ok()) {
         finish(*push, outcome);
       }
@@ -193,21 +301,17 @@ void Table::step(const std::vector<Request*>& pushes, const Status& refusal) {
     return;
   }
   std::vector<Batch> batches;
-  std::vector<Keys> pulls;
   std::uint64_t keys = 0;
   for (const Request* push : pushes) {
     batches.push_back(push->batch());
-    if (push->head.same_keys == 0) {
-      pulls.push_back(push->pulled());
-    }
-    keys += push->head.key_count();
+    keys += push->head.pushed;
   }
   run(
       keys,
-      [this, batches = std::move(batches), pulls = std::move(pulls),
-       rate = pushes.front()->learning_rate()] {
+      [this, batches = std::move(batches), keys, rate = pushes.front()->learning_rate()] {
         const Time start = Clock::now();
-        shard_->step(batches, pulls, rate);
+        const Charge scratch(server_.budget(), scratch_for(keys));
+        shard_->step(batches, rate);
         stepping_ = Clock::now() - start;
       },
       sequel);
@@ -219,14 +323,7 @@ void Table::pull(Request& request) {
     return;
   }
   run(
-      request.head.pulled,
-      [this, &request, read_only = server_.read_only()] {
-        if (read_only) {
-          shard_->peek(request.pulled(), request.answer.data());
-        } else {
-          shard_->pull(request.pulled(), request.answer.data());
-        }
-      },
+      request.head.pulled, [&] { shard_->pull(request.pulled(), request.answer.data()); },
       [&](const Status& outcome) { finish(request, outcome); });
 }
 
@@ -240,22 +337,24 @@ void Table::answer_query(Request& request) {
 }
 
 void Table::finish(Request& request, const Status& outcome) {
-  server_.reply(*request.from, request.head.id, outcome, std::move(request.answer));
+  server_.reply(*request.from,
+                {.id = request.head.id, .applied = request.applied, .lineage = lineage_}, outcome,
+                std::move(request.answer));
   seats_[request.worker].queue.pop_front();
 }
 
 std::vector<NodeId> Table::laggards(std::int32_t worker) {
   const Seat& own = seats_[worker];
-  const bool applied = own.queue.front().applied;
+  const bool stepped = own.queue.front().stepped;
   std::vector<NodeId> awaited;
   if (declaration_.consistency !=
-      (applied ? PUSHMESH_CONSISTENCY_BOUNDED : PUSHMESH_CONSISTENCY_SYNC)) {
+      (stepped ? PUSHMESH_CONSISTENCY_BOUNDED : PUSHMESH_CONSISTENCY_SYNC)) {
     return awaited;
   }
   for (std::int32_t other = 0; other < server_.mesh().roster().founders(); ++other) {
     Seat& seat = seats_[other];
     const bool lags =
-        applied ? seat.pushes + declaration_.staleness < own.pushes && !server_.closed(other)
+        stepped ? seat.pushes + declaration_.staleness < own.pushes && !server_.closed(other)
                 : seat.fresh_push() == nullptr;
     if (lags && !seat.left) {
       awaited.push_back({Role::worker, other});
@@ -297,13 +396,14 @@ void Table::report() {
 }
 
 void Table::run(std::uint64_t keys, const Helper::Work& work, const Helper::Sequel& sequel) {
-  busy_ = shard_->effort(keys) >= slow_effort &&
-          server_.helper().run(work, [this, sequel](const Status& outcome) {
-            busy_ = false;
-            sequel(outcome);
-            advance();
-            server_.on_table_idle();
-          });
+  busy_ =
+      shard_->effort(keys) >= slow_effort &&
+      server_.helper().run(work, [this, kept = shared_from_this(), sequel](const Status& outcome) {
+        busy_ = false;
+        sequel(outcome);
+        advance();
+        server_.on_table_idle();
+      });
   if (!busy_) {
     sequel(attempt(work));
   }

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/node_id.h"
 #include "ops/store/helper.h"
+#include "ops/store/listing.h"
 #include "ops/store/request.h"
 
 namespace pushmesh::store {
@@ -17,24 +18,46 @@ class Server;
 
 /// A table at one server: its shard, and each worker's requests, which are served in order as the
 /// table's consistency allows.
-class Table : Immovable {
+class Table : public std::enable_shared_from_this<Table>, Immovable {
  public:
-  /// One that is not `declared` came from a snapshot, and no worker has opened it yet.
-  Table(Server& server, std::string name, std::shared_ptr<Shard> shard, bool declared);
+  /// `shard` is null for one that is about to be lost or replaced.
+  Table(Server& server, Listing listing, std::shared_ptr<Shard> shard);
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const Declaration& declaration() const { return declaration_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] std::uint32_t lineage() const { return lineage_; }
+  /// That of the last step.
+  [[nodiscard]] double learning_rate() const { return learning_rate_; }
+  [[nodiscard]] std::uint64_t steps() const { return steps_; }
+  [[nodiscard]] bool synchronous() const {
+    return declaration_.consistency == PUSHMESH_CONSISTENCY_SYNC;
+  }
+  /// Whether it can take no more steps, since they need a worker that has gone.
+  [[nodiscard]] bool stranded() const;
 
   /// While this is true the shard belongs to a helper thread.
   [[nodiscard]] bool busy() const { return busy_; }
   [[nodiscard]] std::shared_ptr<const Shard> shard() const { return shard_; }
 
+  [[nodiscard]] bool lost() const { return !loss_.ok(); }
+  /// Throws why it is lost.
+  void check_whole() const;
+  /// Gives up the rows, and refuses all requests with `why` until replace().
+  void lose(const Status& why);
+
+  /// Another node knows this table, which is lost, to have been declared so.
+  void recall(const Declaration& declaration);
+
   /// For a worker that opens the table, with a declaration or without. Throws mismatch.
   void declare(const Declaration* wanted);
 
-  /// Later requests find `shard`, which has the same layout.
-  void replace(std::shared_ptr<Shard> shard);
+  /// Its declaration, were it restored from a snapshot that has `saved`. Throws mismatch.
+  [[nodiscard]] Declaration restored_as(const Declaration& saved) const;
+  /// Later requests find `shard`, which comes from a snapshot.
+  void replace(std::shared_ptr<Shard> shard, std::uint32_t lineage);
+  /// `worker` says that it left before the table was restored.
+  void on_left(std::int32_t worker);
 
   void accept(Request request);
   void on_newcomer(std::int32_t worker);
@@ -56,6 +79,7 @@ class Table : Immovable {
   };
 
   [[nodiscard]] bool is_newcomer(std::int32_t worker) const;
+  void unwind();
   bool serve(std::int32_t worker);
   bool serve_push(std::int32_t worker);
   bool step_together();
@@ -78,7 +102,11 @@ class Table : Immovable {
   std::shared_ptr<Shard> replacement_;
   Declaration declaration_;
   Layout layout_;
-  bool declared_;
+  double learning_rate_;
+  std::uint64_t steps_ = 0;
+  std::uint32_t lineage_ = 0;  ///< 0 unless it has been restored.
+  Status loss_;
+  Status unwinding_;  ///< A loss that the requests in the queues have yet to learn of.
   bool busy_ = false;
   bool reported_ = true;
   bool straggling_ = false;  ///< A synchronous step has some of its pushes, but not all.

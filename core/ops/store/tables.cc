@@ -1,5 +1,6 @@
 // Opening, leaving and querying a table.
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "ops/store/operations.h"
@@ -10,15 +11,15 @@ namespace {
 class Opening final : public Job {
  public:
   Opening(Client& client, std::shared_ptr<Handle> table, const Declaration* declaration)
-      : Job(client, "open_table"), table_(std::move(table)), declared_(declaration != nullptr) {
-    check_table_name(table_->name);
+      : Job(client, "open_table"), table_(std::move(table)) {
+    check_table_name(table_->name());
     try {
-      table_->declaration = declared_ ? checked(*declaration) : Declaration{};
+      if (declaration != nullptr) {
+        declaration_ = declared(*declaration, table_->name());
+      }
     } catch (const Error& error) {
-      fail(error.status().code(), "table \"{}\": {}", table_->name, error.what());
+      fail(error.status().code(), "table \"{}\": {}", table_->name(), error.what());
     }
-    table_->numbers.resize(client.peers());
-    table_->servers.resize(client.peers());
   }
 
  private:
@@ -26,68 +27,88 @@ class Opening final : public Job {
     if (failed()) {
       return;
     }
-    if (told_ == client().peers()) {
-      table_->learning_rate = table_->declaration.learning_rate;
-      table_->open.store(true, std::memory_order_release);
-      return;
+    if (table_->dropped()) {
+      fail(Code::invalid_argument, "the table was dropped meanwhile");
     }
-    const auto request =
-        encode(max_varint_size + table_->name.size() + declaration_size, [&](Writer& out) {
-          out.sized(as_bytes(table_->name));
-          if (declared_) {
-            write_declaration(out, table_->declaration);
-          }
-        });
-    const std::int32_t first = std::exchange(told_, told_ == 0 ? 1 : client().peers());
-    ask(first, told_, Kind::open, request);
+    if (told_ < client().peers()) {
+      const std::int32_t first = std::exchange(told_, told_ == 0 ? 1 : client().peers());
+      ask(first, told_, {.kind = Kind::open}, request());
+    } else if (last_step_ < latest_step_ && one_lineage_) {
+      // The workers that pushed went before they could see this.
+      const Status loss = torn_step(table_->name());
+      note_failure(loss);
+      invalidate(table_->id(), lineage_, loss);
+    } else {
+      table_->mark_open();
+    }
   }
 
-  void on_answer(std::int32_t server, const Payload& answer) override {
-    Reader in(answer.bytes());
-    table_->numbers[server] = static_cast<std::uint32_t>(in.varint(UINT32_MAX));
-    table_->servers[server] = &client().peer(server);
-    if (!std::exchange(declared_, true)) {
-      table_->declaration = read_declaration(in);
+  [[nodiscard]] std::vector<std::byte> request() const {
+    return encode(max_varint_size + max_table_name + stated_declaration_size, [&](Writer& out) {
+      out.sized(as_bytes(table_->name()));
+      if (declaration_) {
+        write_stated_declaration(out, *declaration_);
+      }
+    });
+  }
+
+  void on_answer(std::int32_t server, const Parcel& answer) override {
+    Reader in(answer.payload.bytes());
+    const Declaration declaration = read_stated_declaration(in);
+    if (server == 0) {
+      client().handles().add(table_, declaration);
+      declaration_ = declaration;
+      lineage_ = answer.head.lineage;
+    }
+    one_lineage_ = one_lineage_ && answer.head.lineage == lineage_;
+    const std::uint64_t step = in.varint();
+    latest_step_ = std::max(latest_step_, step);
+    if (in.varint(1) != 0) {
+      last_step_ = std::min(last_step_, step);
     }
   }
+
+  [[nodiscard]] bool needs_every_server() const override { return true; }
 
   std::shared_ptr<Handle> table_;
-  bool declared_;
+  std::optional<Declaration> declaration_;
   std::int32_t told_ = 0;
+  std::uint32_t lineage_ = 0;
+  bool one_lineage_ = true;
+  std::uint64_t latest_step_ = 0;
+  std::uint64_t last_step_ = UINT64_MAX;  ///< Of the servers that can take no more.
 };
 
 /// One request without a payload, to every server.
 class Circular : public Job {
  public:
-  Circular(Client& client, std::shared_ptr<const Handle> table, Kind kind)
+  Circular(Client& client, std::shared_ptr<Handle> table, Kind kind)
       : Job(client, kind == Kind::leave ? "leave" : "query"),
         table_(std::move(table)),
         kind_(kind) {
-    table_->check_open();
+    table_->check_usable();
   }
 
-  Job& start(const Submission& submission) { return Job::start(submission, table_->name); }
+  Job& start(const Submission& submission) { return Job::start(submission, table_->name()); }
 
  private:
   void next_round() override {
     if (!std::exchange(sent_, true)) {
-      check_servers(*table_);
-      std::vector<Letter> letters(client().peers());
-      for (std::int32_t server = 0; server < client().peers(); ++server) {
-        letters[server] = {server, {.kind = kind_, .table = table_->numbers[server]}};
-      }
-      ask(std::move(letters));
+      table_->check_usable();
+      ask(0, client().peers(), {.kind = kind_, .table = table_->id()});
+    } else if (kind_ == Kind::leave && !failed() && !table_->dropped()) {
+      client().handles().on_left(table_->id());
     }
   }
 
-  std::shared_ptr<const Handle> table_;
+  std::shared_ptr<Handle> table_;
   Kind kind_;
   bool sent_ = false;
 };
 
 class Query final : public Circular {
  public:
-  Query(Client& client, std::shared_ptr<const Handle> table)
+  Query(Client& client, std::shared_ptr<Handle> table)
       : Circular(client, std::move(table), Kind::query),
         rows_(client.peers()),
         stats_{.step = UINT64_MAX, .server_rows = rows_.data(), .server_count = rows_.size()} {}
@@ -97,8 +118,8 @@ class Query final : public Circular {
   }
 
  private:
-  void on_answer(std::int32_t server, const Payload& answer) override {
-    Reader in(answer.bytes());
+  void on_answer(std::int32_t server, const Parcel& answer) override {
+    Reader in(answer.payload.bytes());
     stats_.rows += rows_[server] = in.varint();
     stats_.bytes += in.varint();
     stats_.step = std::min(stats_.step, in.varint());
@@ -112,16 +133,16 @@ class Query final : public Circular {
 
 Operation& open_table(Client& client, std::shared_ptr<Handle> table, const Declaration* declaration,
                       const Submission& submission) {
-  const std::string_view name = table->name;
+  const std::string_view name = table->name();
   return (new Opening(client, std::move(table), declaration))->start(submission, name);
 }
 
-Operation& leave_table(Client& client, std::shared_ptr<const Handle> table,
+Operation& leave_table(Client& client, std::shared_ptr<Handle> table,
                        const Submission& submission) {
   return (new Circular(client, std::move(table), Kind::leave))->start(submission);
 }
 
-Operation& query_table(Client& client, std::shared_ptr<const Handle> table,
+Operation& query_table(Client& client, std::shared_ptr<Handle> table,
                        const Submission& submission) {
   return (new Query(client, std::move(table)))->start(submission);
 }
