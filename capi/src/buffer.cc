@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "handles.h"
 
 using namespace pushmesh;
@@ -7,6 +9,27 @@ struct pushmesh_buffer {
   Block block;
   ForkGuard fork_guard;
 };
+
+namespace {
+
+/// It holds the lock only to ask, so that the node goes on meanwhile.
+void zero_on_device(Engine& engine, const Buffer& buffer) {
+  for (std::optional<DeviceWork> work;;
+       std::this_thread::sleep_for(std::chrono::microseconds(10))) {
+    const Engine::Lock lock(engine);
+    if (!work) {
+      work = buffer.device->zero(buffer);
+    }
+    if (work->ended()) {
+      if (!buffer.device->failure().ok()) {
+        throw Error(buffer.device->failure());
+      }
+      return;
+    }
+  }
+}
+
+}  // namespace
 
 pushmesh_status pushmesh_node_alloc(pushmesh_node* node, uint64_t bytes, pushmesh_device device,
                                     pushmesh_buffer** buffer, pushmesh_error** error) {
@@ -21,17 +44,15 @@ pushmesh_status pushmesh_node_alloc(pushmesh_node* node, uint64_t bytes, pushmes
       const bool pinned = device.type == PUSHMESH_DEVICE_CUDA_HOST;
       gpu = memory.kind_of(pinned ? pushmesh_device{PUSHMESH_DEVICE_CUDA, device.id} : device);
     }
+    Heap& heap = gpu == nullptr    ? memory.alloc_heap()
+                 : is_host(device) ? gpu->pinned_heap()
+                                   : gpu->heap();
     // Without the lock, since a large one takes long.
-    Block block = (gpu != nullptr && is_host(device) ? gpu->pinned_heap() : memory.heap_of(gpu))
-                      .allocate(bytes);
+    Block block = heap.allocate(bytes);
     if (is_host(device)) {
       std::memset(block.buffer().data, 0, bytes);
     } else if (bytes != 0) {
-      const Engine::Lock lock(engine);
-      gpu->zero(block.buffer()).wait();
-      if (!gpu->failure().ok()) {
-        throw Error(gpu->failure());
-      }
+      zero_on_device(engine, block.buffer());
     }
     result = new pushmesh_buffer{std::move(block)};
   });

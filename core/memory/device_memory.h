@@ -106,6 +106,12 @@ class [[nodiscard]] DeviceWork {
   /// Failed work seems to go on until the failure has been reported, so that nobody uses its bytes.
   bool running() { return device_ != nullptr && !poll(); }
 
+  /// Whether it no longer touches memory, though it may have failed.
+  bool ended() {
+    collected_ = collected_ || device_ == nullptr || device_->collect(ticket_, false);
+    return collected_;
+  }
+
   /// Blocks until it no longer touches memory.
   void wait() {
     if (device_ != nullptr && !collected_) {
@@ -116,8 +122,7 @@ class [[nodiscard]] DeviceWork {
 
  private:
   bool poll() {
-    collected_ = collected_ || device_->collect(ticket_, false);
-    if (collected_ && (device_->failure_.ok() || device_->reported_)) {
+    if (ended() && (device_->failure_.ok() || device_->reported_)) {
       device_ = nullptr;
     }
     return device_ == nullptr;

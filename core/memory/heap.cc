@@ -65,7 +65,7 @@ Block Heap::allocate(std::uint64_t size) {
   for (Arena& arena : arenas_) {
     const auto fit =
         std::ranges::find_if(arena.free, [&](const Extent& hole) { return hole.size >= needed; });
-    if (fit != arena.free.end() && !arena.retired) {
+    if (fit != arena.free.end() && may_hold(arena, needed)) {
       return take(arena, fit);
     }
   }
@@ -73,10 +73,18 @@ Block Heap::allocate(std::uint64_t size) {
   return take(arena, arena.free.begin());
 }
 
+/// A segment goes back only when it is empty, so one that is a large part of the ceiling is not
+/// left to a block that would use little of it.
+bool Heap::may_hold(const Arena& arena, std::uint64_t size) const {
+  const std::uint64_t whole = arena.segment->size();
+  return !arena.retired &&
+         (whole <= ceiling_ / 8 + smallest_segment || size + smallest_segment >= whole - whole / 8);
+}
+
 Heap::Arena& Heap::grow(std::uint64_t size) {
   // Doubling keeps segments, and so descriptors, few.
-  const std::uint64_t total =
-      round_up(std::max(size, std::min(reserved_, source_.largest_growth)), smallest_segment);
+  const std::uint64_t ahead = std::min({reserved(), source_.largest_growth, ceiling_ / 16});
+  const std::uint64_t total = round_up(std::max(size, ahead), smallest_segment);
   shrink_to(ceiling_ - std::min(ceiling_, total));
   arenas_.push_back({.segment = source_.create(total), .free = {{0, total}}});
   reserved_ += total;
@@ -103,6 +111,9 @@ void Heap::free(const Buffer& buffer) noexcept {
 }
 
 Segment* Heap::find(const std::byte* data, std::uint64_t size) const {
+  if (reserved() == 0) {
+    return nullptr;
+  }
   const std::scoped_lock lock(mutex_);
   for (const Arena& arena : arenas_) {
     Segment& segment = *arena.segment;
@@ -147,11 +158,6 @@ void Heap::shrink_to(std::uint64_t bytes) noexcept {
       arena = arenas_.erase(arena);
     }
   }
-}
-
-std::uint64_t Heap::reserved() const {
-  const std::scoped_lock lock(mutex_);
-  return reserved_;
 }
 
 }  // namespace pushmesh

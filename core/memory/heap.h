@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -63,6 +64,11 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   Heap();
   /// `device` is null if the host can touch the segments.
   Heap(Source source, DeviceMemory* device) : source_(std::move(source)), device_(device) {}
+  ~Heap();
+
+  /// Has forked children get a copy of this heap's blocks, which they would otherwise share. Call
+  /// it once at most, and only for a heap of host memory.
+  void copy_on_fork();
 
   /// The contents are undefined. Throws out_of_memory.
   Block allocate(std::uint64_t size);
@@ -81,7 +87,7 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   void set_ceiling(std::uint64_t bytes) noexcept;
 
   /// The size of all segments.
-  [[nodiscard]] std::uint64_t reserved() const;
+  [[nodiscard]] std::uint64_t reserved() const { return reserved_.load(std::memory_order_relaxed); }
 
  private:
   friend class Block;
@@ -96,8 +102,11 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
     std::size_t blocks = 0;
     unsigned idle = 0;
     bool retired = false;
+    std::byte* for_child = nullptr;  ///< Its copy, during a fork.
   };
+  struct ForkHandlers;
 
+  [[nodiscard]] bool may_hold(const Arena& arena, std::uint64_t size) const;
   Arena& grow(std::uint64_t size);
   void shrink_to(std::uint64_t bytes) noexcept;
   void free(const Buffer& buffer) noexcept;
@@ -106,8 +115,9 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   DeviceMemory* device_ = nullptr;
   mutable std::mutex mutex_;
   std::vector<Arena> arenas_;
-  std::uint64_t reserved_ = 0;
+  std::atomic<std::uint64_t> reserved_{0};  ///< Changes under the lock.
   std::uint64_t ceiling_ = UINT64_MAX;
+  ForkHandlers* fork_handlers_ = nullptr;
 };
 
 }  // namespace pushmesh

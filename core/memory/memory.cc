@@ -19,6 +19,11 @@ Buffer extent_of(const Tensor& tensor) {
 
 }  // namespace
 
+Memory::Memory(std::shared_ptr<Devices> devices, Status why_no_devices)
+    : devices_(std::move(devices)), why_no_devices_(std::move(why_no_devices)) {
+  heap_->copy_on_fork();
+}
+
 Devices& Memory::devices_for(pushmesh_device device) const {
   if (device.type != PUSHMESH_DEVICE_CUDA) {
     fail(Code::invalid_argument, "unknown device type {}; the CPU is {}", device.type,
@@ -63,7 +68,8 @@ Buffer Memory::view(const Tensor& tensor, bool destination) const {
 }
 
 Segment* Memory::find(const std::byte* data, std::uint64_t size) const {
-  Segment* segment = heap_->find(data, size);
+  Segment* segment = alloc_heap_->find(data, size);
+  segment = segment != nullptr ? segment : heap_->find(data, size);
   for (const DeviceMemory* device : devices()) {
     segment = segment != nullptr ? segment : device->pinned_heap().find(data, size);
   }
@@ -72,6 +78,7 @@ Segment* Memory::find(const std::byte* data, std::uint64_t size) const {
 
 void Memory::retire(const Segment* segment) const {
   heap_->retire(segment);
+  alloc_heap_->retire(segment);
   for (const DeviceMemory* device : devices()) {
     device->heap().retire(segment);
     device->pinned_heap().retire(segment);
@@ -80,6 +87,7 @@ void Memory::retire(const Segment* segment) const {
 
 void Memory::trim(unsigned patience) const {
   heap_->trim(patience);
+  alloc_heap_->trim(patience);
   for (DeviceMemory* device : devices()) {
     device->heap().trim(patience);
     device->pinned_heap().trim(patience);

@@ -15,13 +15,15 @@ namespace pushmesh {
 class Memory {
  public:
   /// `why_no_devices` is what a CUDA tensor is refused with if `devices` is null.
-  explicit Memory(std::shared_ptr<Devices> devices = nullptr, Status why_no_devices = {})
-      : devices_(std::move(devices)), why_no_devices_(std::move(why_no_devices)) {}
+  explicit Memory(std::shared_ptr<Devices> devices = nullptr, Status why_no_devices = {});
 
+  /// The pool, for all that the library allocates by itself. A forked child gets a copy.
   [[nodiscard]] Heap& heap() const { return *heap_; }
   [[nodiscard]] Heap& heap_of(DeviceMemory* device) const {
     return device != nullptr ? device->heap() : *heap_;
   }
+  /// For `alloc`, whose memory a forked child shares.
+  [[nodiscard]] Heap& alloc_heap() const { return *alloc_heap_; }
 
   /// Unlimited, but for a server that has joined its job.
   [[nodiscard]] Budget& budget() const { return *budget_; }
@@ -54,6 +56,7 @@ class Memory {
   [[nodiscard]] Devices& devices_for(pushmesh_device device) const;
 
   std::shared_ptr<Heap> heap_ = std::make_shared<Heap>();
+  std::shared_ptr<Heap> alloc_heap_ = std::make_shared<Heap>();
   std::shared_ptr<Budget> budget_ = std::make_shared<Budget>(Budget::unlimited, heap_);
   std::shared_ptr<Devices> devices_;
   Status why_no_devices_;

@@ -75,7 +75,7 @@ class Node:
 
         `dtype` is a name such as "bfloat16", or a NumPy or torch dtype. Views of the tensor are as
         fast as the whole, and it stays valid after the node has closed. `device` may also be a GPU,
-        such as "cuda:0", or "pinned" for host memory that GPUs can reach.
+        such as "cuda:0", or "pinned" for host memory that GPUs can reach. A forked child shares it.
         """
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         return _native.alloc(self._handle, sizes, dtype_name(dtype), read_device(device))

@@ -16,7 +16,7 @@ extern "C" {
 
 /**
  * Memory that a node's peers on the same host can map, so that a tensor anywhere inside it moves in
- * one copy, which sender and receiver share.
+ * one copy, which sender and receiver share. A forked child shares it too.
  */
 typedef struct pushmesh_buffer pushmesh_buffer;
 

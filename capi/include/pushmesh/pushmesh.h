@@ -20,7 +20,8 @@
  * Time. A `timeout` argument is in seconds: 0 polls, and a negative value waits without limit.
  *
  * Processes. In a forked child, inherited handles answer PUSHMESH_CLOSED and the parent is not
- * affected. Nodes still open at exit are closed then.
+ * affected. The child has its own copy of results and of requests' tensors on the host, and shares
+ * only a pushmesh_buffer. Nodes still open at exit are closed then.
  */
 #ifndef PUSHMESH_PUSHMESH_H
 #define PUSHMESH_PUSHMESH_H
