@@ -38,7 +38,7 @@ struct Settings {
   Duration cancel_timeout = std::chrono::seconds(2);
   Duration spin = std::chrono::microseconds(500);
   std::uint64_t prefetch = std::uint64_t{128} << 20;
-  std::uint64_t memory_limit = 0;  ///< 0 stands for half of the machine's memory.
+  std::uint64_t memory_limit = 0;  ///< 0 stands for the default of server_budget().
   std::uint64_t sum_window = std::uint64_t{4} << 20;
   std::string snapshot_dir = "snapshots";
   std::optional<std::int32_t> receive_device;  ///< A CUDA device; none for the CPU.

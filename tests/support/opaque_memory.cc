@@ -38,7 +38,14 @@ Tensor visible(Tensor tensor) {
 }  // namespace
 
 OpaqueMemory::OpaqueMemory()
-    : DeviceMemory(name, {create, capacity, "the test's device"},
+    : DeviceMemory(name,
+                   {[this](std::uint64_t size) {
+                      if (full) {
+                        fail(Code::out_of_memory, "the test's device is full");
+                      }
+                      return create(size);
+                    },
+                    capacity, "the test's device"},
                    {Segment::create, memory_capacity()}) {}
 
 std::byte* OpaqueMemory::peek(const std::byte* device) {
@@ -82,7 +89,12 @@ bool OpaqueMemory::collect(Ticket ticket, bool block) {
   if (!block && ++questions_ % delay != 0) {
     return false;
   }
-  pending_.extract(ticket).mapped()();
+  const auto work = pending_.extract(ticket);
+  if (faulty) {
+    set_failure({Code::unavailable, "the test's device has a fault"});
+  } else {
+    work.mapped()();
+  }
   return true;
 }
 

@@ -20,7 +20,12 @@ class Inbox {
     }
   }
 
-  void remove(Request& request) { requests_.erase(std::ranges::find(requests_, &request)); }
+  /// It is not there if add() ran out of memory.
+  void remove(Request& request) {
+    if (const auto found = std::ranges::find(requests_, &request); found != requests_.end()) {
+      requests_.erase(found);
+    }
+  }
 
   /// The first request with `tag` that may be delivered now, or null. On the way it calls
   /// `awaited(request)` for each that heads its priority but is still arriving.

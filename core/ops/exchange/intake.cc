@@ -22,7 +22,7 @@ DeviceMemory* receive_device(const Mesh& mesh) {
 }  // namespace
 
 Intake::Intake(Mesh& mesh)
-    : mesh_(mesh), device_(receive_device(mesh)), limit_(mesh.memory().budget().limit()) {}
+    : mesh_(mesh), device_(receive_device(mesh)), budget_(mesh.memory().budget()) {}
 
 void Intake::add(Request& request) {
   if (request.expected == 0 && slots_.empty() && device_ == nullptr) {
@@ -35,14 +35,19 @@ void Intake::add(Request& request) {
   stirred_ = true;
 }
 
-void Intake::adopt_blocks(const Request& request) {
-  pooled_ += request.pooled;
-  unread_ += request.pooled;
+void Intake::adopt_blocks(const Request& request) { unread_ += request.charge.bytes(); }
+
+/// What has been fetched stays until it is received, so most of the room is kept for what is.
+std::uint64_t Intake::prefetch_limit() const {
+  return std::min(mesh_.settings().prefetch, (budget_.limit() - budget_.in_tables()) / 4);
 }
 
 std::uint64_t Intake::room_for_offers() const {
-  const std::uint64_t prefetch = mesh_.settings().prefetch;
-  return std::min(prefetch - std::min(unread_, prefetch), limit_ - std::min(pooled_, limit_)) / 2;
+  if (short_of_room_ && !arriving_.empty()) {
+    return 0;
+  }
+  const std::uint64_t prefetch = prefetch_limit();
+  return std::min(prefetch - std::min(unread_, prefetch), budget_.room()) / 2;
 }
 
 bool Intake::waits_for_slots(const Channel& worker) const {
@@ -57,34 +62,49 @@ void Intake::remove(Request& request) {
 }
 
 void Intake::run(std::vector<Refusal>& refusals) {
-  stirred_ = false;
   unbound_.clear();
-  for (Request* request : arriving_) {
-    const bool landing = request->granted && request->landing.landed() < request->expected;
-    try {
-      if (!request->bound) {
-        bind(*request);
-      }
-      if (request->bound && !request->granted) {
-        grant(*request);
-      }
-      if (request->bound && device_ != nullptr) {
-        house_carried(*request);
-      }
-    } catch (const Error& error) {
+  unbound_.reserve(arriving_.size());
+  refusals.reserve(arriving_.size());
+  stirred_ = short_of_room_ = false;
+  const auto forget_ready = [&] {
+    std::erase_if(arriving_, [](const Request* request) {
+      return request->stage != Request::Stage::arriving;
+    });
+  };
+  try {
+    for (Request* request : arriving_) {
+      Status outcome = attempt([&] { advance(*request); });
       // A worker that is writing has been promised the room, so it hears when it has finished.
-      if (!landing) {
-        refusals.push_back({request, error.status()});
+      if (!outcome.ok() && !(request->granted && request->landing.landed() < request->expected)) {
+        refusals.push_back({request, std::move(outcome)});
+      }
+      if (!request->bound) {
+        unbound_.push_back(request);
       }
     }
-    if (!request->bound) {
-      unbound_.push_back(request);
-    } else if (request->granted && request->landing.landed() >= request->expected) {
-      place(*request);
-    }
+  } catch (const std::exception&) {
+    forget_ready();
+    throw;
   }
-  std::erase_if(arriving_,
-                [](const Request* request) { return request->stage != Request::Stage::arriving; });
+  forget_ready();
+}
+
+void Intake::advance(Request& request) {
+  if (!request.bound) {
+    bind(request);
+  }
+  if (!request.bound) {
+    return;
+  }
+  if (device_ != nullptr) {
+    house_carried(request);
+  }
+  if (!request.granted) {
+    grant(request);
+  }
+  if (request.granted && request.landing.landed() >= request.expected) {
+    place(request);
+  }
 }
 
 /// A request that took a slot ahead of one that must be delivered first would deadlock with it.
@@ -132,22 +152,40 @@ void Intake::bind(Request& request) {
 }
 
 void Intake::grant(Request& request) {
-  std::uint64_t needed = 0;
-  for (const Request::Push& push : request.pushes) {
-    needed += push.carried || push.slot != nullptr ? 0 : push.place.size;
-  }
+  const std::uint64_t needed = request.room_needed();
+  const std::uint64_t room = budget_.room();
   if (request.demand == Demand::required) {
-    if (pooled_ - unread_ + needed > limit_) {
+    if (needed > room) {
+      const std::uint64_t tables = budget_.in_tables();
       fail(Code::out_of_memory,
-           "its pushes need {} bytes and the application holds {} in other requests, but "
-           "memory_limit is {}; release requests sooner, or raise it",
-           needed, pooled_ - unread_, limit_);
+           "its pushes need {} bytes while tables hold {} and other requests {}, but memory_limit "
+           "is {}; release requests sooner, or raise it",
+           needed, tables, std::max(budget_.used(), tables) - tables, budget_.limit());
     }
   } else if (needed != 0 &&
-             (pooled_ + needed > limit_ ||
-              (request.demand == Demand::none && unread_ + needed > mesh_.settings().prefetch))) {
+             (short_of_room_ || needed > room ||
+              (request.demand == Demand::none && unread_ + needed > prefetch_limit()))) {
+    short_of_room_ = short_of_room_ || needed + prefetch_limit() > room;
     return;
   }
+  Charge charge(budget_, needed);
+  try {
+    send_grant(request);
+  } catch (const std::exception&) {
+    request.worker->revoke(request.landing);
+    for (Request::Push& push : request.pushes) {
+      if (!push.carried) {
+        push.block.reset();
+      }
+    }
+    throw;
+  }
+  request.charge = std::move(charge);
+  unread_ += needed;
+  request.granted = true;
+}
+
+void Intake::send_grant(Request& request) {
   for (Request::Push& push : request.pushes) {
     if (push.carried) {
       continue;
@@ -155,7 +193,8 @@ void Intake::grant(Request& request) {
     if (push.slot != nullptr) {
       push.place = push.slot->buffer.slice(0, push.place.size);
     } else {
-      push.place = pool(request, push);
+      push.block = heap().allocate(push.place.size);
+      push.place = push.block.buffer();
     }
   }
   for (const Request::Push& push : request.pushes) {
@@ -169,22 +208,13 @@ void Intake::grant(Request& request) {
                          out.varint(request.id);
                          out.raw(std::as_bytes(std::span(regions)));
                        });
-  request.granted = true;
-}
-
-const Buffer& Intake::pool(Request& request, Request::Push& push) {
-  push.block = heap().allocate(push.place.size);
-  request.pooled += push.place.size;
-  pooled_ += push.place.size;
-  unread_ += push.place.size;
-  return push.block.buffer();
 }
 
 /// Pushes that came in the message are to be on the device like any other.
 void Intake::house_carried(Request& request) {
   for (Request::Push& push : request.pushes) {
     if (push.carried && push.place.size != 0 && push.slot == nullptr && !push.block) {
-      pool(request, push);
+      push.block = heap().allocate(push.place.size);
     }
   }
 }
@@ -203,6 +233,7 @@ void Intake::place(Request& request) {
       const Buffer target = home.slice(0, push.place.size);
       if (target.size != 0 && (target.device != nullptr || push.place.device != nullptr)) {
         push.copy = start_copy(target, push.place);
+        push.copier = push.place.device != nullptr ? push.place.device : target.device;
         request.paths |= PUSHMESH_PATH_STAGED;
       } else {
         copy_bytes(target.data, push.place.data, target.size);
@@ -212,9 +243,15 @@ void Intake::place(Request& request) {
     request.tensors[index].data = push.place.data;
     request.tensors[index].device = push.slot != nullptr ? push.slot->device : device_of(device_);
   }
-  if (!request.copying()) {
-    make_ready(request);
+  if (request.copying()) {
+    return;
   }
+  for (const Request::Push& push : request.pushes) {
+    if (push.copier != nullptr && !push.copier->failure().ok()) {
+      throw Error(push.copier->failure());
+    }
+  }
+  make_ready(request);
 }
 
 void Intake::make_ready(Request& request) {
@@ -226,8 +263,8 @@ void Intake::make_ready(Request& request) {
 }
 
 void Intake::on_delivery(const Request& request) {
-  if (request.pooled != 0) {
-    unread_ -= request.pooled;
+  if (request.charge.bytes() != 0) {
+    unread_ -= request.charge.bytes();
     stir();
   }
 }
@@ -242,15 +279,14 @@ void Intake::free_slots(Request& request) {
 }
 
 void Intake::free_blocks(Request& request, bool delivered) {
-  if (request.pooled == 0) {
+  if (request.charge.bytes() == 0 && device_ == nullptr) {
     return;
   }
   for (Request::Push& push : request.pushes) {
     push.block.reset();
   }
-  pooled_ -= request.pooled;
-  unread_ -= delivered ? 0 : request.pooled;
-  request.pooled = 0;
+  unread_ -= delivered ? 0 : request.charge.bytes();
+  request.charge = {};
   stir();
 }
 

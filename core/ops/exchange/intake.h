@@ -10,7 +10,8 @@
 namespace pushmesh::exchange {
 
 /// Finds memory for arriving requests, in a registered slot or in the heap, and brings them to
-/// `ready`. A push that nobody has asked for is fetched only within the `prefetch` option.
+/// `ready`. A push that nobody has asked for is fetched only within the `prefetch` option, and
+/// none beyond the node's budget.
 class Intake {
  public:
   struct Refusal {
@@ -51,9 +52,11 @@ class Intake {
   };
 
   [[nodiscard]] bool must_queue_behind_others(const Request& request) const;
+  [[nodiscard]] std::uint64_t prefetch_limit() const;
+  void advance(Request& request);
   void bind(Request& request);
   void grant(Request& request);
-  const Buffer& pool(Request& request, Request::Push& push);
+  void send_grant(Request& request);
   void house_carried(Request& request);
   void place(Request& request);
   void make_ready(Request& request);
@@ -61,13 +64,13 @@ class Intake {
   Mesh& mesh_;
   Slots slots_;
   DeviceMemory* device_;
-  std::uint64_t limit_;
-  std::uint64_t pooled_ = 0;        ///< Bytes in all requests' blocks.
-  std::uint64_t unread_ = 0;        ///< The part of them that has not been delivered.
+  Budget& budget_;
+  std::uint64_t unread_ = 0;        ///< Bytes charged to requests that have not been delivered.
   std::vector<Request*> arriving_;  ///< In order of delivery.
   std::vector<const Request*> unbound_;
   std::vector<Wanted> wanted_;
   bool stirred_ = false;
+  bool short_of_room_ = false;  ///< A request waits for room that later ones must not take.
 };
 
 }  // namespace pushmesh::exchange

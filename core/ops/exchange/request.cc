@@ -49,12 +49,13 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
   info.meta = keep(next, meta);
   info.meta_size = meta.size();
 
-  expected = pooled = paths = 0;
+  expected = paths = 0;
   std::size_t index = 0;
   for (Push& push : pushes) {
     keys[index] = body.varint();
     Tensor& tensor = tensors[index++] = push.layout.read(body);
     push.place = {.size = push.layout.bytes()};
+    push.copier = nullptr;
     push.carried = body.fixed<std::uint8_t>() != 0;
     if (push.carried) {
       tensor.data = push.place.data = keep(next, body.raw(push.place.size));
@@ -93,6 +94,14 @@ bool Request::bulky() const {
 }
 
 bool Request::traced() const { return (flags & flag_traced) != 0; }
+
+std::uint64_t Request::room_needed() const {
+  std::uint64_t needed = 0;
+  for (const Push& push : pushes) {
+    needed += push.carried || push.slot != nullptr ? 0 : push.place.size;
+  }
+  return needed;
+}
 
 bool Request::copying() {
   for (Push& push : pushes) {

@@ -9,6 +9,7 @@
 #include "base/recycling.h"
 #include "engine/channel.h"
 #include "engine/operation.h"
+#include "memory/budget.h"
 #include "memory/heap.h"
 #include "ops/exchange/slots.h"
 #include "pushmesh/server.h"
@@ -40,6 +41,7 @@ struct Request final : Task, Immovable {
     Block block;
     Slot* slot = nullptr;
     DeviceWork copy;
+    const DeviceMemory* copier = nullptr;  ///< The device that was given `copy`.
   };
 
   struct Pull {
@@ -55,6 +57,8 @@ struct Request final : Task, Immovable {
 
   [[nodiscard]] bool bulky() const;
   [[nodiscard]] bool traced() const;
+  /// The bytes of the pool that a grant would take, once it is bound.
+  [[nodiscard]] std::uint64_t room_needed() const;
   /// Whether a copy to a device is still running. If so, the request will be advanced again.
   bool copying();
   void advance() override;
@@ -77,7 +81,7 @@ struct Request final : Task, Immovable {
   std::uint32_t paths = 0;  ///< A union of the pushmesh_path that its pushes took.
   std::uint64_t credit = 0;
   std::uint64_t expected = 0;            ///< Push bytes that must land.
-  std::uint64_t pooled = 0;              ///< Bytes in its blocks.
+  Charge charge;                         ///< For the blocks of the pushes that are not carried.
   std::size_t position = 0;              ///< Among its worker's unanswered requests.
   std::array<std::uint64_t, 4> trace{};  ///< Received, dispatched, response start, response sent.
   Response* response = nullptr;

@@ -50,11 +50,11 @@ const Reservations::Reservation* Reservations::make(const Request& answered, std
   Reservation& made = *list.emplace_back(spares_.take());
   made.id = ++last_id_;
   made.worker = answered.worker;
-  made.pooled = needed;
   made.exclusive = made.recalled = false;
   made.places.resize(count);
-  pooled_ += needed;
   try {
+    made.charge = Charge(mesh_.memory().budget(), needed);
+    pooled_ += needed;
     Reservation::Place* place = made.places.begin();
     for (std::size_t index = 0; index < answered.pushes.size(); ++index) {
       const Request::Push& push = answered.pushes[index];
@@ -115,7 +115,8 @@ void Reservations::redeem(std::uint64_t id, Request& request) {
       }
     }
   }
-  request.pooled = reservation.pooled;
+  pooled_ -= reservation.charge.bytes();
+  request.charge = std::move(reservation.charge);
   request.granted = true;
   request.worker->hand_over(reservation.landing, request.landing);
   discard(list_of(*request.worker), entry);
@@ -140,7 +141,7 @@ void Reservations::discard(List& list, List::iterator entry) {
       std::exchange(place.slot, nullptr)->offered = false;
     }
   }
-  pooled_ -= reservation.pooled;
+  pooled_ -= std::exchange(reservation.charge, {}).bytes();
   spares_.give(std::move(*entry));
   list.erase(entry);
   ++mesh_.pulse().news;
@@ -156,13 +157,28 @@ bool Reservations::recall(const std::byte* origin) {
         continue;
       }
       all_back = false;
-      if (!std::exchange(reservation->recalled, true)) {
-        reservation->worker->send(Service::exchange, Message::recall, fixed_bound,
-                                  [&](Writer& out) { out.varint(reservation->id); });
-      }
+      send_recall(*reservation);
     }
   }
   return all_back;
+}
+
+void Reservations::recall_pooled() {
+  for (const List& list : lists_) {
+    for (const auto& reservation : list) {
+      if (reservation->charge.bytes() != 0) {
+        send_recall(*reservation);
+      }
+    }
+  }
+}
+
+void Reservations::send_recall(Reservation& reservation) {
+  if (!reservation.recalled) {
+    reservation.worker->send(Service::exchange, Message::recall, fixed_bound,
+                             [&](Writer& out) { out.varint(reservation.id); });
+    reservation.recalled = true;
+  }
 }
 
 std::vector<NodeId> Reservations::recalled_from() const {

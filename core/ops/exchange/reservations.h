@@ -30,7 +30,7 @@ class Reservations {
 
     std::uint64_t id = 0;
     Channel* worker = nullptr;
-    std::uint64_t pooled = 0;
+    Charge charge;
     bool exclusive = false;
     bool recalled = false;
     ReusedVector<Place> places;
@@ -51,6 +51,10 @@ class Reservations {
 
   /// Asks for the slots that were cut from the tensor at `origin`. Returns whether all are back.
   bool recall(const std::byte* origin);
+  /// The bytes of the pool that all offers hold.
+  [[nodiscard]] std::uint64_t pooled() const { return pooled_; }
+  /// Asks for those bytes.
+  void recall_pooled();
   /// The workers that have yet to answer a recall.
   [[nodiscard]] std::vector<NodeId> recalled_from() const;
 
@@ -61,6 +65,7 @@ class Reservations {
     return lists_[static_cast<std::size_t>(worker.id().rank)];
   }
   List::iterator find(const Channel& worker, std::uint64_t id);
+  static void send_recall(Reservation& reservation);
   void discard(List& list, List::iterator entry);
 
   Mesh& mesh_;

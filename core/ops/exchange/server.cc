@@ -54,6 +54,9 @@ void Server::on_request(Channel& from, Reader& body) {
   fresh->read(from, body);
   Peer& sender = peer(*fresh);
   sender.window.admit(fresh->credit);
+  if (sender.open.size() == sender.open.capacity()) {
+    sender.open.reserve(2 * sender.open.size() + 1);  // So that no failure can leave it unlisted.
+  }
   if (fresh->offer != 0) {
     reservations_.redeem(fresh->offer, *fresh);
     intake_.adopt_blocks(*fresh);
@@ -118,7 +121,10 @@ void Server::on_arrival(Channel& peer) {
   }
 }
 
-void Server::on_tick() { mesh_.pulse().news += present_ == 0 && mesh_.admits() ? 1 : 0; }
+void Server::on_tick() {
+  mesh_.pulse().news += present_ == 0 && mesh_.admits() ? 1 : 0;
+  run_intake();
+}
 
 /// `written` is how many push bytes will land in all.
 void Server::abandon(Request& request, std::uint64_t written) {
@@ -138,6 +144,8 @@ void Server::drop(Request& request, std::uint64_t written) {
     intake_.remove(request);
     dequeue(request);
     request.stage = Stage::dropping;
+    dropping_ += request.charge.bytes();
+    ++mesh_.pulse().news;
   }
   request.expected = request.landing.direct() ? written : 0;
   advance(request);
@@ -149,8 +157,10 @@ void Server::advance(Request& request) {
   }
   if (request.stage == Stage::dropping) {
     request.worker->revoke(request.landing);
+    dropping_ -= request.charge.bytes();
     retire(request);
     recycle(request, false);
+    ++mesh_.pulse().news;
   }
   intake_.stir();
   run_intake();
@@ -161,22 +171,31 @@ void Server::run_intake() {
     return;
   }
   running_intake_ = true;
-  while (intake_.stirred()) {
-    intake_.run(refusals_);
-    for (const auto& [request, why] : refusals_) {
-      if (notices_.size() < max_notices) {
-        notices_.emplace_back(why.code(),
-                              fmt::format("a request from {} was refused: {}",
-                                          request->worker->name(), why.message()),
-                              request->worker->id());
+  try {
+    while (intake_.stirred()) {
+      intake_.run(refusals_);
+      for (const auto& [request, why] : refusals_) {
+        refuse(*request, why);
       }
-      send_failure(*request, why.code(), fmt::format("refused the request: {}", why.message()));
-      drop(*request, 0);
-      ++mesh_.pulse().news;
+      refusals_.clear();
     }
+  } catch (const std::exception&) {
+    // Memory has run out. What is left to do is found again at the next tick, or sooner.
     refusals_.clear();
+    intake_.stir();
   }
   running_intake_ = false;
+}
+
+void Server::refuse(Request& request, const Status& why) {
+  if (notices_.size() < max_notices && !request.replied) {
+    notices_.emplace_back(
+        why.code(),
+        fmt::format("a request from {} was refused: {}", request.worker->name(), why.message()),
+        request.worker->id());
+  }
+  send_failure(request, why.code(), fmt::format("refused the request: {}", why.message()));
+  drop(request, 0);
 }
 
 const Reservations::Reservation* Server::make_offer(const Request& answered) {
@@ -211,25 +230,53 @@ void Server::want(Request& request, Demand demand) {
   }
 }
 
+Request* Server::choose(const Peer& worker, const Selection& selection) {
+  return worker.inbox.choose(selection.tag, [&](Request& awaited) {
+    want(awaited, Demand::if_room);
+    if (awaited.bound) {
+      awaited_.push_back(&awaited);
+    }
+  });
+}
+
+/// Sees that `missing` of the awaited requests are on their way, or are refused. The others keep
+/// waiting, since they may have the room of these later.
+void Server::insist(std::size_t missing) {
+  const std::size_t landing =
+      std::erase_if(awaited_, [](const Request* request) { return request->granted; });
+  if (landing >= missing || awaited_.empty()) {
+    return;
+  }
+  std::ranges::sort(awaited_, precedes);
+  awaited_.resize(std::min(awaited_.size(), missing - landing));
+  std::uint64_t needed = 0;
+  for (const Request* request : awaited_) {
+    needed += request->room_needed();
+  }
+  const std::uint64_t room = mesh_.memory().budget().room();
+  if (needed > room && needed - room <= reservations_.pooled() + dropping_) {
+    reservations_.recall_pooled();  // There is news as each of those gives its room back.
+    return;
+  }
+  for (Request* request : awaited_) {
+    want(*request, Demand::required);
+  }
+}
+
 Request* Server::try_receive(const Selection& selection) {
   check_receivable();
+  awaited_.clear();
   Request* best = nullptr;
-  Request* next = nullptr;
   for (const Peer& worker : peers_) {
-    Request* ready = worker.inbox.choose(selection.tag, [&](Request& awaited) {
-      want(awaited, Demand::if_room);
-      if (awaited.bound && (next == nullptr || precedes(&awaited, next))) {
-        next = &awaited;
-      }
-    });
+    Request* ready = choose(worker, selection);
     if (deliverable(ready) && (best == nullptr || precedes(ready, best))) {
       best = ready;
     }
   }
   if (best != nullptr) {
     deliver(*best);
-  } else if (next != nullptr) {
-    want(*next, Demand::required);
+  } else if (!awaited_.empty()) {
+    insist(1);
   }
   run_intake();
   if (best == nullptr && !notices_.empty()) {
@@ -241,9 +288,9 @@ Request* Server::try_receive(const Selection& selection) {
 std::span<Request* const> Server::try_batch(const Selection& selection) {
   check_receivable();
   batch_.clear();
+  awaited_.clear();
   for (const Peer& worker : peers_) {
-    Request* ready = worker.inbox.choose(
-        selection.tag, [&](Request& awaited) { want(awaited, Demand::required); });
+    Request* ready = choose(worker, selection);
     if (deliverable(ready)) {
       batch_.push_back(ready);
     }
@@ -251,6 +298,7 @@ std::span<Request* const> Server::try_batch(const Selection& selection) {
   const std::int32_t quorum =
       selection.min_workers == 0 ? expected_ : std::min(selection.min_workers, expected_);
   if (std::cmp_less(batch_.size(), quorum)) {
+    insist(static_cast<std::size_t>(quorum) - batch_.size());
     batch_.clear();
     gathering_ = {selection, gathering_ ? gathering_->since : mesh_.moment()};
   } else if (mesh_.journal().timing() && batch_.size() > 1) {

@@ -78,20 +78,25 @@ class Server final : public Protocol {
       return;
     }
     const std::uint64_t credit = request.worker->gone() ? 0 : peer(request).window.take_owed();
-    const auto* offer = code == Code::ok && request.large ? make_offer(request) : nullptr;
-    bound += fixed_bound + (offer != nullptr ? offer->bound() : 0);
-    request.worker->send(Service::exchange, Message::reply, bound, [&](Writer& out) {
-      out.varint(request.id);
-      out.varint(credit);
-      if (offer != nullptr) {
-        offer->write(out, peer(request).requests_seen);
-      } else {
-        out.varint(0);
-      }
-      out.fixed(static_cast<std::uint8_t>(code));
-      out.varint(written);
-      fill(out);
-    });
+    try {
+      const auto* offer = code == Code::ok && request.large ? make_offer(request) : nullptr;
+      bound += fixed_bound + (offer != nullptr ? offer->bound() : 0);
+      request.worker->send(Service::exchange, Message::reply, bound, [&](Writer& out) {
+        out.varint(request.id);
+        out.varint(credit);
+        if (offer != nullptr) {
+          offer->write(out, peer(request).requests_seen);
+        } else {
+          out.varint(0);
+        }
+        out.fixed(static_cast<std::uint8_t>(code));
+        out.varint(written);
+        fill(out);
+      });
+    } catch (const std::exception&) {
+      request.worker->sever("out of memory");  // It would wait for this reply in vain.
+      throw;
+    }
   }
   /// `why` completes a sentence that starts with this server's name.
   void send_failure(Request& request, Code code, std::string_view why, std::uint64_t written = 0);
@@ -122,6 +127,9 @@ class Server final : public Protocol {
   void check_receivable();
   void check_answerable(const Request& request) const;
   void want(Request& request, Demand demand);
+  Request* choose(const Peer& worker, const Selection& selection);
+  void insist(std::size_t missing);
+  void refuse(Request& request, const Status& why);
   bool deliverable(const Request* request);
   void deliver(Request& request);
   void dequeue(Request& request);
@@ -143,6 +151,8 @@ class Server final : public Protocol {
   std::deque<Status> notices_;  ///< What receive and get_batch have yet to report.
   std::vector<Intake::Refusal> refusals_;
   std::vector<Request*> batch_;
+  std::vector<Request*> awaited_;  ///< Those that choose() has found bound, but not ready.
+  std::uint64_t dropping_ = 0;     ///< Bytes charged to requests at that stage.
   std::optional<Gathering> gathering_;
   bool running_intake_ = false;
   bool withholding_ = false;  ///< A receive may be waiting for a worker to read its replies.
