@@ -22,8 +22,11 @@ pushmesh_status pushmesh_op_hold_stream(pushmesh_op* op, const pushmesh_stream* 
                                         pushmesh_error** error) {
   return guarded(error, [&] {
     Operation& operation = from_handle(require(op, "op"));
+    operation.holder->check_not_inherited();
+    // Before the lock, since it blocks while the stream is full.
+    std::shared_ptr<void> hold = cuda::hold(require(stream, "stream"));
     const Engine::Lock lock(*operation.holder);
-    operation.keep_until_done(cuda::hold(require(stream, "stream")));
+    operation.keep_until_done(std::move(hold));
     if (!operation.done()) {
       operation.holder->call_background();
     }

@@ -8,6 +8,7 @@ namespace pushmesh::capi {
 
 void check_options(const pushmesh_op_options& given, const Engine& engine,
                    CheckedOptions& checked) {
+  engine.check_not_inherited();
   constexpr std::size_t first_size = offsetof(pushmesh_op_options, group) + sizeof(void*);
   const auto options = read_options(&given, first_size, "pushmesh_op_options");
   constexpr uint32_t known = PUSHMESH_OP_ALLOW_SHORT | PUSHMESH_OP_WILL_WAIT |
@@ -32,9 +33,11 @@ void check_options(const pushmesh_op_options& given, const Engine& engine,
   }
   if (options.queue != nullptr) {
     check_owner(*options.queue->engine, engine, "queue");
-    options.queue->queue->check_room();
     submission.queue = options.queue->queue;
     submission.queue_tag = options.queue_tag;
+  }
+  if ((options.flags & (PUSHMESH_OP_AFTER_STREAM | PUSHMESH_OP_HOLD_STREAM)) != 0) {
+    checked.stream_lock.emplace(options.stream);
   }
   if ((options.flags & PUSHMESH_OP_AFTER_STREAM) != 0) {
     submission.start = cuda::mark(options.stream);

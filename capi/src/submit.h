@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "handles.h"
+#include "stream_lock.h"
 
 namespace pushmesh::capi {
 
@@ -12,8 +14,11 @@ struct CheckedOptions {
   std::shared_ptr<const collective::Group> group;
   /// Lets its stream go if the submission is refused.
   std::shared_ptr<void> hold;
+  std::optional<StreamLock> stream_lock;
 };
 
+/// Call it without the engine's lock. A call on a stream blocks while that is full, and what fills
+/// it may be waiting for an operation that only this engine can end.
 void check_options(const pushmesh_op_options& given, const Engine& engine, CheckedOptions& checked);
 
 /// Waits for `operation` with the lock held, recycles it and returns its status.
@@ -24,13 +29,17 @@ Status run_to_end(Engine& engine, Operation& operation);
 template <typename Holder, typename Start>
 Status submit(Engine& engine, const Holder& holder, const pushmesh_op_options* options,
               pushmesh_op** op, const Start& start) {
-  const Engine::Lock lock(engine, op == nullptr ? Engine::Call::wait : Engine::Call::other);
   CheckedOptions checked;
   if (options != nullptr) {
     check_options(*options, engine, checked);
   }
+  const Engine::Lock lock(engine, op == nullptr ? Engine::Call::wait : Engine::Call::other);
+  if (checked.submission.queue) {
+    checked.submission.queue->check_room();
+  }
   checked.submission.will_wait = checked.submission.will_wait || op == nullptr;
   Operation& operation = start(checked);
+  checked.stream_lock.reset();
   const bool held = checked.hold != nullptr;
   if (held) {
     operation.keep_until_done(std::move(checked.hold));

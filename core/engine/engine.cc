@@ -45,9 +45,7 @@ Engine::Engine(Settings settings, Memory memory)
 Engine::~Engine() { stop_background(); }
 
 void Engine::enter() {
-  if (inherited()) {
-    fail(Code::closed, "this handle was inherited through fork, and only the parent can use it");
-  }
+  check_not_inherited();
   mutex_.lock();
   if (left_at_ != Time{}) {
     stays_away_[static_cast<std::size_t>(left_from_)] = Clock::now() - left_at_ >= long_absence;

@@ -42,6 +42,11 @@ class Engine : Immovable {
 
   Mesh& mesh() { return mesh_; }
   [[nodiscard]] bool inherited() const { return fork_guard_.inherited(); }
+  void check_not_inherited() const {
+    if (inherited()) {
+      fail(Code::closed, "this handle was inherited through fork, and only the parent can use it");
+    }
+  }
 
   /// Makes progress until `ready()`, which is asked again only after Pulse::news has changed.
   /// Returns false if `timeout` passes first. The caller holds a Lock.

@@ -1,4 +1,6 @@
 #include <atomic>
+#include <functional>
+#include <thread>
 
 #include "gpu/fixture.h"
 
@@ -30,6 +32,27 @@ class Streams : public OnGpu {
     pushmesh_request* request = nullptr;
     EXPECT_EQ(pushmesh_server_receive(job.servers[0], nullptr, 0.05, &request, nullptr),
               PUSHMESH_TIMEOUT);
+  }
+
+  /// Calls `enqueue` more often than a stream has room for, behind the hold of an exchange.
+  void overfill(const std::function<void(pushmesh_op*)>& enqueue) {
+    const pushmesh_op_options options = stream.options(hold);
+    pushmesh_op* first = job.submit(exchange_of(push, pull), &options);
+    pushmesh_request* request = job.receive();
+    std::atomic<int> calls = 0;
+    std::jthread filler([&] {
+      while (++calls < 1100) {
+        enqueue(first);
+      }
+    });
+    EXPECT_TRUE(eventually([&] { return calls > 500; }));
+    EXPECT_EQ(pushmesh_op_wait(first, 0.2, nullptr), PUSHMESH_TIMEOUT);
+    EXPECT_THAT(
+        call(pushmesh_request_respond, request, &source.tensor, 1, nullptr, 0, nullptr, nullptr),
+        Succeeds());
+    pushmesh_request_release(request);
+    filler.join();
+    EXPECT_THAT(finish(first), Succeeds());
   }
 
   const Bytes fresh = pattern(size, 1);
@@ -110,6 +133,30 @@ TEST_F(Streams, AHeldStreamGoesOnHoweverItsOperationEnds) {
   EXPECT_THAT(finish(closed), Reports(PUSHMESH_CLOSED, "closed"));
   stream.resume();
   EXPECT_TRUE(eventually([&] { return stream.idle(); }));
+}
+
+TEST_F(Streams, AHoldThatFindsItsStreamFullDoesNotStopTheNode) {
+  overfill([&](pushmesh_op* first) {
+    EXPECT_THAT(call(pushmesh_op_hold_stream, first, &stream.name), Succeeds());
+  });
+}
+
+TEST_F(Streams, ASubmissionThatFindsItsStreamFullDoesNotStopTheNode) {
+  const pushmesh_op_options options = stream.options(after | hold);
+  overfill([&](pushmesh_op* /*first*/) { pushmesh_op_release(job.submit({}, &options)); });
+}
+
+TEST_F(Streams, ThreadsThatShareAStreamSubmitInItsOrder) {
+  job.echo();
+  const pushmesh_op_options options = stream.options(after | hold);
+  std::vector<std::jthread> threads;
+  for (int thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([&] {
+      for (int round = 0; round < 200; ++round) {
+        ASSERT_THAT(finish(job.submit({}, &options)), Succeeds());
+      }
+    });
+  }
 }
 
 TEST_F(Streams, AHoldLastsUntilItIsReleased) {

@@ -1,7 +1,7 @@
 // A stand-in for libcuda.so.1, for machines without a GPU. It is as strict as the driver's manual:
 //
 // - The host faults if it touches device memory.
-// - Each stream is a thread, which does its work late.
+// - Each stream is a thread, which does its work late. A call that finds its queue full blocks.
 // - Calls need a current context, and copies must stay inside their allocations.
 // - Freeing waits for the whole device, and a process cannot open its own IPC handles.
 // - A call that is unsafe during a capture spoils the capture.

@@ -40,6 +40,8 @@ namespace {
 /// Long enough that whoever does not wait reads too early.
 constexpr std::chrono::microseconds lateness(150);
 
+constexpr std::size_t queue_depth = 1024;
+
 struct Streams {
   std::mutex mutex;
   std::condition_variable changed;
@@ -91,14 +93,19 @@ void wait_until(const CUstream_st& stream, std::uint64_t position,
   state().changed.wait(lock, [&] { return stream.ended >= position; });
 }
 
+void wait_for_room(const CUstream_st& stream, std::unique_lock<std::mutex>& lock) {
+  state().changed.wait(lock, [&] { return stream.queued - stream.ended < queue_depth; });
+}
+
 }  // namespace
 
 CUresult enqueue(CUstream stream, Work work) {
-  return with_stream(stream, [&](CUstream_st& target, auto& /*lock*/) {
+  return with_stream(stream, [&](CUstream_st& target, auto& lock) {
     if (target.capture) {
       target.capture->nodes.push_back(std::move(work));
       return CUDA_SUCCESS;
     }
+    wait_for_room(target, lock);
     target.queue.push_back(std::move(work));
     ++target.queued;
     if (!std::exchange(target.running, true)) {
@@ -196,7 +203,8 @@ CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
 CUresult cuEventDestroy(CUevent /*event*/) { return readiness(); }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  return with_stream(stream, [&](CUstream_st& target, auto& /*lock*/) {
+  return with_stream(stream, [&](CUstream_st& target, auto& lock) {
+    wait_for_room(target, lock);
     *event = {&target, target.queued};
     return target.capture ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
   });
