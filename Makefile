@@ -17,6 +17,8 @@ CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPUSHMESH_WERROR=$(WERROR)
 BUILD := cmake --build
 CTEST := ctest --output-on-failure --no-tests=error -j$(JOBS) --test-dir
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Tests and benchmarks leave no token in the home folder.
+export PUSHMESH_TOKEN_FILE := $(CURDIR)/build/token
 
 # Sanitizers older than GCC 14 cannot lay out their memory under the 32 bits of address
 # randomization that newer kernels use. Some containers forbid turning it off.

@@ -32,6 +32,8 @@ function(pushmesh_test name)
   if(arg_ENVIRONMENT)
     string(REPLACE "=" "=set:" setting ${arg_ENVIRONMENT})
     set(more ENVIRONMENT_MODIFICATION ${setting})
+  else()
+    set(more ENVIRONMENT_MODIFICATION PUSHMESH_TOKEN_FILE=set:${PROJECT_BINARY_DIR}/token)
   endif()
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 300 ${more}

@@ -184,7 +184,8 @@ class Program {
         .add_option_function<std::string>(
             "--scheduler",
             [this](const std::string& value) { status_.job.set("scheduler", value); },
-            "Of a job that was started in another way; its token is read from PUSHMESH_TOKEN")
+            "Of a job that was started in another way; its token is PUSHMESH_TOKEN or the token "
+            "file's")
         ->excludes(pid)
         ->type_name("HOST:PORT");
     status.add_option("--seconds", status_.seconds, "How long to watch the job. Default: 1.")

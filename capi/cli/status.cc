@@ -16,8 +16,7 @@ ListedJob choose_job(std::optional<pid_t> launcher) {
   }
   if (jobs.empty()) {
     throw Failure(fmt::format(
-        "no job of `pushmesh run` is listed in {}; for another job, give its --scheduler and set "
-        "PUSHMESH_TOKEN",
+        "no job of `pushmesh run` is listed in {}; for another job, give its --scheduler",
         listing_folder()));
   }
   throw Failure(fmt::format("{}; give the pid of one `pushmesh run`: {}",

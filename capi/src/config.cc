@@ -1,4 +1,6 @@
+#include "base/launchers.h"
 #include "base/parse.h"
+#include "base/token_file.h"
 #include "handles.h"
 
 using namespace pushmesh;
@@ -13,11 +15,18 @@ const char* option_field(uint64_t index, const char* OptionInfo::* field) {
 }  // namespace
 
 Settings capi::resolve(const pushmesh_config* config, Role role) {
-  if (config == nullptr) {
-    return Options().resolve(role, process_environment());
+  Options options;
+  if (config != nullptr) {
+    const std::scoped_lock lock(config->mutex);
+    options = config->options;
   }
-  const std::scoped_lock lock(config->mutex);
-  return config->options.resolve(role, process_environment());
+  const Environment environment = process_environment();
+  Settings settings = options.resolve(role, environment, process_ancestry);
+  // A job of one has nobody to admit, and mpirun brings a token of its own.
+  if (!settings.scheduler.empty() && settings.scheduler != posted_through_mpirun) {
+    load_token(environment, settings);
+  }
+  return settings;
 }
 
 pushmesh_status pushmesh_config_create(pushmesh_config** config, pushmesh_error** error) {

@@ -22,8 +22,9 @@ pushmesh_status pushmesh_system_report(char** json, pushmesh_error** error) {
                 {"cores", usable_cores()},
                 {"interfaces", Json::array()},
                 {"transports", Json::array()}};
-    for (const auto& [name, addresses] : list_interfaces()) {
-      report["interfaces"].push_back({{"name", name}, {"addresses", addresses}});
+    for (const Interface& interface : list_interfaces()) {
+      report["interfaces"].push_back(
+          {{"name", interface.name}, {"addresses", interface.addresses}});
     }
     for (const auto& [name, available, details] : report_transports()) {
       report["transports"].push_back(

@@ -10,8 +10,10 @@
 #include <array>
 #include <cerrno>
 #include <fstream>
+#include <map>
 #include <memory>
 #include <sstream>
+#include <tuple>
 
 #include "base/network.h"
 #include "base/status.h"
@@ -23,23 +25,8 @@ namespace {
 /// Such an address means nothing on another host, where the interface has another name.
 bool is_link_local(std::string_view address) { return address.starts_with("fe80:"); }
 
-/// The address that the kernel would send from. Connecting a datagram socket sends nothing.
-std::string source_address(const std::string& destination, const Endpoint& scheduler) {
-  const std::string action = "cannot reach the scheduler at " + to_string(scheduler);
-  const std::optional<SocketAddress> target = socket_address({destination, 1});
-  if (!target) {
-    fail_system(action, EADDRNOTAVAIL);
-  }
-  const Descriptor probe(socket(target->family(), SOCK_DGRAM | SOCK_CLOEXEC, 0), action);
-  sockaddr_storage storage{};
-  auto* const source = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  if (connect(probe.get(), target->get(), target->size) != 0 ||
-      getsockname(probe.get(), source, &size) != 0) {
-    fail_system(action, errno);
-  }
-  return numeric_host(source);
-}
+/// Keeps rosters small on hosts that have an interface for each container.
+constexpr std::size_t most_outward_addresses = 16;
 
 /// The interface's first address that peers can use, of the preferred family if it has one.
 std::string usable_address(const Interface& interface, bool prefer_ipv6) {
@@ -51,25 +38,6 @@ std::string usable_address(const Interface& interface, bool prefer_ipv6) {
     }
   }
   return best;
-}
-
-std::string interface_address(const std::string& wanted, bool prefer_ipv6) {
-  std::string known;
-  for (const Interface& interface : list_interfaces()) {
-    if (std::ranges::find(interface.addresses, wanted) != interface.addresses.end()) {
-      return wanted;
-    }
-    std::string address = usable_address(interface, prefer_ipv6);
-    if (interface.name == wanted && !address.empty()) {
-      return address;
-    }
-    append_item(known,
-                fmt::format("{} ({})", interface.name, address.empty() ? "no address" : address));
-  }
-  fail(
-      Code::invalid_argument,
-      "the interface \"{}\" does not exist on {}, is down or has no address; the interfaces are {}",
-      wanted, host_name(), known);
 }
 
 std::string default_route_interface() {
@@ -100,7 +68,10 @@ std::vector<Interface> list_interfaces() {
     }
     auto interface = std::ranges::find(interfaces, entry->ifa_name, &Interface::name);
     if (interface == interfaces.end()) {
-      interface = interfaces.insert(interface, {entry->ifa_name, {}});
+      interface =
+          interfaces.insert(interface, {.name = entry->ifa_name,
+                                        .running = (entry->ifa_flags & IFF_RUNNING) != 0,
+                                        .tunnel = (entry->ifa_flags & IFF_POINTOPOINT) != 0});
     }
     const sockaddr* const address = entry->ifa_addr;
     if (address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6)) {
@@ -115,28 +86,66 @@ std::string host_name() {
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
 }
 
-std::string outward_address() {
+std::vector<std::string> outward_addresses() {
   const std::string preferred = default_route_interface();
-  std::string best;
-  for (const Interface& interface : list_interfaces()) {
-    const std::string address = usable_address(interface, false);
-    if (!address.empty() && !is_loopback(address) &&
-        (best.empty() || interface.name == preferred)) {
-      best = address;
+  const std::vector<Interface> interfaces = list_interfaces();
+  std::multimap<std::tuple<bool, bool, bool, bool>, std::string> ranked;
+  for (const Interface& interface : interfaces) {
+    for (const bool ipv6 : {false, true}) {
+      std::string address = usable_address(interface, ipv6);
+      if (!address.empty() && is_ipv6(address) == ipv6 && !is_loopback(address)) {
+        ranked.emplace(
+            std::tuple(!interface.running, interface.tunnel, interface.name != preferred, ipv6),
+            std::move(address));
+      }
     }
   }
-  return best.empty() ? "127.0.0.1" : best;
+  std::vector<std::string> addresses;
+  for (const auto& [rank, address] : ranked) {
+    if (addresses.size() < most_outward_addresses) {
+      addresses.push_back(address);
+    }
+  }
+  if (addresses.empty()) {
+    addresses.emplace_back("127.0.0.1");
+  }
+  return addresses;
 }
 
-std::string advertised_address(const Settings& settings, Time deadline, const Signal& stop) {
-  const Endpoint scheduler =
-      settings.scheduler.empty() ? Endpoint{"127.0.0.1"} : parse_endpoint(settings.scheduler);
-  if (!settings.interface.empty()) {
-    return interface_address(settings.interface, is_ipv6(scheduler.host));
+std::string interface_address(const std::string& wanted, bool prefer_ipv6) {
+  std::string known;
+  for (const Interface& interface : list_interfaces()) {
+    if (std::ranges::find(interface.addresses, wanted) != interface.addresses.end()) {
+      return wanted;
+    }
+    std::string address = usable_address(interface, prefer_ipv6);
+    if (interface.name == wanted && !address.empty()) {
+      return address;
+    }
+    append_item(known,
+                fmt::format("{} ({})", interface.name, address.empty() ? "no address" : address));
   }
-  const std::string source = source_address(locate_scheduler(scheduler, deadline, stop), scheduler);
+  fail(
+      Code::invalid_argument,
+      "the interface \"{}\" does not exist on {}, is down or has no address; the interfaces are {}",
+      wanted, host_name(), known);
+}
+
+std::vector<std::string> advertised_addresses(const Settings& settings, const std::string& source) {
+  if (!settings.interface.empty()) {
+    return {interface_address(settings.interface, is_ipv6(source))};
+  }
+  if (is_loopback(parse_endpoint(settings.scheduler).host)) {
+    return {source};
+  }
+  std::vector<std::string> addresses = outward_addresses();
   // Debian maps a host's own name to 127.0.1.1. The job may still have nodes on other hosts.
-  return is_loopback(source) && !is_loopback(scheduler.host) ? outward_address() : source;
+  if (!is_loopback(source)) {
+    std::erase_if(addresses,
+                  [&](const std::string& other) { return other == source || is_loopback(other); });
+    addresses.insert(addresses.begin(), source);
+  }
+  return addresses;
 }
 
 }  // namespace pushmesh

@@ -4,8 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "base/clock.h"
-#include "base/descriptor.h"
 #include "base/settings.h"
 
 namespace pushmesh {
@@ -13,6 +11,8 @@ namespace pushmesh {
 struct Interface {
   std::string name;
   std::vector<std::string> addresses;
+  bool running = true;  ///< It has a carrier.
+  bool tunnel = false;  ///< It is point-to-point, as a VPN's is.
 };
 
 /// The interfaces that are up.
@@ -20,13 +20,16 @@ std::vector<Interface> list_interfaces();
 
 std::string host_name();
 
-/// The address at which other hosts most probably reach this one: that of the default route's
-/// interface, else of any interface, else loopback.
-std::string outward_address();
+/// The addresses at which other hosts may reach this one, likeliest first: the default route's
+/// interface leads unless it is a tunnel. Loopback if there is no other.
+std::vector<std::string> outward_addresses();
 
-/// The numeric address that this node's links bind and advertise: that of `settings.interface`,
-/// else the one that reaches the scheduler. A scheduler's name that does not resolve yet is retried
-/// until `deadline`. Throws closed when `stop` is raised.
-std::string advertised_address(const Settings& settings, Time deadline, const Signal& stop);
+/// The address of the interface that has the name or address `wanted`. Throws invalid_argument.
+std::string interface_address(const std::string& wanted, bool prefer_ipv6 = false);
+
+/// The numeric addresses that this node offers its peers, best first. That is only the address of
+/// `settings.interface` if that is set, and only loopback if the scheduler is named so. `source` is
+/// the address from which it reaches the scheduler.
+std::vector<std::string> advertised_addresses(const Settings& settings, const std::string& source);
 
 }  // namespace pushmesh

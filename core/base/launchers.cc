@@ -1,7 +1,5 @@
 #include "base/launchers.h"
 
-#include <array>
-
 #include "base/network.h"
 #include "base/parse.h"
 #include "base/status.h"
@@ -9,8 +7,6 @@
 
 namespace pushmesh {
 namespace {
-
-constexpr std::string_view public_token_start = "(Slurm step ";
 
 bool has(const Environment& environment, std::string_view name) {
   return !variable(environment, name).empty();
@@ -71,26 +67,6 @@ Launch read_dmlc(Role role, const Environment& environment) {
   return launch;
 }
 
-/// A launcher that numbers processes, and knows nothing of roles.
-struct Numbering {
-  const char* rank;
-  const char* size;
-};
-
-constexpr std::array numberings{
-    Numbering{"RANK", "WORLD_SIZE"},
-    Numbering{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    Numbering{"PMI_RANK", "PMI_SIZE"},
-    Numbering{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
-    Numbering{"SLURM_PROCID", "SLURM_NTASKS"},
-};
-
-/// sbatch sets SLURM_NTASKS for its script too, though that runs only once.
-bool is_batch_script(const Numbering& numbering, const Environment& environment) {
-  return std::string_view(numbering.size) == "SLURM_NTASKS" && has(environment, "SLURM_JOB_ID") &&
-         !has(environment, "SLURM_STEP_ID");
-}
-
 /// The first host of a list such as "rack[1-2]-n[07-09,12],login".
 std::string first_host(std::string_view list) {
   std::string host;
@@ -111,10 +87,63 @@ std::string first_host(std::string_view list) {
   return host;
 }
 
+/// Whether the launcher's processes are the job's workers, rank for rank.
+bool numbers_workers(Role role, const Launch& launch, const Environment& environment,
+                     const Settings& settings) {
+  return role == Role::worker && launch.starter && settings.rank && settings.workers &&
+         variable(environment, launch.starter->rank) == std::to_string(*settings.rank) &&
+         variable(environment, launch.starter->size) == std::to_string(*settings.workers);
+}
+
+bool takes_newcomers(const Settings& settings) {
+  return settings.elastic.value_or(settings.max_workers.has_value());
+}
+
+/// A launcher's variables give a host, but no port that is sure to be free. A beacon tells nodes
+/// which one the scheduler got, under a name that they can all work out.
+void announce(std::string name, Settings& settings) {
+  settings.beacon = true;
+  if (settings.job_name.empty()) {
+    settings.job_name = std::move(name);
+  }
+}
+
+/// Servers that are started apart from the workers know the port, but not the run.
+std::string name_by_store(int port, std::string_view run) {
+  return fmt::format("MASTER_PORT {}{}{}", port, run.empty() ? "" : "/", run);
+}
+
+void place_beside_store(Role role, const Launch& launch, const Environment& environment,
+                        Settings& settings) {
+  const bool numbered = numbers_workers(role, launch, environment, settings);
+  const std::string size = std::to_string(settings.workers.value_or(0));
+  const bool all_here = variable(environment, "LOCAL_WORLD_SIZE") == size ||
+                        variable(environment, "OMPI_COMM_WORLD_LOCAL_SIZE") == size ||
+                        variable(environment, "SLURM_STEP_TASKS_PER_NODE") == size;
+  const bool one_host = numbered && all_here && settings.servers.value_or(0) == 0 &&
+                        settings.teams == 1 && !takes_newcomers(settings) &&
+                        settings.host_scheduler;
+  // Never MASTER_PORT itself, nor its neighbour, which the next job on the host is given.
+  const int store = number(environment, "MASTER_PORT", 0, UINT16_MAX).value_or(29500);
+  settings.scheduler =
+      address("MASTER_ADDR", one_host ? "localhost" : variable(environment, "MASTER_ADDR"),
+              port_for(static_cast<std::uint64_t>(store)));
+  const bool one_run =
+      numbered && launch.starter && settings.teams == 1 && !takes_newcomers(settings);
+  announce(name_by_store(store, one_run ? launch.starter->run : ""), settings);
+}
+
 /// Tasks can work out the host of task 0, and a port from their step's identity.
 void place_in_step(const Environment& environment, Settings& settings) {
-  const auto id = [&](const char* name) {
-    return static_cast<std::uint64_t>(number(environment, name, 0, INT32_MAX).value_or(0));
+  const auto id = [&](const char* name) -> std::uint64_t {
+    try {
+      // These are 32 bits without a sign, which some releases print with one.
+      return has(environment, name) ? static_cast<std::uint32_t>(parse_integer(
+                                          variable(environment, name), INT32_MIN, UINT32_MAX))
+                                    : 0;
+    } catch (const Error& error) {
+      fail(Code::invalid_argument, "{}: {}", name, error.what());
+    }
   };
   const std::uint64_t job = id("SLURM_JOB_ID");
   const std::uint64_t step = id("SLURM_STEP_ID");
@@ -123,10 +152,7 @@ void place_in_step(const Environment& environment, Settings& settings) {
   // The factor keeps neighbouring jobs' steps apart, and has no divisor in common with the range.
   settings.scheduler = address("SLURM_STEP_NODELIST", host == hosts ? "localhost" : host,
                                port_for((job * 101) + step));
-  if (settings.token.empty()) {
-    // No secret, but two steps that arrive at one port cannot join each other's job.
-    settings.token = fmt::format("{}{}.{})", public_token_start, job, step);
-  }
+  announce(fmt::format("srun {} step {}", job, step), settings);
 }
 
 /// Ranks that the scheduler assigns come too late to choose who runs it, so process 0 claims one.
@@ -147,33 +173,44 @@ void seat_first_process(Role role, const Environment& environment, const char* p
 
 }  // namespace
 
-bool is_secret(std::string_view token) {
-  return !token.empty() && !token.starts_with(public_token_start);
+bool same_job(std::string_view one, std::string_view other) {
+  const auto stem = [](std::string_view name) { return name.substr(0, name.find('/')); };
+  return one.empty() || other.empty() || one == other || stem(one) == other || one == stem(other);
 }
 
 std::uint16_t port_for(std::uint64_t seed) {
   return static_cast<std::uint16_t>(10000 + (seed % 20000));
 }
 
-Launch read_launch(Role role, const Settings& own, const Environment& environment) {
+Launch read_launch(Role role, const Settings& own, const Environment& environment,
+                   const Ancestry& ancestry) {
+  Launch dmlc;
   if (has(environment, "DMLC_NUM_WORKER") || has(environment, "DMLC_NUM_SERVER")) {
-    return read_dmlc(role, environment);
-  }
-  // The processes may be a mix of roles, so they count as servers only if the user says how many.
-  if (own.rank || role == Role::scheduler || (role == Role::server && !own.servers)) {
-    return {};
-  }
-  for (const Numbering& numbering : numberings) {
-    if (has(environment, numbering.rank) && has(environment, numbering.size) &&
-        !is_batch_script(numbering, environment)) {
-      Launch launch{.source = numbering.size};
-      const auto size = number(environment, numbering.size, 1);
-      (role == Role::worker ? launch.workers : launch.servers) = size;
-      launch.rank = number(environment, numbering.rank, 0, size.value_or(1) - 1);
-      return launch;
+    dmlc = read_dmlc(role, environment);
+    if (role != Role::worker || dmlc.workers != 1 || dmlc.servers.value_or(0) != 0) {
+      return dmlc;
     }
   }
-  return {};
+  Launch launch{.starter = find_starter(environment, ancestry, dmlc.workers.has_value())};
+  // The processes may be a mix of roles, so they count as servers only if the user says how many.
+  if (!launch.starter || own.rank || role == Role::scheduler ||
+      (role == Role::server && !own.servers)) {
+    launch.servers = dmlc.servers;
+    return launch;
+  }
+  const Starter& starter = *launch.starter;
+  // A worker that was told to be alone needs no launcher's word.
+  if (!starter.conflict.empty() && (role != Role::worker || own.workers != 1)) {
+    fail(Code::invalid_argument, "{}", starter.conflict);
+  }
+  if (starter.launcher == Launcher::dmlc) {
+    return dmlc;
+  }
+  launch.source = starter.size;
+  const auto size = number(environment, starter.size, 1);
+  (role == Role::worker ? launch.workers : launch.servers) = size;
+  launch.rank = number(environment, starter.rank, 0, size.value_or(1) - 1);
+  return launch;
 }
 
 void read_dmlc_options(Role role, const Environment& environment, Settings& settings) {
@@ -199,25 +236,38 @@ void read_dmlc_options(Role role, const Environment& environment, Settings& sett
   }
 }
 
-void place_scheduler(Role role, const Environment& environment, Settings& settings) {
+void place_scheduler(Role role, const Launch& launch, const Environment& environment,
+                     Settings& settings) {
   // Workers without ranks have no worker 0 to run a scheduler beside torch's store.
   if (has(environment, "MASTER_ADDR") && (role != Role::worker || settings.rank)) {
-    // Never MASTER_PORT itself, nor its neighbour, which the next job on the host is given.
-    const int store = number(environment, "MASTER_PORT", 0, UINT16_MAX).value_or(29500);
-    settings.scheduler = address("MASTER_ADDR", variable(environment, "MASTER_ADDR"),
-                                 port_for(static_cast<std::uint64_t>(store)));
+    place_beside_store(role, launch, environment, settings);
     return;
   }
   if (role == Role::scheduler) {
     return;
   }
-  if (has(environment, "OMPI_COMM_WORLD_RANK") && has(environment, "PMIX_NAMESPACE")) {
+  const bool in_step = has(environment, "SLURM_STEP_NODELIST") &&
+                       has(environment, "SLURM_PROCID") &&
+                       (is_slurm_task(environment) || settings.rank);
+  const bool by_srun = in_step && launch.starter && launch.starter->launcher == Launcher::slurm;
+  if (has(environment, "OMPI_COMM_WORLD_RANK") && has(environment, "PMIX_NAMESPACE") && !by_srun) {
     settings.scheduler = posted_through_mpirun;
     seat_first_process(role, environment, "OMPI_COMM_WORLD_RANK", settings);
-  } else if (has(environment, "SLURM_STEP_NODELIST") && has(environment, "SLURM_PROCID")) {
+  } else if (in_step) {
     place_in_step(environment, settings);
     seat_first_process(role, environment, "SLURM_PROCID", settings);
   }
+}
+
+void name_job(Role role, const Launch& launch, const Environment& environment, Settings& settings) {
+  // Newcomers and other teams come from other runs.
+  if (!launch.starter || !settings.job_name.empty() || takes_newcomers(settings) ||
+      settings.teams > 1 || !settings.team.empty() ||
+      !numbers_workers(role, launch, environment, settings)) {
+    return;
+  }
+  const auto store = number(environment, "MASTER_PORT", 0, UINT16_MAX);
+  settings.job_name = store ? name_by_store(*store, launch.starter->run) : launch.starter->run;
 }
 
 }  // namespace pushmesh

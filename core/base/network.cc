@@ -4,6 +4,7 @@
 #include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -30,6 +31,21 @@ std::uint16_t port_of(int socket, decltype(&getsockname) get_name) {
   return known && (address.sin6_family == AF_INET || address.sin6_family == AF_INET6)
              ? ntohs(address.sin6_port)
              : 0;
+}
+
+/// A socket that serves both families shows an IPv4 address inside an IPv6 one.
+std::string host_of(int socket, decltype(&getsockname) get_name) {
+  constexpr std::string_view mapped = "::ffff:";
+  sockaddr_storage storage{};
+  auto* const address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  if (get_name(socket, address, &size) != 0) {
+    return {};
+  }
+  const std::string host = numeric_host(address);
+  return host.starts_with(mapped) && host.find('.') != std::string::npos
+             ? host.substr(mapped.size())
+             : host;
 }
 
 struct Lookup {
@@ -134,6 +150,40 @@ std::uint16_t local_port(int socket) { return port_of(socket, getsockname); }
 
 std::uint16_t remote_port(int socket) { return port_of(socket, getpeername); }
 
+std::string local_host(int socket) { return host_of(socket, getsockname); }
+
+Descriptor start_connecting(const Endpoint& target) {
+  const std::optional<SocketAddress> address = socket_address(target);
+  if (!address) {
+    return {};
+  }
+  const int fd = socket(address->family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (fd < 0 && errno == EAFNOSUPPORT) {
+    return {};
+  }
+  Descriptor result(fd, "cannot create a socket");
+  const int on = 1;
+  setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (connect(fd, address->get(), address->size) != 0 && errno != EINPROGRESS) {
+    return {};
+  }
+  return result;
+}
+
+int connect_error(int socket) {
+  int cause = 0;
+  socklen_t size = sizeof cause;
+  getsockopt(socket, SOL_SOCKET, SO_ERROR, &cause, &size);
+  if (const std::uint16_t port = local_port(socket);
+      cause == 0 && port != 0 && port == remote_port(socket) &&
+      local_host(socket) == host_of(socket, getpeername)) {
+    const linger reset{.l_onoff = 1, .l_linger = 0};  // So that nothing stays on the port.
+    setsockopt(socket, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    return ECONNREFUSED;
+  }
+  return cause;
+}
+
 bool is_numeric(const std::string& host) { return look_up(host, AI_NUMERICHOST).list != nullptr; }
 
 bool is_loopback(const std::string& host) {
@@ -145,9 +195,10 @@ bool is_loopback(const std::string& host) {
   return address.starts_with("127.") || address == "::1";
 }
 
-std::string locate_scheduler(const Endpoint& scheduler, Time deadline, const Signal& stop) {
+std::vector<std::string> resolve_scheduler(const Endpoint& scheduler, Time deadline,
+                                           const Signal& stop) {
   if (normalize(scheduler.host) == "localhost") {
-    return "127.0.0.1";
+    return {"127.0.0.1", "::1"};
   }
   Lookup lookup = look_up(scheduler.host, AI_NUMERICHOST);
   while (!lookup.list) {
@@ -163,12 +214,34 @@ std::string locate_scheduler(const Endpoint& scheduler, Time deadline, const Sig
       }
     }
   }
-  for (const addrinfo* entry = lookup.list.get(); entry != nullptr; entry = entry->ai_next) {
-    if (entry->ai_family == AF_INET) {
-      return numeric_host(entry->ai_addr);
+  std::vector<std::string> hosts;
+  for (const bool ipv4 : {true, false}) {
+    for (const addrinfo* entry = lookup.list.get(); entry != nullptr; entry = entry->ai_next) {
+      std::string host = numeric_host(entry->ai_addr);
+      if ((entry->ai_family == AF_INET) == ipv4 && std::ranges::count(hosts, host) == 0) {
+        hosts.push_back(std::move(host));
+      }
     }
   }
-  return numeric_host(lookup.list->ai_addr);
+  return hosts;
+}
+
+void require_route(const std::vector<std::string>& hosts, const Endpoint& scheduler) {
+  int cause = 0;
+  for (const std::string& host : hosts) {
+    const SocketAddress target = socket_address({host, 1}).value_or(SocketAddress{});
+    // Connecting a datagram socket sends nothing.
+    const int fd = socket(target.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const int error = fd >= 0 && connect(fd, target.get(), target.size) == 0 ? 0 : errno;
+    if (fd >= 0) {
+      close(fd);
+    }
+    if (error == 0) {
+      return;
+    }
+    cause = cause != 0 ? cause : error;
+  }
+  fail_system("cannot reach the scheduler at " + to_string(scheduler), cause);
 }
 
 }  // namespace pushmesh

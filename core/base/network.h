@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/descriptor.h"
@@ -41,6 +42,18 @@ std::string numeric_host(const sockaddr* address);
 std::uint16_t local_port(int socket);
 std::uint16_t remote_port(int socket);
 
+/// The address at this end of a connected socket.
+std::string local_host(int socket);
+
+/// A non-blocking TCP socket on its way to a numeric address, or none if that has failed already.
+///
+/// Dialling a vacant port of one's own host can draw that very port as the source, and connect the
+/// socket to itself. Such a socket does not keep a listener from the port.
+Descriptor start_connecting(const Endpoint& target);
+
+/// For a socket that has become writable: 0 if it is connected to another, or else an errno value.
+int connect_error(int socket);
+
 /// Whether `host` is an IPv4 or IPv6 address rather than a name.
 bool is_numeric(const std::string& host);
 
@@ -50,9 +63,13 @@ inline bool is_ipv6(std::string_view host) { return host.find(':') != std::strin
 /// Whether `host` asks in so many words to stay on this machine: localhost, 127.x.x.x or ::1.
 bool is_loopback(const std::string& host);
 
-/// The numeric address at which to reach a scheduler, IPv4 by preference. A name that does not
-/// resolve yet is retried until `deadline`, and then is peer_lost. Throws closed when `stop` is
-/// raised, however slow the name server is.
-std::string locate_scheduler(const Endpoint& scheduler, Time deadline, const Signal& stop);
+/// All numeric addresses of a scheduler's host, IPv4 first. A name that does not resolve yet is
+/// retried until `deadline`, and then is peer_lost. Throws closed when `stop` is raised, however
+/// slow the name server is.
+std::vector<std::string> resolve_scheduler(const Endpoint& scheduler, Time deadline,
+                                           const Signal& stop);
+
+/// Throws unavailable unless this host has a route to one of `hosts`, which are `scheduler`'s.
+void require_route(const std::vector<std::string>& hosts, const Endpoint& scheduler);
 
 }  // namespace pushmesh

@@ -38,7 +38,7 @@ std::int32_t count(std::string_view text) {
   return static_cast<std::int32_t>(parse_integer(text, least, max_nodes));
 }
 
-std::string_view team_name(std::string_view text) {
+std::string_view short_name(std::string_view text) {
   constexpr std::size_t longest = 255;
   if (text.size() > longest) {
     fail(Code::invalid_argument, "the name has {} bytes, and may have {}", text.size(), longest);
@@ -105,6 +105,9 @@ constexpr auto rows = std::to_array<OptionRow>({
      store<&Settings::scheduler, endpoint_text>},
     {{"host_scheduler", "false", "Whether worker 0 runs the scheduler inside itself."},
      store<&Settings::host_scheduler, parse_bool>},
+    {{"job_name", "",
+      "A name that keeps out the nodes of jobs with other names; if absent, the launcher's."},
+     store<&Settings::job_name, short_name>},
     {{"workers", "", "The number of workers in each team; learnt from other nodes if absent."},
      store<&Settings::workers, count<1>>},
     {{"servers", "",
@@ -113,7 +116,7 @@ constexpr auto rows = std::to_array<OptionRow>({
     {{"rank", "", "This node's rank within its role and team; assigned if absent."},
      store<&Settings::rank, count<0>>},
     {{"team", "", "The name of this node's team, when one scheduler serves several."},
-     store<&Settings::team, team_name>},
+     store<&Settings::team, short_name>},
     {{"teams", "1", "The number of teams that the scheduler serves."},
      store<&Settings::teams, count<1>>},
     {{"elastic", "", "Whether nodes may join the running job; if absent, only with max_workers."},
@@ -124,11 +127,19 @@ constexpr auto rows = std::to_array<OptionRow>({
       "What carries tensors: shm, tcp, rdma, or auto for the best that works."},
      store<&Settings::transport, transport_name>},
     {{"interface", "",
-      "The name or address of the network interface for tensors; if absent, the one that reaches "
-      "the scheduler."},
+      "The name or address of the only network interface for tensors; if absent, the one that "
+      "reaches the scheduler is tried first."},
      store<&Settings::interface, verbatim>},
-    {{"token", "", "The job's secret, which every node and the scheduler must share."},
+    {{"token", "",
+      "The job's secret, which every node and the scheduler must share; if absent, the launcher's "
+      "or the token file's."},
      store<&Settings::token, verbatim>},
+    {{"token_file", "",
+      "The private file that holds the token, made on first use; if absent, ~/.pushmesh-token."},
+     store<&Settings::token_file, verbatim>},
+    {{"insecure", "false",
+      "Whether a job that is given no token admits anyone, instead of using the token file."},
+     store<&Settings::insecure, parse_bool>},
     {{"join_timeout", "300", "Seconds to wait for the job to assemble."},
      store<&Settings::join_timeout, positive_duration>},
     {{"peer_timeout", "30", "Seconds of silence after which a peer counts as lost."},
@@ -146,8 +157,8 @@ constexpr auto rows = std::to_array<OptionRow>({
       "Bytes of requests that a server takes in before its application asks for them."},
      store<&Settings::prefetch, parse_size>},
     {{"memory_limit", "0",
-      "Bytes that a server may hold in received pushes, and as many in tables; 0 is half of the "
-      "machine's memory."},
+      "Bytes that a server may hold in tables, received pushes and replies together; 0 shares half "
+      "of the machine's or container's memory among the servers on the host."},
      store<&Settings::memory_limit, parse_size>},
     {{"receive_device", "cpu",
       "Where a server puts pushes that have no registered buffer: cpu, or cuda:N."},

@@ -145,7 +145,8 @@ void Options::set(std::string_view name, std::optional<std::string_view> value) 
   values_[key] = *value;
 }
 
-Settings Options::resolve(Role role, const Environment& environment) const {
+Settings Options::resolve(Role role, const Environment& environment,
+                          const Ancestry& ancestry) const {
   reject_misspelt_variables(environment);
   Settings settings;
   read_dmlc_options(role, environment, settings);
@@ -167,7 +168,8 @@ Settings Options::resolve(Role role, const Environment& environment) const {
   if (role == Role::scheduler) {
     settings.rank.reset();
   }
-  const char* const source = take_launch(role, read_launch(role, settings, environment), settings);
+  const Launch launch = read_launch(role, settings, environment, ancestry);
+  const char* const source = take_launch(role, launch, settings);
   check_rank(role, settings);
 
   if (settings.scheduler.empty() && is_alone(role, settings)) {
@@ -179,7 +181,9 @@ Settings Options::resolve(Role role, const Environment& environment) const {
   }
   if (settings.scheduler.empty()) {
     settings.host_scheduler |= !host_chosen;
-    place_scheduler(role, environment, settings);
+    place_scheduler(role, launch, environment, settings);
+  } else {
+    name_job(role, launch, environment, settings);
   }
   if (settings.scheduler.empty()) {
     fail_without_scheduler(role, settings, source);

@@ -29,7 +29,9 @@ class Options {
   void set(std::string_view name, std::optional<std::string_view> value);
 
   /// Fills what is unset from PUSHMESH_*, then from a launcher's variables, then from defaults.
-  [[nodiscard]] Settings resolve(Role role, const Environment& environment) const;
+  /// `ancestry` is asked only if the variables of several launchers are present.
+  [[nodiscard]] Settings resolve(Role role, const Environment& environment,
+                                 const Ancestry& ancestry = {}) const;
 
  private:
   std::map<std::string, std::string, std::less<>> values_;

@@ -12,15 +12,19 @@
 namespace pushmesh {
 
 /// Changes whenever nodes of two releases could no longer understand each other.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 inline constexpr int max_tcp_streams = 16;
 inline constexpr int max_rdma_queue_pairs = 8;
 
 /// A node's options, parsed and merged from all their sources. options.cc describes each.
 struct Settings {
-  std::string scheduler;        ///< "host:port", or empty for a job of one.
-  bool host_scheduler = false;  ///< This node runs the scheduler inside itself.
+  std::string scheduler;                       ///< "host:port", or empty for a job of one.
+  bool host_scheduler = false;                 ///< This node runs the scheduler inside itself.
+  std::vector<std::string> scheduler_aliases;  ///< Further numeric addresses of its host.
+  bool beacon =
+      false;  ///< The port is only the scheduler's first choice, and a beacon tells which.
+  std::string job_name;
   std::optional<std::int32_t> workers;
   std::optional<std::int32_t> servers;
   std::optional<std::int32_t> rank;
@@ -30,7 +34,9 @@ struct Settings {
   std::optional<std::int32_t> max_workers;
   std::string transport = "auto";
   std::string interface;
-  std::string token;
+  std::string token;  ///< After load_token(), empty only in an open job.
+  std::string token_file;
+  bool insecure = false;
   Duration join_timeout = std::chrono::seconds(300);
   Duration peer_timeout = std::chrono::seconds(30);
   Duration rejoin_timeout = std::chrono::seconds(30);

@@ -1,6 +1,7 @@
 // The half of SchedulerProtocol that takes nodes from Hello to their roster or refusal.
 #include <algorithm>
 
+#include "base/launchers.h"
 #include "base/text.h"
 #include "cluster/keys.h"
 #include "cluster/scheduler_protocol.h"
@@ -13,6 +14,14 @@ constexpr Duration roll_call_time = std::chrono::milliseconds(2);
 
 std::string missing_in(const std::string& name, const Team& team) {
   return name.empty() ? team.missing() : fmt::format("in team \"{}\", {}", name, team.missing());
+}
+
+std::string of_another_job(const Join& join, const std::string& job_name) {
+  return fmt::format(
+      "it belongs to the job \"{}\", but this is the scheduler of \"{}\"; give each job a "
+      "scheduler "
+      "of its own, or all nodes of one job the same job_name",
+      join.job_name, job_name);
 }
 
 }  // namespace
@@ -105,6 +114,10 @@ std::string SchedulerProtocol::make_room(const Join& join) {
   };
   if (std::ranges::all_of(teams_, unused)) {
     team_count_ = settings_.teams;
+    job_name_ = settings_.job_name;
+  }
+  if (!same_job(join.job_name, job_name_)) {
+    return of_another_job(join, job_name_);
   }
   if (join.teams > 1 && team_count_ > 1 && join.teams != team_count_) {
     return fmt::format("it has teams={}, but the job has teams={}", join.teams, team_count_);
@@ -136,6 +149,9 @@ void SchedulerProtocol::seat(const Connection& from, const Join& join) {
   if (const std::string problem = shortage(join.size, team_count_); !problem.empty()) {
     refuse(from, join.member, problem, Code::unavailable);
     return;
+  }
+  if (join.job_name.size() > job_name_.size()) {
+    job_name_ = join.job_name;
   }
   state.contenders.erase(from);
   sessions_[from] = {join.team, join.attempt, awake_};
@@ -173,7 +189,10 @@ void SchedulerProtocol::decide(const std::string& name, TeamState& state) {
     if (!supersede(join)) {
       continue;
     }
-    if (const std::string problem = state.team.objection(join); problem.empty()) {
+    const std::string problem = same_job(join.job_name, job_name_)
+                                    ? state.team.objection(join)
+                                    : of_another_job(join, job_name_);
+    if (problem.empty()) {
       seat(connection, join);
     } else {
       refuse(connection, join.member, problem);

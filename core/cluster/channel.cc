@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/process.h"
+#include "base/token_file.h"
 #include "cluster/token_probe.h"
 
 namespace pushmesh::control {
@@ -124,7 +125,8 @@ Channel::Channel(int type, Endpoint scheduler, std::string_view token)
   // libzmq's own thread blocks on a monitor that is full.
   set_option(monitor_.get(), ZMQ_RCVHWM, 0);
   constexpr int events = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED |
-                         ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL;
+                         ZMQ_EVENT_CONNECT_RETRIED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
+                         ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL;
   check(zmq_socket_monitor(socket_.get(), monitor_address, events) == 0 &&
             zmq_connect(monitor_.get(), monitor_address) == 0,
         "cannot monitor a ZeroMQ socket");
@@ -153,16 +155,19 @@ Channel::Channel(Listener listener, std::string_view token, const Log& log)
   hide_borrowed_socket(fd, scheduler_.port);
 }
 
-Channel::Channel(const Endpoint& scheduler, std::string_view token)
+Channel::Channel(const Endpoint& scheduler, std::string_view token, std::string token_file)
     : Channel(ZMQ_DEALER, scheduler, token) {
+  token_file_ = std::move(token_file);
   if (keys_) {
     set_option(socket_.get(), ZMQ_CURVE_SERVERKEY, keys_->scheduler.public_key);
     set_option(socket_.get(), ZMQ_CURVE_PUBLICKEY, keys_->node.public_key);
     set_option(socket_.get(), ZMQ_CURVE_SECRETKEY, keys_->node.secret_key);
   }
   set_option(socket_.get(), ZMQ_IPV6, is_ipv6(scheduler.host) ? 1 : 0);
-  set_option(socket_.get(), ZMQ_RECONNECT_IVL, 20);
-  set_option(socket_.get(), ZMQ_RECONNECT_IVL_MAX, 250);
+  // libzmq's own redials can connect to themselves, and hold the port of a scheduler that is yet to
+  // start. Turning them off would discard what a broken connection has delivered.
+  constexpr int day_in_milliseconds = 86'400'000;
+  set_option(socket_.get(), ZMQ_RECONNECT_IVL, day_in_milliseconds);
   check(zmq_connect(socket_.get(), ("tcp://" + to_string(scheduler)).c_str()) == 0,
         "cannot dial the scheduler at " + to_string(scheduler));
 }
@@ -220,8 +225,8 @@ void Channel::check_client_keys() {
 
 void Channel::check_token(const Signal* stop) {
   if (const std::string problem = probe_token(scheduler_, keys_, stop); !problem.empty()) {
-    fail(Code::mismatch, "the scheduler at {} refused this process: {}", to_string(scheduler_),
-         problem);
+    fail(Code::mismatch, "the scheduler at {} refused this process: {}; {}", to_string(scheduler_),
+         problem, token_advice(token_file_));
   }
 }
 
@@ -255,6 +260,9 @@ void Channel::on_event(std::uint16_t kind, std::int32_t value) {
              "the scheduler refused a connection: {}",
              keys_ ? "it does not have the job's token" : "it has a token, but the job has none");
       }
+      break;
+    case ZMQ_EVENT_CONNECT_RETRIED:
+      broken_ = true;
       break;
     case ZMQ_EVENT_DISCONNECTED:
       broken_ = true;

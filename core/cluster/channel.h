@@ -32,8 +32,8 @@ class Channel : Immovable {
   /// A scheduler's channel.
   Channel(Listener listener, std::string_view token, const Log& log);
 
-  /// A node's channel to a numeric address. It dials until something accepts.
-  Channel(const Endpoint& scheduler, std::string_view token);
+  /// A node's channel to a numeric address. It dials once. `token_file` is for error messages.
+  Channel(const Endpoint& scheduler, std::string_view token, std::string token_file);
 
   ~Channel();
 
@@ -43,7 +43,8 @@ class Channel : Immovable {
 
   std::optional<Received> receive();
 
-  /// Whether wait() has seen a connection break. What it had delivered can still be received.
+  /// Whether wait() has seen a connection fail or break. What it had delivered can still be
+  /// received.
   [[nodiscard]] bool broken() const { return broken_; }
 
   /// Sends from a node to its scheduler.
@@ -65,6 +66,7 @@ class Channel : Immovable {
   bool router_;
   Endpoint scheduler_;
   std::optional<CurveKeys> keys_;
+  std::string token_file_;
   Log log_{LogLevel::off};
   bool broken_ = false;
   bool shaken_ = false;    ///< A handshake has succeeded.

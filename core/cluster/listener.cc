@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "base/interfaces.h"
@@ -37,7 +38,7 @@ int try_listen(const std::string& address, std::uint16_t port, Descriptor& resul
 
 }  // namespace
 
-Listener listen_at(const Endpoint& wanted) {
+std::optional<Listener> listen_if_free(const Endpoint& wanted) {
   const bool loopback = is_loopback(wanted.host);
   Listener listener{.endpoint = wanted};
   int error = try_listen(loopback && !is_numeric(wanted.host) ? "127.0.0.1" : wanted.host,
@@ -47,21 +48,31 @@ Listener listen_at(const Endpoint& wanted) {
       error = try_listen(everywhere, wanted.port, listener.socket);
     }
   }
-  const std::string action = "the scheduler cannot listen at " + to_string(wanted);
   if (error == EADDRINUSE) {
-    fail(Code::unavailable,
-         "{}: port {} is already in use, perhaps by another job's scheduler; end that or choose "
-         "another port",
-         action, wanted.port);
+    return std::nullopt;
   }
   if (error != 0) {
-    fail_system(action, error);
+    fail_system("the scheduler cannot listen at " + to_string(wanted), error);
   }
   listener.endpoint.port = local_port(listener.socket.get());
   if (wanted.host == "0.0.0.0" || wanted.host == "::") {
-    listener.endpoint.host = outward_address();
+    const std::vector<std::string> hosts = outward_addresses();
+    const auto served = std::ranges::find_if(
+        hosts, [&](const std::string& host) { return is_ipv6(wanted.host) || !is_ipv6(host); });
+    listener.endpoint.host = served == hosts.end() ? "127.0.0.1" : *served;
   }
   return listener;
+}
+
+Listener listen_at(const Endpoint& wanted) {
+  std::optional<Listener> listener = listen_if_free(wanted);
+  if (!listener) {
+    fail(Code::unavailable,
+         "the scheduler cannot listen at {}: port {} is already in use, perhaps by another job's "
+         "scheduler; end that or choose another port",
+         to_string(wanted), wanted.port);
+  }
+  return std::move(*listener);
 }
 
 }  // namespace pushmesh::control

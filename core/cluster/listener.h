@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "base/descriptor.h"
 #include "base/network.h"
 
@@ -15,5 +17,8 @@ struct Listener {
 /// listens on every interface: what a name means here (127.0.1.1, a service, nothing yet) says
 /// little about where other hosts' connections arrive.
 Listener listen_at(const Endpoint& wanted);
+
+/// The same, but returns nothing if the port is taken.
+std::optional<Listener> listen_if_free(const Endpoint& wanted);
 
 }  // namespace pushmesh::control

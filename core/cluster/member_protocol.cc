@@ -14,6 +14,14 @@ constexpr Duration shortest_silence = std::chrono::seconds(2);
 
 }  // namespace
 
+Status silent_scheduler(std::string_view how, std::string_view address, Duration join_timeout) {
+  return {Code::peer_lost,
+          fmt::format("the scheduler {} at {} within the join_timeout of {} s; check that it runs, "
+                      "and that this host can reach that address",
+                      how, address, to_seconds(join_timeout)),
+          {Role::scheduler, 0}};
+}
+
 MemberProtocol::MemberProtocol(const Settings& settings, Member self, Membership::Events events,
                                Time now)
     : scheduler_(settings.scheduler),
@@ -24,7 +32,8 @@ MemberProtocol::MemberProtocol(const Settings& settings, Member self, Membership
             .team = settings.team,
             .teams = settings.teams,
             .size = {settings.workers, settings.servers},
-            .elasticity = Elasticity::of(settings)},
+            .elasticity = Elasticity::of(settings),
+            .job_name = settings.job_name},
       deadline_(after(now, settings.join_timeout)) {
   // The scheduler would drop it as junk, and the node would wait for its time-out. The nonce is
   // still zeros, which encode shorter.
@@ -114,13 +123,8 @@ void MemberProtocol::tick(Time now) {
     deadline_ = now + last_call_time;
     return;
   }
-  abort({Code::peer_lost,
-         fmt::format(
-             "the scheduler {} at {} within the join_timeout of {} s; check that it runs, and "
-             "that this host can reach that address",
-             ever_answered_ ? "stopped answering" : "never answered", scheduler_,
-             to_seconds(join_timeout_)),
-         {Role::scheduler, 0}});
+  abort(silent_scheduler(ever_answered_ ? "stopped answering" : "never answered", scheduler_,
+                         join_timeout_));
 }
 
 void MemberProtocol::leave(Time now) {

@@ -13,6 +13,9 @@
 
 namespace pushmesh::control {
 
+/// The failure of a node whose scheduler was silent until `join_timeout`; `how` says since when.
+Status silent_scheduler(std::string_view how, std::string_view address, Duration join_timeout);
+
 /// A worker's or server's side of the control plane, without I/O. Its driver holds one connection
 /// at a time, calls tick() at next_tick(), and sends what take_messages() returns.
 class MemberProtocol {

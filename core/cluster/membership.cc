@@ -8,20 +8,20 @@
 #include "base/threads.h"
 #include "cluster/channel.h"
 #include "cluster/inquiries.h"
+#include "cluster/locator.h"
 #include "cluster/member_protocol.h"
 
 namespace pushmesh {
 namespace {
 
-/// After this long without an answer the name is looked up again, as it may have moved.
+/// After this long without an answer the scheduler is looked for again, as it may have moved.
 constexpr Duration redial_interval = std::chrono::seconds(5);
 constexpr Duration pause_after_hangup = std::chrono::milliseconds(100);
 
 }  // namespace
 
 struct Membership::State {
-  Endpoint scheduler;
-  std::string token;
+  Settings settings;
   Log log;
   decltype(Events::asked) asked;
   control::MemberProtocol protocol;
@@ -34,8 +34,13 @@ struct Membership::State {
 
   void run() noexcept {
     try {
-      while (!protocol.finished() && !stop.raised()) {
-        converse({locate_scheduler(scheduler, protocol.next_tick(), stop), scheduler.port});
+      for (std::size_t attempt = 0; !protocol.finished() && !stop.raised(); ++attempt) {
+        if (const auto route =
+                control::find_scheduler(settings, protocol.next_tick(), stop, attempt)) {
+          converse(route->scheduler);
+        } else {
+          protocol.tick(Clock::now());
+        }
       }
     } catch (...) {
       const Status why = current_failure();
@@ -48,7 +53,7 @@ struct Membership::State {
 
   /// One connection, from dialling to its end.
   void converse(const Endpoint& address) {
-    control::Channel channel(address, token);
+    control::Channel channel(address, settings.token, settings.token_file);
     const Time redial = deadline_in(redial_interval);
     bool leaving = false;
     protocol.dial();
@@ -117,12 +122,11 @@ struct Membership::State {
   }
 };
 
-Membership::Membership(const Settings& settings, Member self, Events events)
-    : state_(new State{parse_endpoint(settings.scheduler),
-                       settings.token,
+Membership::Membership(const Settings& settings, Member self, Events events, Time began)
+    : state_(new State{settings,
                        Log(settings.log_level),
                        std::exchange(events.asked, {}),
-                       {settings, std::move(self), std::move(events), Clock::now()}}) {
+                       {settings, std::move(self), std::move(events), began}}) {
   state_->thread = start_thread("pushmesh-member", [state = state_.get()] { state->run(); });
 }
 

@@ -34,8 +34,8 @@ class Membership : Immovable {
   };
 
   /// Asks to join as `self`, whose incarnation is random and whose rank is -1 if the scheduler is
-  /// to choose. It does not block.
-  Membership(const Settings& settings, Member self, Events events);
+  /// to choose. It does not block. The join time-out counts from `began`.
+  Membership(const Settings& settings, Member self, Events events, Time began = Clock::now());
 
   /// Tells the scheduler that this node leaves, waits briefly for that to arrive, and stops.
   ~Membership();

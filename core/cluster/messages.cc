@@ -26,7 +26,8 @@ auto fields(Hello& m) { return std::tie(m.version); }
 auto fields(Refusal& m) { return std::tie(m.code, m.reason); }
 auto fields(Challenge& m) { return std::tie(m.nonce); }
 auto fields(Join& m) {
-  return std::tie(m.nonce, m.member, m.team, m.teams, m.size, m.attempt, m.last_call, m.elasticity);
+  return std::tie(m.nonce, m.member, m.team, m.teams, m.size, m.attempt, m.last_call, m.elasticity,
+                  m.job_name);
 }
 auto fields(Roster& m) {
   return std::tie(m.job, m.epoch, m.workers, m.servers, m.members, m.spare_ranks, m.elastic);

@@ -71,6 +71,7 @@ struct Join {
   std::uint32_t attempt = 0;  ///< Counts the connections that the node has begun.
   bool last_call = false;     ///< The node's time is up: it wants its roster now, or the reason.
   Elasticity elasticity;
+  std::string job_name;  ///< Empty if the node does not know it.
 };
 
 /// The scheduler sends these, and nodes echo them.

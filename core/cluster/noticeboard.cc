@@ -13,6 +13,7 @@
 #include "base/launchers.h"
 #include "base/network.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "cluster/pmix.h"
 
 namespace pushmesh {
@@ -52,11 +53,15 @@ class FixedBoard final : public Noticeboard {
     const std::string_view rest = uri.substr(uri.find(scheme) + scheme.size());
     const std::string_view hosts = rest.substr(0, rest.find(':'));
     const std::string_view port = rest.substr(hosts.size(), rest.find(';') - hosts.size());
-    Endpoint endpoint = parse_endpoint(fmt::format("{}{}", hosts.substr(0, hosts.find(',')), port));
-    endpoint.port = port_for(endpoint.port);
-    notice_ = fmt::format("{} {}", to_string(endpoint), key);
+    for (const std::string_view host : split(hosts, ',')) {
+      Endpoint endpoint = parse_endpoint(fmt::format("{}{}", host, port));
+      endpoint.port = port_for(endpoint.port);
+      append_item(notice_, to_string(endpoint), ",");
+    }
+    notice_ += fmt::format(" {}", key);
   }
 
+  [[nodiscard]] bool guesses_port() const override { return true; }
   std::optional<std::string> read() override { return notice_; }
   void post(const std::string& /*notice*/) override {}
 

@@ -20,9 +20,13 @@ class Noticeboard : Immovable {
  public:
   virtual ~Noticeboard() = default;
 
-  /// The scheduler's address, a space and a token, or nothing if they have not been posted yet.
+  /// The scheduler's addresses with commas between them, a space and a token; or nothing if they
+  /// have not been posted yet.
   virtual std::optional<std::string> read() = 0;
   virtual void post(const std::string& notice) = 0;
+
+  /// Whether the notice's port was worked out, and so may be taken.
+  [[nodiscard]] virtual bool guesses_port() const { return false; }
 };
 
 /// Whether all of mpirun's processes are on this host.

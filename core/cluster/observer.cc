@@ -6,6 +6,7 @@
 #include "base/network.h"
 #include "cluster/channel.h"
 #include "cluster/keys.h"
+#include "cluster/locator.h"
 #include "monitor/timeline.h"
 
 namespace pushmesh {
@@ -21,7 +22,8 @@ constexpr std::uint32_t observer_watch_ms = 5000;
 class Observer {
  public:
   explicit Observer(const Settings& settings)
-      : address_(settings.scheduler), channel_(located(parse_endpoint(address_)), settings.token) {
+      : address_(settings.scheduler),
+        channel_(located(settings), settings.token, settings.token_file) {
     channel_.send(control::Hello{protocol_version});
     await<control::Challenge>();
     greeted_ = true;
@@ -37,8 +39,12 @@ class Observer {
   }
 
  private:
-  static Endpoint located(const Endpoint& scheduler) {
-    return {locate_scheduler(scheduler, deadline_in(observer_patience), Signal()), scheduler.port};
+  [[nodiscard]] Endpoint located(const Settings& settings) const {
+    const auto route = control::find_scheduler(settings, deadline_in(observer_patience), Signal());
+    if (!route) {
+      give_up_waiting();
+    }
+    return route->scheduler;
   }
 
   template <typename Wanted>
@@ -59,6 +65,10 @@ class Observer {
         throw Error({refusal->code, refusal->reason});
       }
     }
+    give_up_waiting();
+  }
+
+  [[noreturn]] void give_up_waiting() const {
     give_up(fmt::format(
         "did not answer within {:g} s; check that it runs, and that this host can reach it",
         to_seconds(observer_patience)));

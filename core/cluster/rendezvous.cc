@@ -1,9 +1,12 @@
 #include "cluster/rendezvous.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/interfaces.h"
 #include "base/network.h"
+#include "base/text.h"
+#include "base/token_file.h"
 #include "cluster/keys.h"
 #include "cluster/noticeboard.h"
 
@@ -18,22 +21,33 @@ std::string random_token() {
 }
 
 /// The notice's token is only for nodes that were given none.
-void follow(const std::string& notice, Settings& settings) {
+void follow(std::string_view notice, const Environment& environment, Settings& settings) {
   const std::size_t space = notice.find(' ');
-  settings.scheduler = notice.substr(0, space);
+  const std::vector<std::string_view> addresses = split(notice.substr(0, space), ',');
+  settings.scheduler = addresses.front();
+  for (const std::string_view alias : std::span(addresses).subspan(1)) {
+    settings.scheduler_aliases.push_back(parse_endpoint(alias).host);
+  }
   if (settings.token.empty() && space != std::string::npos) {
     settings.token = notice.substr(space + 1);
   }
+  load_token(environment, settings);
 }
 
-std::string own_address(const Environment& environment, const Settings& settings,
-                        const Signal& stop) {
+std::vector<std::string> own_addresses(const Environment& environment, const Settings& settings) {
   if (!settings.interface.empty()) {
-    Settings alone = settings;
-    alone.scheduler.clear();
-    return advertised_address(alone, never, stop);
+    return {interface_address(settings.interface)};
   }
-  return on_one_host(environment) ? "127.0.0.1" : outward_address();
+  return on_one_host(environment) ? std::vector<std::string>{"127.0.0.1"} : outward_addresses();
+}
+
+std::string notice_of(const std::vector<std::string>& hosts, std::uint16_t port,
+                      const std::string& token) {
+  std::string addresses;
+  for (const std::string& host : hosts) {
+    append_item(addresses, to_string(Endpoint{host, port}), ",");
+  }
+  return addresses + ' ' + token;
 }
 
 std::string await_notice(Noticeboard& board, Duration timeout, const Signal& stop) {
@@ -61,20 +75,24 @@ std::string await_notice(Noticeboard& board, Duration timeout, const Signal& sto
 std::unique_ptr<Scheduler> meet_through_mpirun(const Environment& environment, Settings& settings,
                                                const Signal& stop) {
   const auto board = open_noticeboard(environment);
+  settings.beacon = board->guesses_port();
+  if (settings.beacon && settings.job_name.empty()) {
+    settings.job_name = fmt::format("mpirun {:.128}", variable(environment, "PMIX_NAMESPACE"));
+  }
   if (!settings.host_scheduler) {
-    follow(await_notice(*board, settings.join_timeout, stop), settings);
+    follow(await_notice(*board, settings.join_timeout, stop), environment, settings);
     return nullptr;
   }
   // A later job of the same mpirun keeps the first one's address, which others may have read.
   if (const auto notice = board->read()) {
-    follow(*notice, settings);
+    follow(*notice, environment, settings);
     return std::make_unique<Scheduler>(settings);
   }
   const std::string token = random_token();
-  follow(to_string(Endpoint{own_address(environment, settings, stop)}) + ' ' + token, settings);
+  const std::vector<std::string> hosts = own_addresses(environment, settings);
+  follow(notice_of(hosts, 0, token), environment, settings);
   auto scheduler = std::make_unique<Scheduler>(settings);
-  settings.scheduler = scheduler->address();
-  board->post(settings.scheduler + ' ' + token);
+  board->post(notice_of(hosts, parse_endpoint(scheduler->address()).port, token));
   return scheduler;
 }
 

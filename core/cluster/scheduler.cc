@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
-#include "base/launchers.h"
 #include "base/threads.h"
+#include "cluster/beacon.h"
 #include "cluster/channel.h"
 #include "cluster/scheduler_protocol.h"
 #include "cluster/watchtower.h"
@@ -21,11 +21,36 @@ constexpr Duration flush_time = std::chrono::seconds(1);
 /// A flood must not hold up heartbeats.
 constexpr Duration receive_time = std::chrono::milliseconds(100);
 
+/// A host that is known by several addresses must answer at each. To listen_at(), any name says so.
+std::string listening_host(const Settings& settings) {
+  return settings.scheduler_aliases.empty() ? parse_endpoint(settings.scheduler).host
+                                            : "any-interface";
+}
+
+control::Listener open_listener(const Settings& settings) {
+  const Endpoint named = parse_endpoint(settings.scheduler);
+  Endpoint wanted{listening_host(settings), named.port};
+  std::optional<control::Listener> listener;
+  if (settings.beacon) {
+    listener = control::listen_if_free(wanted);
+    wanted.port = 0;
+  }
+  control::Listener result = listener ? std::move(*listener) : control::listen_at(wanted);
+  if (!settings.scheduler_aliases.empty()) {
+    result.endpoint.host = named.host;
+  }
+  return result;
+}
+
 }  // namespace
 
 struct Scheduler::State {
   State(const Settings& settings, control::Listener listener)
       : address(to_string(listener.endpoint)),
+        beacon(settings.beacon
+                   ? std::make_unique<control::Beacon>(listening_host(settings), settings.job_name,
+                                                       listener.endpoint.port)
+                   : nullptr),
         protocol(settings, random_digest(), control::connection_capacity(), Clock::now()),
         watchtower(settings, protocol, wake),
         channel(std::make_unique<control::Channel>(std::move(listener), settings.token,
@@ -36,6 +61,7 @@ struct Scheduler::State {
       while (!stopping.load()) {
         step(never, &wake);
       }
+      beacon.reset();
       drain_timeline();
       receive();
       protocol.close(Clock::now());
@@ -47,6 +73,7 @@ struct Scheduler::State {
     } catch (...) {
       publish(current_failure());
     }
+    beacon.reset();
     watchtower.close();
     channel.reset();
   }
@@ -117,6 +144,7 @@ struct Scheduler::State {
   }
 
   std::string address;
+  std::unique_ptr<control::Beacon> beacon;
   Signal wake;
   std::atomic<bool> stopping{false};
 
@@ -135,13 +163,11 @@ struct Scheduler::State {
 };
 
 Scheduler::Scheduler(const Settings& settings)
-    : state_(std::make_unique<State>(settings,
-                                     control::listen_at(parse_endpoint(settings.scheduler)))) {
-  if (!is_secret(settings.token) && !is_loopback(parse_endpoint(settings.scheduler).host)) {
+    : state_(std::make_unique<State>(settings, open_listener(settings))) {
+  if (settings.token.empty() && !is_loopback(parse_endpoint(settings.scheduler).host)) {
     const Log log(settings.log_level);
     log(LogLevel::warning,
-        "this job has no secret token, so anyone who can reach {} can join it; give the scheduler "
-        "and every node the same random PUSHMESH_TOKEN",
+        "this job has no secret token (insecure is set), so anyone who can reach {} can join it",
         address());
   }
   state_->thread = start_thread("pushmesh-sched", [state = state_.get()] { state->run(); });

@@ -115,6 +115,7 @@ class SchedulerProtocol {
   Digest secret_;
   std::int64_t capacity_;
   std::int32_t team_count_;
+  std::string job_name_;  ///< The scheduler's own, or the fullest that a node has given.
   Duration heartbeat_interval_;
   Time join_deadline_;
   Time next_heartbeat_;

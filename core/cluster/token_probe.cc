@@ -6,7 +6,6 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <cerrno>
 #include <string_view>
 
 #include "base/status.h"
@@ -55,15 +54,10 @@ std::string curve_hello(const Digest& server) {
 /// A connection whose calls all give up at one deadline.
 class Probe {
  public:
-  Probe(const Endpoint& target, const Signal* stop) : stop_(stop) {
-    if (const std::optional<SocketAddress> found = socket_address(target)) {
-      socket_ = Descriptor(socket(found->family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
-                           "cannot create a socket");
-      if (connect(socket_.get(), found->get(), found->size) != 0 && errno != EINPROGRESS) {
-        socket_.reset();
-      }
-    }
-  }
+  Probe(const Endpoint& target, const Signal* stop)
+      : stop_(stop), socket_(start_connecting(target)) {}
+
+  bool connected() { return ready(POLLOUT) && connect_error(socket_.get()) == 0; }
 
   bool send(std::string_view bytes) {
     return ready(POLLOUT) &&
@@ -102,7 +96,8 @@ class Probe {
 std::string probe_token(const Endpoint& scheduler, const std::optional<CurveKeys>& keys,
                         const Signal* stop) {
   Probe probe(scheduler, stop);
-  const auto theirs = probe.send(greeting_start) ? probe.receive(greeting_size) : std::nullopt;
+  const auto theirs =
+      probe.connected() && probe.send(greeting_start) ? probe.receive(greeting_size) : std::nullopt;
   if (!theirs || theirs->size() != greeting_size || theirs->front() != greeting_start.front()) {
     return {};
   }
@@ -112,14 +107,14 @@ std::string probe_token(const Endpoint& scheduler, const std::optional<CurveKeys
   const bool greeted =
       probe.send(greeting_for(keys ? "CURVE" : "NULL").substr(greeting_start.size()));
   if (!keys) {
-    return secured ? "it has no token, but the job has one; set PUSHMESH_TOKEN" : "";
+    return secured ? "it has no token, but the job has one" : "";
   }
   if (mechanism.starts_with("NULL\0"sv)) {
-    return "it has a token, but the scheduler has none";
+    return "it has a token, but the scheduler has none (insecure is set there)";
   }
   const bool refused = secured && greeted && probe.send(curve_hello(keys->scheduler.public_key)) &&
                        probe.receive(1) == "";
-  return refused ? "its token differs from the job's; give every node the same PUSHMESH_TOKEN" : "";
+  return refused ? "its token differs from the job's" : "";
 }
 
 }  // namespace pushmesh::control

@@ -6,6 +6,8 @@
 #include "base/launchers.h"
 #include "base/threads.h"
 #include "cluster/keys.h"
+#include "cluster/locator.h"
+#include "cluster/member_protocol.h"
 #include "cluster/rendezvous.h"
 #include "ops/barrier/barriers.h"
 
@@ -46,7 +48,6 @@ Startup::Startup(Engine& engine, Role role, Events events)
     environment_ = process_environment();
   } else if (settings_.host_scheduler) {
     scheduler_ = std::make_unique<Scheduler>(settings_);
-    settings_.scheduler = scheduler_->address();
   }
   thread_ = start_thread("pushmesh-start", [this] { run(); });
 }
@@ -111,16 +112,34 @@ void Startup::join_job() {
   if (settings_.scheduler == posted_through_mpirun) {
     scheduler_ = meet_through_mpirun(environment_, settings_, stop_);
   }
-  connector_ = std::make_unique<Connector>(
-      settings_, advertised_address(settings_, deadline_in(settings_.join_timeout), stop_));
+  if (scheduler_) {
+    settings_.scheduler = scheduler_->address();
+    settings_.beacon = false;
+  }
+  const Time began = Clock::now();
+  open_connector(after(began, settings_.join_timeout));
   self.addresses = connector_->addresses();
-  const Verdict verdict = await_verdict(std::move(self));
+  const Verdict verdict = await_verdict(std::move(self), began);
   const Time deadline = deadline_in(settings_.join_timeout);
   link_peers(verdict.roster, verdict.self, deadline);
   await_links(verdict.self, deadline);
 }
 
-Startup::Verdict Startup::await_verdict(Member self) {
+/// Listens only once the scheduler does, or the system might pick that one's port for this node.
+void Startup::open_connector(Time deadline) {
+  if (!settings_.interface.empty()) {
+    interface_address(settings_.interface);  // A wrong one is reported without the wait.
+  }
+  const auto route = control::find_scheduler(settings_, deadline, stop_);
+  if (!route) {
+    throw Error(
+        control::silent_scheduler("never answered", settings_.scheduler, settings_.join_timeout));
+  }
+  connector_ = std::make_unique<Connector>(
+      settings_, advertised_addresses(settings_, route->source), route->scheduler.host);
+}
+
+Startup::Verdict Startup::await_verdict(Member self, Time began) {
   const auto announce = [this](Verdict verdict) {
     const std::scoped_lock lock(mutex_);
     verdict_ = std::move(verdict);
@@ -167,7 +186,8 @@ Startup::Verdict Startup::await_verdict(Member self) {
                 const Engine::Lock lock(engine_);
                 return engine_.mesh().report(query);
               },
-      });
+      },
+      began);
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return verdict_ || stopping_; });
   if (!verdict_) {

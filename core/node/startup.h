@@ -54,7 +54,8 @@ class Startup : Immovable {
 
   void run();
   void join_job();
-  Verdict await_verdict(Member self);
+  void open_connector(Time deadline);
+  Verdict await_verdict(Member self, Time began);
   void link_peers(const Roster& roster, NodeId self, Time deadline);
   bool is_given_up(const Member& peer);
   void await_links(NodeId self, Time deadline);

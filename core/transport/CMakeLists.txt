@@ -7,7 +7,7 @@ else()
 endif()
 
 pushmesh_layer(transport
-  SOURCES connector.cc handshake.cc reception.cc transport.cc
+  SOURCES call.cc connector.cc handshake.cc reception.cc transport.cc
           rdma/locked_memory.cc rdma/ports.cc rdma/route.cc rdma/topology.cc ${verbs_sources}
           shm/channel.cc shm/copy.cc shm/note.cc shm/receiver.cc shm/sender.cc shm/shm_link.cc
           shm/shm_transport.cc

@@ -1,17 +1,15 @@
 #include "transport/connector.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <list>
 #include <optional>
 #include <sstream>
 
+#include "base/network.h"
 #include "base/status.h"
-#include "transport/handshake.h"
+#include "base/text.h"
+#include "transport/call.h"
 #include "transport/reception.h"
 
 namespace pushmesh {
@@ -27,74 +25,24 @@ struct Offer {
   std::atomic<bool> warned = false;
 };
 
-/// One attempt to reach a peer over one transport.
-struct Call {
-  const Transport& transport;
-  const std::string& address;
-  const Digest& key;
-  const Identity& self;
-  const Identity& peer;
-  Time deadline;
-  const Signal& stop;
-  bool proven = false;  ///< The peer was reached, so a failure is the transport's own.
+/// How long a peer's first address has to itself. That outlasts one lost packet, so that chance
+/// puts no link on a slower network; but not while first addresses are known to fail.
+constexpr Duration usual_head_start = std::chrono::milliseconds(1500);
+constexpr Duration short_head_start = std::chrono::milliseconds(50);
 
-  std::unique_ptr<Link> run() {
-    constexpr Duration longest_pause = std::chrono::milliseconds(500);
-    for (Duration pause = std::chrono::milliseconds(2);;
-         pause = std::min(2 * pause, longest_pause)) {
-      try {
-        if (Descriptor socket = transport.connect(address)) {
-          return shake_hands(std::move(socket));
-        }
-      } catch (const Error& error) {
-        // A crowded listener hangs up on real peers too. A dead one refuses the next connection.
-        if (proven || error.status().code() != Code::peer_lost) {
-          throw;
-        }
-      }
-      wait(-1, 0, deadline_in(pause));
+std::vector<std::string> in_dialling_order(std::string_view list, const std::string& reachable) {
+  const std::vector<std::string_view> items = split(list, ',');
+  std::vector<std::string> addresses(items.begin(), items.end());
+  if (addresses.size() > 1) {
+    const auto known = std::ranges::find(addresses, reachable, [](const std::string& address) {
+      return parse_endpoint(address).host;
+    });
+    if (known != addresses.end()) {
+      std::rotate(addresses.begin(), known, std::next(known));
     }
   }
-
-  std::unique_ptr<Link> shake_hands(Descriptor socket) {
-    wait(socket.get(), POLLOUT);
-    int cause = 0;
-    socklen_t size = sizeof cause;
-    getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &cause, &size);
-    if (cause != 0 && cause != ECONNRESET) {
-      fail_system(fmt::format("cannot connect to {}", address), cause);
-    }
-    Handshake handshake = Handshake::dial(transport, std::move(socket), key, self, peer);
-    try {
-      while (true) {
-        wait(handshake.socket(), POLLIN, handshake.retry_at());
-        if (auto link = handshake.advance()) {
-          return link;
-        }
-      }
-    } catch (const Error&) {
-      proven = handshake.stage() == Handshake::Stage::proven;
-      throw;
-    }
-  }
-
-  /// Returns when `socket` is ready, or at `until`.
-  void wait(int socket, short events, Time until = never) const {
-    std::array<pollfd, 2> watched{{{stop.fd(), POLLIN, 0}, {socket, events, 0}}};
-    while (watched[1].revents == 0 && Clock::now() < until) {
-      const int timeout = milliseconds_until(std::min(until, deadline));
-      if (poll(watched.data(), watched.size(), timeout) < 0 && errno != EINTR) {
-        fail_system("cannot wait for a connection", errno);
-      }
-      if (watched[0].revents != 0) {
-        fail(Code::closed, "the node was closed while it connected to {}", to_string(peer.node));
-      }
-      if (watched[1].revents == 0 && Clock::now() >= deadline) {
-        fail(Code::timeout, "no answer from {} in time", address);
-      }
-    }
-  }
-};
+  return addresses;
+}
 
 }  // namespace
 
@@ -102,19 +50,23 @@ struct Connector::State {
   Settings settings;
   Log log;
   Digest key;
+  std::string reachable;
+  std::atomic<bool> diverted = false;  ///< The last link was not made at the first address.
   std::list<Offer> offers;
   std::optional<Reception> reception;
 };
 
-Connector::Connector(const Settings& settings, const std::string& host)
-    : state_(new State{settings, Log(settings.log_level), derive_key(settings.token)}) {
+Connector::Connector(const Settings& settings, const std::vector<std::string>& hosts,
+                     std::string reachable)
+    : state_(new State{settings, Log(settings.log_level), derive_key(settings.token),
+                       std::move(reachable)}) {
   const bool automatic = settings.transport == "auto";
   for (const TransportKind& kind : transport_kinds()) {
     if (!automatic && settings.transport != kind.name) {
       continue;
     }
     try {
-      state_->offers.emplace_back(kind.name, kind.open(settings, host));
+      state_->offers.emplace_back(kind.name, kind.open(settings, hosts));
     } catch (const Error& error) {
       if (!automatic || &kind == &transport_kinds().back() ||
           error.status().code() == Code::invalid_argument) {
@@ -154,19 +106,23 @@ std::unique_ptr<Link> Connector::dial(const Identity& self, const Identity& peer
       message += fmt::format("; {}: it does not offer this transport", offer.name);
       continue;
     }
-    Call call{*offer.transport, address->second, state_->key, self, peer, deadline, stop};
+    Call call({*offer.transport, state_->key, self, peer},
+              in_dialling_order(address->second, state_->reachable),
+              state_->diverted ? short_head_start : usual_head_start);
     try {
-      return call.run();
+      auto link = call.run(deadline, stop);
+      state_->diverted = call.diverted();
+      return link;
     } catch (const Error& error) {
       code = error.status().code();
       if (code == Code::closed) {
         throw;
       }
       message += fmt::format("; {}: {}", offer.name, error.what());
-      if (code == Code::timeout || (code == Code::mismatch && !call.proven)) {
+      if (code == Code::timeout || (code == Code::mismatch && !call.proven())) {
         throw Error(Status(code, message, peer.node));  // No other transport would do better.
       }
-      if (call.proven && &offer != &state_->offers.back() && !offer.warned.exchange(true)) {
+      if (call.proven() && &offer != &state_->offers.back() && !offer.warned.exchange(true)) {
         state_->log(LogLevel::warning, "cannot use {} with {}, so trying a slower transport: {}",
                     offer.name, to_string(peer.node), error.what());
       }

@@ -31,8 +31,10 @@ class Connector : Immovable {
  public:
   using Acceptor = std::function<void(const Identity& peer, std::unique_ptr<Link> link)>;
 
-  /// Listens at the numeric address `host`, on ports that the system picks.
-  Connector(const Settings& settings, const std::string& host);
+  /// Listens at the numeric addresses `hosts`, best first, on ports that the system picks. A peer
+  /// that has the address `reachable` is dialled there first.
+  Connector(const Settings& settings, const std::vector<std::string>& hosts, std::string reachable);
+  Connector(const Settings& settings, const std::string& host) : Connector(settings, {host}, "") {}
   ~Connector();
 
   [[nodiscard]] Addresses addresses() const;

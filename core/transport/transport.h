@@ -36,7 +36,7 @@ class Transport : Immovable {
  public:
   virtual ~Transport() = default;
 
-  /// What peers pass to connect().
+  /// What peers pass to connect(). If there are several, commas part them and the best is first.
   [[nodiscard]] virtual std::string address() const = 0;
 
   /// The listening socket.
@@ -54,8 +54,10 @@ class Transport : Immovable {
 
 struct TransportKind {
   const char* name;
-  /// Starts to listen. Throws, with the reason, if the transport cannot work here.
-  std::unique_ptr<Transport> (*open)(const Settings& settings, const std::string& host);
+  /// Starts to listen at `hosts`, of which the first is the best. Throws, with the reason, if the
+  /// transport cannot work here.
+  std::unique_ptr<Transport> (*open)(const Settings& settings,
+                                     const std::vector<std::string>& hosts);
   /// Tries the transport and describes it for people. Throws likewise, with any further details on
   /// lines of their own.
   std::vector<std::string> (*report)();

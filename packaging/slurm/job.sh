@@ -15,7 +15,7 @@ if (($# == 0)) || [[ ! $servers =~ ^(0|[1-9][0-9]*)$ ]] || ((servers >= SLURM_JO
   exit 2
 fi
 
-# Keeps the cluster's other users out of the job.
+# A token of the job's own, which srun passes on, so that the nodes need not share a home folder.
 export PUSHMESH_TOKEN=${PUSHMESH_TOKEN:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')}
 
 if ((servers == 0)); then
@@ -25,7 +25,10 @@ fi
 # Workers and servers are two steps, so they need to be told where to meet.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 hosts=$((${#nodes[@]} - servers))
-export PUSHMESH_SCHEDULER=${nodes[0]}:$((10000 + SLURM_JOB_ID % 20000)) PUSHMESH_HOST_SCHEDULER=1
+# This script runs on the first node, where another job may have the port.
+port=$((10000 + SLURM_JOB_ID % 20000))
+while (: <>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do port=$((port + 1)); done
+export PUSHMESH_SCHEDULER=${nodes[0]}:$port PUSHMESH_HOST_SCHEDULER=1
 export PUSHMESH_WORKERS=$((hosts * SLURM_NTASKS_PER_NODE)) PUSHMESH_SERVERS=$servers
 
 IFS=,

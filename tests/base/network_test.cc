@@ -14,10 +14,11 @@ namespace {
 using namespace std::chrono_literals;
 using testing::HasSubstr;
 
-std::string advertised(const std::string& scheduler, const std::string& interface = "",
-                       Duration limit = 60s) {
-  return advertised_address({.scheduler = scheduler, .interface = interface}, deadline_in(limit),
-                            Signal());
+using Hosts = std::vector<std::string>;
+
+Hosts advertised(const std::string& scheduler, const std::string& source,
+                 const std::string& interface = "") {
+  return advertised_addresses({.scheduler = scheduler, .interface = interface}, source);
 }
 
 TEST(Endpoint, SurvivesARoundTrip) {
@@ -35,20 +36,17 @@ TEST(Endpoint, QuotesWhatItCannotRead) {
 }
 
 TEST(AdvertisedAddress, StaysOnLoopbackWhenAsked) {
-  for (const char* scheduler : {"", "localhost:1", "LocalHost:1", "127.0.0.1:1"}) {
-    EXPECT_EQ(advertised(scheduler), "127.0.0.1") << scheduler;
+  for (const char* scheduler : {"localhost:1", "LocalHost:1", "127.0.0.1:1"}) {
+    EXPECT_EQ(advertised(scheduler, "127.0.0.1"), Hosts{"127.0.0.1"}) << scheduler;
   }
 }
 
-TEST(AdvertisedAddress, IsTheOneThatReachesTheScheduler) {
-  int tried = 0;
-  for (const Interface& interface : list_interfaces()) {
-    if (!interface.addresses.empty() && !interface.addresses[0].starts_with("fe80")) {
-      EXPECT_EQ(advertised(to_string(Endpoint{interface.addresses[0], 1})), interface.addresses[0]);
-      ++tried;
-    }
+TEST(AdvertisedAddress, TheOneThatReachesTheSchedulerComesFirstAndOnce) {
+  for (const std::string& source : outward_addresses()) {
+    const Hosts hosts = advertised("head:1", source);
+    EXPECT_EQ(hosts.front(), source);
+    EXPECT_THAT(hosts, testing::UnorderedElementsAreArray(outward_addresses()));
   }
-  EXPECT_GT(tried, 0);
 }
 
 TEST(AdvertisedAddress, IsNotLoopbackForAHostNameThatResolvesThere) {
@@ -58,34 +56,46 @@ TEST(AdvertisedAddress, IsNotLoopbackForAHostNameThatResolvesThere) {
       networked |= !is_loopback(address) && !address.starts_with("fe80");
     }
   }
-  fake_hosts::add("debian", "127.0.1.1");
-  EXPECT_EQ(is_loopback(advertised("debian:1")), !networked);
+  for (const std::string& host : advertised("debian:1", "127.0.0.1")) {
+    EXPECT_EQ(is_loopback(host), !networked);
+  }
 }
 
 TEST(AdvertisedAddress, FollowsTheInterfaceOption) {
-  EXPECT_EQ(advertised("unknown:1", "lo"), "127.0.0.1");
-  EXPECT_EQ(advertised("unknown:1", "127.0.0.1"), "127.0.0.1");
-  EXPECT_THAT(failure_of([] { advertised("", "ib9"); }),
+  EXPECT_EQ(advertised("head:1", "192.0.2.1", "lo"), Hosts{"127.0.0.1"});
+  EXPECT_EQ(advertised("head:1", "192.0.2.1", "127.0.0.1"), Hosts{"127.0.0.1"});
+  EXPECT_THAT(failure_of([] { advertised("head:1", "192.0.2.1", "ib9"); }),
               testing::AllOf(HasSubstr("\"ib9\""), HasSubstr("lo (127.0.0.1)")));
 }
 
+TEST(Connecting, ASocketThatReachesItselfCountsAsRefused) {
+  const Descriptor own(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+  const SocketAddress any = *socket_address({"127.0.0.1", 0});
+  ASSERT_EQ(bind(own.get(), any.get(), any.size), 0);
+  const SocketAddress itself = *socket_address({"127.0.0.1", local_port(own.get())});
+  ASSERT_EQ(connect(own.get(), itself.get(), itself.size), 0);
+  EXPECT_EQ(connect_error(own.get()), ECONNREFUSED);
+}
+
 TEST(LocateScheduler, WaitsForANameToAppear) {
-  auto address = std::async(
-      std::launch::async, [] { return locate_scheduler({"late", 1}, deadline_in(60s), Signal()); });
+  auto address = std::async(std::launch::async, [] {
+    return resolve_scheduler({"late", 1}, deadline_in(60s), Signal());
+  });
   fake_hosts::await_miss("late");
   fake_hosts::add("late", "::1");
-  EXPECT_EQ(address.get(), "::1");
+  EXPECT_EQ(address.get(), Hosts{"::1"});
 }
 
 TEST(LocateScheduler, NamesWhatNeverResolved) {
-  EXPECT_THAT(failure_of([] { advertised("absent:1", "", 50ms); }, Code::peer_lost),
+  EXPECT_THAT(failure_of([] { resolve_scheduler({"absent", 1}, deadline_in(50ms), Signal()); },
+                         Code::peer_lost),
               HasSubstr("absent:1: its name does not resolve"));
 }
 
 TEST(LocateScheduler, CanBeStopped) {
   const Signal stop;
   auto message = std::async(std::launch::async, [&] {
-    return failure_of([&] { locate_scheduler({"stopped", 1}, never, stop); }, Code::closed);
+    return failure_of([&] { resolve_scheduler({"stopped", 1}, never, stop); }, Code::closed);
   });
   fake_hosts::await_miss("stopped");
   stop.raise();

@@ -15,20 +15,24 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 
 /// Resolves "NAME=value option=value ...": capitals are variables, and the rest arguments.
+/// Each " | " starts a child process, which inherits the variables before it.
 Settings resolve(Role role, const std::string& words) {
   Options options;
   Environment environment;
+  std::vector<Environment> ancestry;
   std::istringstream stream(words);
   for (std::string word; stream >> word;) {
     const std::string name = word.substr(0, word.find('='));
-    const std::string value = word.substr(name.size() + 1);
-    if (name == normalize(name)) {
-      options.set(name, value);
+    if (word == "|") {
+      ancestry.insert(ancestry.begin(), environment);
+    } else if (name == normalize(name)) {
+      options.set(name, word.substr(name.size() + 1));
     } else {
-      environment[name] = value;
+      environment[name] = word.substr(name.size() + 1);
     }
   }
-  return options.resolve(role, environment);
+  ancestry.insert(ancestry.begin(), environment);
+  return options.resolve(role, environment, [&] { return ancestry; });
 }
 
 std::string error(Role role, const std::string& words) {
@@ -140,11 +144,82 @@ TEST(Launchers, GiveRankAndSizeTogether) {
   EXPECT_EQ(layout(Role::worker, slurm + "SLURM_STEP_NUM_TASKS=7"), "5/7+?");
   EXPECT_EQ(layout(Role::worker, slurm + "PMI_RANK=1 PMI_SIZE=8"), "1/8+?");
   EXPECT_EQ(layout(Role::worker, mpi), "3/4+?");
-  EXPECT_EQ(layout(Role::worker, mpi + "RANK=1 WORLD_SIZE=2"), "1/2+?");
+  EXPECT_EQ(layout(Role::worker, mpi + "| RANK=1 WORLD_SIZE=2"), "1/2+?");
   EXPECT_EQ(layout(Role::worker, mpi + "RANK=1"), "3/4+?");
   EXPECT_EQ(layout(Role::worker, mpi + "PUSHMESH_RANK=1"), "1/?+?");
   EXPECT_EQ(layout(Role::worker, mpi + "workers=4 servers=2"), "3/4+2");
   EXPECT_EQ(layout(Role::worker, mpi + "workers=2 servers=2"), "?/2+2");
+}
+
+TEST(Launchers, TheOneThatStartedTheProcessWins) {
+  const std::string mpi = " OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 ";
+  const std::string srun = " SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=6 ";
+  const std::string torchrun = " RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none ";
+  for (const std::string& stale :
+       {torchrun, std::string("RANK=0 WORLD_SIZE=1"), std::string("RANK=x WORLD_SIZE=9"),
+        std::string("DMLC_NUM_WORKER=1 DMLC_NUM_SERVER=0"), std::string("PMI_RANK=0 PMI_SIZE=1")}) {
+    EXPECT_EQ(layout(Role::worker, stale + " |" + mpi), "3/4+?") << stale;
+    EXPECT_EQ(layout(Role::worker, stale + " |" + srun + "| A=wrapper"), "5/6+?") << stale;
+  }
+  EXPECT_EQ(layout(Role::worker, mpi + "|" + srun), "5/6+?");
+  EXPECT_EQ(layout(Role::worker, srun + "|" + mpi), "3/4+?");
+  EXPECT_EQ(layout(Role::worker, srun + "|" + torchrun), "0/1+?");
+  EXPECT_EQ(layout(Role::worker, srun + "| RANK=9 WORLD_SIZE=12"), "9/12+?");
+  EXPECT_EQ(layout(Role::worker, srun + "| DMLC_NUM_WORKER=1 BYTEPS_LOCAL_RANK=0"), "0/1+?");
+  EXPECT_EQ(layout(Role::worker, srun + "RANK=5 WORLD_SIZE=6"), "5/6+?");
+  EXPECT_EQ(layout(Role::worker, srun + "| RANK=-1 WORLD_SIZE=1"), "5/6+?");
+}
+
+TEST(Launchers, ADisagreementThatCannotBeSettledIsAnError) {
+  const std::string mpi = "scheduler=a:1 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 ";
+  for (const char* other : {"RANK=0 WORLD_SIZE=1", "RANK=1 WORLD_SIZE=2", "| RANK=0 WORLD_SIZE=1",
+                            "RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none", "DMLC_NUM_WORKER=1"}) {
+    EXPECT_THAT(error(Role::worker, mpi + other),
+                testing::AllOf(HasSubstr("disagree"), HasSubstr("OMPI_COMM_WORLD_SIZE=4")))
+        << other;
+    EXPECT_EQ(layout(Role::worker, mpi + other + " rank=1 workers=3").substr(0, 3), "1/3") << other;
+    EXPECT_EQ(resolve(Role::worker, mpi + other + " workers=1").workers, 1) << other;
+  }
+}
+
+TEST(Launchers, SlurmsOwnStepsAreNoTasks) {
+  const std::string job =
+      "SLURM_JOB_ID=4026531841 SLURM_PROCID=0 SLURM_NTASKS=8 "
+      "SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=n[1-2] SLURM_STEP_ID=";
+  for (const char* step : {"4294967290", "4294967291", "4294967292", "-6"}) {
+    const Settings shell = resolve(Role::worker, job + step);
+    EXPECT_EQ(std::tie(shell.scheduler, shell.workers), std::make_tuple("", 1)) << step;
+    EXPECT_THAT(resolve(Role::worker, job + step + " | PMI_RANK=1 PMI_SIZE=2").scheduler,
+                testing::StartsWith("n1:"));
+  }
+  EXPECT_EQ(resolve(Role::worker, job + "3").workers, 8);
+}
+
+TEST(Launchers, NameTheJobAfterTheRun) {
+  const auto name = [](const std::string& words, Role role = Role::worker) {
+    return resolve(role, words).job_name;
+  };
+  const std::string torchrun =
+      "WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=35000 TORCHELASTIC_RUN_ID=x ";
+  const std::string srun = "MASTER_ADDR=a SLURM_JOB_ID=7 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 ";
+  for (const std::string meeting : {"RANK=0 ", "RANK=0 scheduler=b:1 "}) {
+    const std::string ours = name(torchrun + meeting);
+    EXPECT_EQ(ours, name(torchrun + meeting + "RANK=1 MASTER_ADDR=a.example"));
+    EXPECT_FALSE(same_job(ours, name(torchrun + meeting + "MASTER_PORT=55000")));
+    EXPECT_FALSE(same_job(ours, name(torchrun + meeting + "TORCHELASTIC_RUN_ID=y")));
+    EXPECT_TRUE(same_job(ours, name(meeting + "MASTER_ADDR=a MASTER_PORT=35000", Role::server)));
+    EXPECT_TRUE(same_job(ours, name(torchrun + meeting + "TORCHELASTIC_RUN_ID=y elastic=1")));
+    EXPECT_EQ(name(torchrun + meeting + "job_name=mine"), "mine");
+  }
+  EXPECT_FALSE(same_job(name(srun + "SLURM_STEP_ID=0"), name(srun + "SLURM_STEP_ID=1")));
+}
+
+TEST(Launchers, AJobOnOneHostMeetsOnLoopback) {
+  const std::string job = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=node1 LOCAL_WORLD_SIZE=";
+  EXPECT_EQ(resolve(Role::worker, job + "2").scheduler, "localhost:19500");
+  for (const char* more : {"1", "2 servers=1", "2 elastic=1", "2 teams=2", "2 host_scheduler=0"}) {
+    EXPECT_EQ(resolve(Role::worker, job + more).scheduler, "node1:19500") << more;
+  }
 }
 
 TEST(Launchers, DoNotCountServersUnasked) {
@@ -213,12 +288,11 @@ TEST(Launchers, AStepMeetsOnItsFirstHost) {
   const Settings later = resolve(Role::worker, job + "SLURM_STEP_ID=3");
   EXPECT_TRUE(first.host_scheduler);
   EXPECT_FALSE(second.host_scheduler);
-  EXPECT_EQ(std::tie(first.scheduler, first.token), std::tie(second.scheduler, second.token));
+  EXPECT_EQ(std::tie(first.scheduler, first.job_name), std::tie(second.scheduler, second.job_name));
   EXPECT_NE(first.scheduler, later.scheduler);
-  EXPECT_NE(first.token, later.token);
-  EXPECT_FALSE(is_secret(first.token));
+  EXPECT_NE(first.job_name, later.job_name);
+  EXPECT_EQ(first.token, "");
   EXPECT_EQ(resolve(Role::worker, job + "token=mine").token, "mine");
-  EXPECT_EQ(resolve(Role::worker, job + "scheduler=a:1").token, "");
   EXPECT_EQ(resolve(Role::worker, job + "MASTER_ADDR=b").scheduler, "b:19500");
 }
 

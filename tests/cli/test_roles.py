@@ -1,5 +1,6 @@
 """`pushmesh scheduler` and `pushmesh server`."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -22,7 +23,9 @@ def busy_job(start, scheduler, script):
     coordinator, env = scheduler(1, 1)
     server = start("server", env=env)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(script(ECHO), env=env | {"PYTHONUNBUFFERED": "1"}, **pipes) as worker:
+    with subprocess.Popen(
+        script(ECHO), env=os.environ | env | {"PYTHONUNBUFFERED": "1"}, **pipes
+    ) as worker:
         try:
             assert server.read_until(b"\n", worker.stdout.fileno()) == b"hello\n"
             yield coordinator, server, worker

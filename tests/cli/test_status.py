@@ -132,7 +132,10 @@ def test_a_job_is_seen_while_it_assembles_and_after_a_loss(cli, start, eventuall
         options["scheduler"] = scheduler.address
         env = {"PUSHMESH_SCHEDULER": scheduler.address, "PUSHMESH_TOKEN": "secret"}
         assert cli("status", "--seconds=0", env=env).out == "No node has joined yet.\n"
-        for token, problem in [("", "set PUSHMESH_TOKEN"), ("guess", "token differs")]:
+        for token, problem in [
+            ("", "or give the scheduler and every node the same PUSHMESH_TOKEN"),
+            ("guess", "token differs"),
+        ]:
             refused = cli("status", env=env | {"PUSHMESH_TOKEN": token})
             assert (refused.status, refused.out) == (1, "")
             assert problem in refused.err

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 #include "base/interfaces.h"
 #include "base/network.h"
 #include "cluster/expectations.h"
+#include "cluster/listener.h"
 #include "cluster/observer.h"
 #include "cluster/scheduler.h"
 
@@ -110,6 +112,47 @@ TEST(Live, IPv6WorksWhereTheMachineHasIt) {
   }
 }
 
+TEST(Live, ReplacementsLeaveNothingInTheScheduler) {
+  const Scheduler scheduler({.scheduler = any_port,
+                             .workers = 2,
+                             .elastic = true,
+                             .token = "secret",
+                             .log_level = LogLevel::off});
+  const Settings settings{.scheduler = scheduler.address(), .elastic = true, .token = "secret"};
+  const Membership elder(settings, {{Role::worker, 0}, 1},
+                         {.assembled = [](const Roster&, NodeId) {},
+                          .failed = [](const Status& why) { ADD_FAILURE() << why.message(); },
+                          .departed = [](NodeId, const Status&) {},
+                          .arrived = [](const Member&) {}});
+  const auto heap_after = [&](int replacements) {
+    for (int count = 0; count < replacements; ++count) {
+      EXPECT_TRUE(says(LiveWorker(settings).verdict(), Code::ok));
+    }
+    return static_cast<std::int64_t>(mallinfo2().uordblks);
+  };
+  const std::int64_t before = heap_after(50);
+  // The slack is for connections that ZeroMQ has yet to free.
+  EXPECT_LT(heap_after(1000) - before, 200'000);
+}
+
+TEST(Live, AnotherJobsNodesAreRefusedByName) {
+  for (const char* told : {"ours/1", ""}) {
+    const Scheduler scheduler({.scheduler = any_port,
+                               .job_name = told,
+                               .workers = 1,
+                               .teams = 2,
+                               .log_level = LogLevel::off});
+    const auto verdict = [&](const char* job_name, const char* team) {
+      return LiveWorker({.scheduler = scheduler.address(), .job_name = job_name, .team = team})
+          .verdict();
+    };
+    EXPECT_TRUE(says(verdict("ours/1", "a"), Code::ok));
+    EXPECT_TRUE(says(verdict("theirs", "b"), Code::mismatch, "belongs to the job \"theirs\""));
+    EXPECT_TRUE(says(verdict("ours/2", "b"), Code::mismatch, "scheduler of \"ours/1\""));
+    EXPECT_TRUE(says(verdict("ours", "b"), Code::ok));
+  }
+}
+
 TEST(Live, ATakenPortIsNamed) {
   const Scheduler first({.scheduler = any_port});
   EXPECT_THAT(failure_of([&] { const Scheduler second({.scheduler = first.address()}); },
@@ -185,8 +228,10 @@ TEST(Live, JunkOnThePortIsDropped) {
 
 TEST(Live, TooFewDescriptorsAreAnError) {
   // The sanitizers need descriptors for their first look at a type, so let them have it now.
-  const Settings settings{.scheduler = vacant_address(), .join_timeout = 1ms};
+  const control::Listener silent = control::listen_at(parse_endpoint(any_port));
+  Settings settings{.scheduler = to_string(silent.endpoint), .join_timeout = 100ms};
   ASSERT_TRUE(LiveWorker(settings).verdict());
+  settings.join_timeout = patience;
   rlimit original{};
   ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &original), 0);
   const auto lowest_free = static_cast<rlim_t>(Signal().fd());
@@ -194,7 +239,7 @@ TEST(Live, TooFewDescriptorsAreAnError) {
     const rlimit tight{lowest_free + spare, original.rlim_max};
     ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &tight), 0);
     const std::string scheduler =
-        failure_of([&] { const Scheduler starved(settings); }, Code::unavailable);
+        failure_of([&] { const Scheduler starved({.scheduler = any_port}); }, Code::unavailable);
     const auto worker = LiveWorker(settings).verdict();
     ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &original), 0);
     EXPECT_THAT(scheduler, HasSubstr("ulimit -n"));

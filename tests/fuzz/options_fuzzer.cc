@@ -21,6 +21,7 @@ constexpr std::array launcher_variables{"BYTEPS_LOCAL_RANK",
                                         "DMLC_PS_ROOT_URI",
                                         "DMLC_RANK_OFFSET",
                                         "DMLC_WORKER_ID",
+                                        "LOCAL_WORLD_SIZE",
                                         "MASTER_ADDR",
                                         "MASTER_PORT",
                                         "OMPI_COMM_WORLD_RANK",
@@ -36,6 +37,7 @@ constexpr std::array launcher_variables{"BYTEPS_LOCAL_RANK",
                                         "SLURM_STEP_NODELIST",
                                         "SLURM_STEP_NUM_TASKS",
                                         "STEPMESH_GPU",
+                                        "TORCHELASTIC_RUN_ID",
                                         "WORLD_SIZE"};
 
 std::string take_text(Input& input) { return std::string(text_of(input.take(input.below(48)))); }

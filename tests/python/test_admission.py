@@ -21,6 +21,10 @@ with pushmesh.Scheduler() as scheduler:
 """
 
 
+def secured_by(token):
+    return {"token": token, "insecure": not token}
+
+
 def connect(address):
     host, port = address.split(":")
     return socket.create_connection((host, int(port)), DEADLINE)
@@ -85,12 +89,12 @@ class Tap(contextlib.closing):
     ],
 )
 def test_another_token_is_named_and_the_job_goes_on(plain_job, theirs, ours, complaint, logged):
-    job = plain_job(1, 0, scheduler="127.0.0.1:0", token=theirs)
+    job = plain_job(1, 0, scheduler="127.0.0.1:0", **secured_by(theirs))
     scheduler = job.run(SCHEDULER)
     address = job.options["scheduler"] = scheduler.expect("at").split()[1]
     for _ in range(3):
         with pytest.raises(Mismatch, match=f"{address} refused this process: {complaint}"):
-            job.start(Worker, token=ours, join_timeout="inf").result(DEADLINE)
+            job.start(Worker, **secured_by(ours), join_timeout="inf").result(DEADLINE)
     scheduler.expect(logged)
     job.join(Worker).close()
     scheduler.proceed()
@@ -99,7 +103,7 @@ def test_another_token_is_named_and_the_job_goes_on(plain_job, theirs, ours, com
 
 @pytest.mark.parametrize("token", ["", "a secret token"])
 def test_a_token_hides_control_messages(plain_job, token):
-    job = plain_job(1, 0, token=token, team="a telling name")
+    job = plain_job(1, 0, **secured_by(token), team="a telling name")
     with Tap(job.scheduler.address) as tap:
         job.start(Worker, scheduler=tap.address).result(DEADLINE).close()
     assert (b"a telling name" in tap.seen) == (not token)
@@ -115,21 +119,21 @@ def test_a_hang_up_is_not_taken_for_a_wrong_token(plain_job):
 def test_an_older_zeromq_protocol_is_no_way_around_the_token(plain_job):
     zmtp2_dealer = b"\xff" + bytes(7) + b"\x01\x7f\x01\x05\x00\x00"
     hello_of_version_0 = b"\x00\x04\x82\x00\x81\x00"
-    with connect(plain_job(1, 0).scheduler.address) as stranger:
+    with connect(plain_job(1, 0, insecure=True).scheduler.address) as stranger:
         stranger.sendall(zmtp2_dealer + hello_of_version_0)
         heard = b""
         while b"version 0" not in heard:
             part = stranger.recv(4096)
             assert part
             heard += part
-    with connect(plain_job(1, 0, token="secret").scheduler.address) as stranger:
+    with connect(plain_job(1, 0).scheduler.address) as stranger:
         stranger.sendall(zmtp2_dealer + hello_of_version_0)
         assert b"version 0" not in read_to_end(stranger)
 
 
 @pytest.mark.parametrize("token", ["", "secret"])
 def test_the_scheduler_keeps_only_so_many_strangers(plain_job, token):
-    job = plain_job(2, 0, scheduler="127.0.0.1:0", token=token, log_level="info")
+    job = plain_job(2, 0, scheduler="127.0.0.1:0", **secured_by(token), log_level="info")
     scheduler = job.run(SCHEDULER)
     address = job.options["scheduler"] = scheduler.expect("at").split()[1]
     first = job.start(Worker)
@@ -159,9 +163,9 @@ def test_the_scheduler_keeps_only_so_many_strangers(plain_job, token):
     [("0.0.0.0", "", 1), ("0.0.0.0", "secret", 0), ("127.0.0.1", "", 0), ("localhost", "", 0)],
 )
 def test_a_job_that_anyone_could_join_warns_once(plain_job, capfd, host, token, warnings):
-    with pushmesh.Scheduler(scheduler=f"{host}:0", token=token) as scheduler:
+    with pushmesh.Scheduler(scheduler=f"{host}:0", **secured_by(token)) as scheduler:
         port = scheduler.address.rpartition(":")[2]
-        with plain_job(2, 0, scheduler=f"127.0.0.1:{port}", token=token) as job:
+        with plain_job(2, 0, scheduler=f"127.0.0.1:{port}", **secured_by(token)) as job:
             job.join(Worker, Worker)
     assert capfd.readouterr().err.count("no secret token") == warnings
 

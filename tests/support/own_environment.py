@@ -6,13 +6,14 @@ import pytest
 
 _OF_A_JOB = (
     "BYTEPS_", "DMLC_", "HOROVOD_", "MASTER_", "NCCL_", "NVIDIA_", "OMPI_", "PMI", "PUSHMESH_",
-    "RANK", "SLURM_", "STEPMESH_", "WORLD_SIZE",
+    "RANK", "SLURM_", "STEPMESH_", "TORCHELASTIC_", "WORLD_SIZE",
 )  # fmt: skip
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_inherited_job():
-    """Keeps the variables of whatever launched the tests from configuring their nodes.
+def _no_inherited_job(tmp_path_factory):
+    """Keeps the variables of whatever launched the tests from configuring their nodes, and the
+    token that those make out of the home folder.
 
     A module that has a setting of its own, such as PUSHMESH_SEEDS, reads it as it is imported.
     """
@@ -20,4 +21,5 @@ def _no_inherited_job():
         for name in list(os.environ):
             if name.startswith(_OF_A_JOB):
                 patch.delenv(name)
+        patch.setenv("PUSHMESH_TOKEN_FILE", str(tmp_path_factory.mktemp("user") / "token"))
         yield

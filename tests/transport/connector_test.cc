@@ -126,6 +126,22 @@ TEST(Connector, GivesEachTransportsReasonWhenThePeerHasGone) {
                  [&] { dial(with("auto"), addresses); });
 }
 
+TEST(Connector, GoesOnToAPeersOtherAddresses) {
+  Listener listener(with("tcp"));
+  const std::string right = listener.start().at("tcp");
+  const std::string closed = Listener(with("tcp")).addresses().at("tcp");
+  const Listener silent(with("tcp"));
+  Connector stranger(with("tcp"), loopback);
+  stranger.accept({.job = server.job + 1, .node = server.node}, [](const auto&, auto) {});
+  for (const std::string& wrong :
+       {closed, stranger.addresses().at("tcp"), silent.addresses().at("tcp")}) {
+    EXPECT_EQ(dial(with("tcp"), {{"tcp", fmt::format("{},{},{}", wrong, closed, right)}}), "tcp");
+  }
+  expect_failure(Code::unavailable, AllOf(HasSubstr(closed), HasSubstr("another job")), [&] {
+    dial(with("tcp"), {{"tcp", closed + "," + stranger.addresses().at("tcp")}});
+  });
+}
+
 TEST(Connector, NamesBadAddresses) {
   expect_failure(Code::invalid_argument, HasSubstr("\"gpu-7\" is not a numeric"),
                  [] { const Connector connector(with("auto"), "gpu-7"); });
@@ -188,7 +204,7 @@ class Handshakes : public testing::TestWithParam<std::string> {
   Listener listener{settings};
   std::unique_ptr<Transport> transport =
       std::ranges::find(transport_kinds(), GetParam(), &TransportKind::name)
-          ->open(settings, loopback);
+          ->open(settings, {loopback});
 };
 
 INSTANTIATE_TEST_SUITE_P(Transports, Handshakes, testing::Values("shm", "tcp"),

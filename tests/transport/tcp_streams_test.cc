@@ -166,7 +166,7 @@ class StreamSetup : public testing::Test {
   }
 
   static Striping striping_of(int streams) {
-    return {streams, streams > 1 ? std::make_shared<Carriers>(1) : nullptr, "127.0.0.1", patience};
+    return {streams, streams > 1 ? std::make_shared<Carriers>(1) : nullptr, patience};
   }
 
   std::array<Striping, 2> wishes;

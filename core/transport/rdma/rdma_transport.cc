@@ -17,8 +17,8 @@ namespace {
 
 class RdmaTransport final : public tcp::SocketTransport {
  public:
-  RdmaTransport(const std::string& host, std::shared_ptr<Hub> hub)
-      : SocketTransport(host), hub_(std::move(hub)) {}
+  RdmaTransport(const std::vector<std::string>& hosts, std::shared_ptr<Hub> hub)
+      : SocketTransport(hosts), hub_(std::move(hub)) {}
 
   [[nodiscard]] std::unique_ptr<LinkSetup> set_up(Side side) const override {
     return make_setup(hub_, side, patience_);
@@ -33,9 +33,9 @@ std::vector<Rail> choose_for(const std::vector<Port>& ports, const Settings& set
                              const std::string& host) {
   Whereabouts node{.address = host};
   if (!ports.empty()) {
-    for (const auto& [name, addresses] : list_interfaces()) {
-      if (std::ranges::count(addresses, host) != 0) {
-        node.interface = name;
+    for (const Interface& interface : list_interfaces()) {
+      if (std::ranges::count(interface.addresses, host) != 0) {
+        node.interface = interface.name;
       }
     }
     node.gpu = find_gpu("/sys", settings.rdma_gpu, process_environment());
@@ -62,15 +62,16 @@ Settings settings_for_report() {
 
 }  // namespace
 
-std::unique_ptr<Transport> open_transport(const Settings& settings, const std::string& host) {
+std::unique_ptr<Transport> open_transport(const Settings& settings,
+                                          const std::vector<std::string>& hosts) {
   if (normalize(settings.rdma_devices) == "none") {
     fail(Code::unavailable, "rdma_devices=none turns RDMA off");
   }
   const Log log(settings.log_level);
   try {
-    const std::vector<Rail> rails = choose_for(list_ports(), settings, host);
+    const std::vector<Rail> rails = choose_for(list_ports(), settings, hosts.front());
     log(LogLevel::info, "RDMA uses {}", describe(rails));
-    return std::make_unique<RdmaTransport>(host, std::make_shared<Hub>(settings, rails));
+    return std::make_unique<RdmaTransport>(hosts, std::make_shared<Hub>(settings, rails));
   } catch (const Error& error) {
     // Most machines have no RDMA, which is worth a warning only to someone who has asked for it.
     if (settings.transport == "auto" && !settings.rdma_devices.empty() &&
@@ -90,9 +91,8 @@ std::vector<std::string> report() {
   details.push_back(describe_locked_memory());
   try {
     const Settings settings = settings_for_report();
-    const std::string host = settings.interface.empty()
-                                 ? outward_address()
-                                 : advertised_address(settings, never, Signal());
+    const std::string host = settings.interface.empty() ? outward_addresses().front()
+                                                        : interface_address(settings.interface);
     const std::vector<Rail> rails = choose_for(ports, settings, host);
     const Hub hub(settings, rails);
     const Rings rings(hub.device(0));

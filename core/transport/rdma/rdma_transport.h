@@ -8,7 +8,8 @@
 
 namespace pushmesh::rdma {
 
-std::unique_ptr<Transport> open_transport(const Settings& settings, const std::string& host);
+std::unique_ptr<Transport> open_transport(const Settings& settings,
+                                          const std::vector<std::string>& hosts);
 std::vector<std::string> report();
 
 }  // namespace pushmesh::rdma

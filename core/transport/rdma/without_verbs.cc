@@ -15,7 +15,7 @@ namespace {
 }  // namespace
 
 std::unique_ptr<Transport> open_transport(const Settings& /*settings*/,
-                                          const std::string& /*host*/) {
+                                          const std::vector<std::string>& /*hosts*/) {
   fail_not_built();
 }
 

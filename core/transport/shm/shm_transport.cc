@@ -128,7 +128,7 @@ class ShmTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> open_transport(const Settings& /*settings*/,
-                                          const std::string& /*host*/) {
+                                          const std::vector<std::string>& /*hosts*/) {
   // A sandbox may forbid memfds. Peers should not be offered what cannot work.
   Segment::create(1);
   return std::make_unique<ShmTransport>();

@@ -13,6 +13,7 @@
 #include <list>
 #include <utility>
 
+#include "base/network.h"
 #include "transport/notes.h"
 #include "transport/tcp/sockets.h"
 #include "transport/tcp/striped_link.h"
@@ -131,7 +132,7 @@ class AcceptorSetup final : public LinkSetup {
   void offer(int socket) {
     StreamNote note{.streams = static_cast<std::uint64_t>(striping_.streams)};
     if (striping_.streams > 1) {
-      listener_ = listen_at(striping_.host);
+      listener_ = listen_at(local_host(socket));  // Where this dialer is known to get through.
       note.secret = secret_ = random_digest();
       listener_.address.copy(note.address.data(), note.address.size());
     }

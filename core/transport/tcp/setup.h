@@ -3,7 +3,6 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <string>
 
 #include "base/clock.h"
 #include "transport/tcp/carriers.h"
@@ -22,8 +21,7 @@ struct StreamNote {
 struct Striping {
   int streams = 1;
   std::shared_ptr<Carriers> carriers;  ///< Null for one stream.
-  std::string host;
-  Duration patience{};  ///< For a stripe whose packets go unanswered.
+  Duration patience{};                 ///< For a stripe whose packets go unanswered.
 };
 
 /// `striping` must outlive the result.

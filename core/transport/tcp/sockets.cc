@@ -3,11 +3,13 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <optional>
 
 #include "base/network.h"
 #include "base/status.h"
+#include "base/text.h"
 
 namespace pushmesh::tcp {
 namespace {
@@ -30,12 +32,28 @@ Descriptor open_socket(int family) {
 Listener listen_at(const std::string& host) {
   const SocketAddress local = resolve({host, 0});
   Descriptor socket = open_socket(local.family());
+  if (const int off = 0; local.family() == AF_INET6) {
+    setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  }
   if (bind(socket.get(), local.get(), local.size) != 0 || listen(socket.get(), SOMAXCONN) != 0) {
     const int cause = errno;
     fail_system(fmt::format("cannot listen for peers at {}", host), cause);
   }
   std::string address = to_string(Endpoint{host, local_port(socket.get())});
   return {std::move(socket), std::move(address)};
+}
+
+Listener listen_at_all(const std::vector<std::string>& hosts) {
+  if (hosts.size() == 1) {
+    return listen_at(hosts.front());
+  }
+  Listener listener = listen_at(std::ranges::any_of(hosts, is_ipv6) ? "::" : "0.0.0.0");
+  const std::uint16_t port = local_port(listener.socket.get());
+  listener.address.clear();
+  for (const std::string& host : hosts) {
+    append_item(listener.address, to_string(Endpoint{host, port}), ",");
+  }
+  return listener;
 }
 
 Descriptor connect_to(const std::string& address) {

@@ -29,11 +29,11 @@ int megabits_at(const std::string& host) {
 
 class TcpTransport final : public SocketTransport {
  public:
-  TcpTransport(const Settings& settings, const std::string& host)
-      : SocketTransport(host),
-        striping_{.streams = settings.tcp_streams ? *settings.tcp_streams
-                                                  : streams_for(megabits_at(host), usable_cores()),
-                  .host = host,
+  TcpTransport(const Settings& settings, const std::vector<std::string>& hosts)
+      : SocketTransport(hosts),
+        striping_{.streams = settings.tcp_streams
+                                 ? *settings.tcp_streams
+                                 : streams_for(megabits_at(hosts.front()), usable_cores()),
                   .patience = settings.peer_timeout} {
     if (striping_.streams > 1) {
       striping_.carriers = std::make_shared<Carriers>(std::min(striping_.streams, usable_cores()));
@@ -55,8 +55,9 @@ int streams_for(int megabits, int cores) {
   return std::clamp(std::min((megabits - 1) / one_core + 1, cores / 2), 1, 8);
 }
 
-std::unique_ptr<Transport> open_transport(const Settings& settings, const std::string& host) {
-  return std::make_unique<TcpTransport>(settings, host);
+std::unique_ptr<Transport> open_transport(const Settings& settings,
+                                          const std::vector<std::string>& hosts) {
+  return std::make_unique<TcpTransport>(settings, hosts);
 }
 
 std::vector<std::string> report() {

@@ -12,8 +12,9 @@ namespace pushmesh::tcp {
 /// The sockets of any transport whose links start as TCP connections.
 class SocketTransport : public Transport {
  public:
-  /// Listens at the numeric address `host`, on a port that the system picks.
-  explicit SocketTransport(const std::string& host) : listener_(listen_at(host)) {}
+  /// Listens at the numeric addresses `hosts`, on a port that the system picks.
+  explicit SocketTransport(const std::vector<std::string>& hosts)
+      : listener_(listen_at_all(hosts)) {}
 
   [[nodiscard]] std::string address() const override { return listener_.address; }
   [[nodiscard]] int listener() const override { return listener_.socket.get(); }
@@ -28,7 +29,8 @@ class SocketTransport : public Transport {
 /// What tcp_streams=auto means on an interface of this speed, in a process with so many cores.
 int streams_for(int megabits, int cores);
 
-std::unique_ptr<Transport> open_transport(const Settings& settings, const std::string& host);
+std::unique_ptr<Transport> open_transport(const Settings& settings,
+                                          const std::vector<std::string>& hosts);
 std::vector<std::string> report();
 
 }  // namespace pushmesh::tcp

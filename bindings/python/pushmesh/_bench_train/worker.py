@@ -11,7 +11,7 @@ import torch.distributed as dist
 from .._errors import Mismatch, Unavailable
 from .._worker import Worker
 from ..torch import allgather_object, broadcast_object, default_worker
-from ..torch._job import host_towards
+from ..torch._meeting import host_towards
 from . import models, report
 from .arguments import BASELINES, Settings, variable
 from .report import Result

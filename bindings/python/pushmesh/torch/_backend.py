@@ -11,6 +11,7 @@ import torch.distributed as dist
 from .._errors import InvalidArgument, Mismatch
 from .._op import Op
 from . import _job
+from ._meeting import new_job
 from ._process_group import Options, ProcessGroupBase, only
 from ._sums import start_sum
 from ._work import Work
@@ -44,7 +45,7 @@ def create_group(options: Options, pg_options: object) -> "ProcessGroupPushmesh"
     elif size == dist.get_world_size():
         worker, owner = _job.default_worker(), False
     else:
-        worker, owner = _job.new_job(store, index, size, timeout), True
+        worker, owner = new_job(store, index, size, timeout), True
     group = worker.group(range(size) if owner else ranks, f"torch {options.group_id}")
     return ProcessGroupPushmesh(worker, group, store, timeout, owner)
 

@@ -1,9 +1,6 @@
 """The process's own worker, and how the ranks of torch.distributed come to be a job."""
 
-import ipaddress
 import os
-import secrets
-import socket
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
@@ -13,9 +10,8 @@ from urllib.parse import parse_qs, urlparse
 import torch.distributed as dist
 
 from .._errors import InvalidArgument, Unavailable
-from .._scheduler import Scheduler
-from .._types import Option
 from .._worker import Worker
+from ._meeting import new_job
 
 _lock = threading.RLock()
 _default: Worker | None = None
@@ -75,58 +71,6 @@ def _join(store: dist.Store, rank: int, size: int, timeout: float | None) -> Wor
     if os.environ.get("PUSHMESH_SCHEDULER", "").strip():
         return Worker(rank=rank, workers=size, join_timeout=timeout)
     return new_job(store, rank, size, timeout)
-
-
-def new_job(store: dist.Store, rank: int, size: int, timeout: float | None) -> Worker:
-    """Makes a job without servers of those who share `store`. Rank 0 runs its scheduler."""
-    # A store can outlive a job, as torchrun's does when it restarts the workers.
-    key = f"job{(store.add('arrivals', 1) - 1) // size}"
-    options: dict[str, Option] = {"workers": size, "servers": 0, "teams": 1}
-    options["join_timeout"] = timeout
-    if rank != 0:
-        address, _, token = store.get(key).decode().partition(" ")
-        if not address:
-            raise Unavailable(f"rank 0 could not start the scheduler: {token}")
-        return Worker(scheduler=address, token=token, rank=rank, host_scheduler=False, **options)
-    token = secrets.token_hex(16)
-    try:
-        scheduler = Scheduler(scheduler=f"{_own_host(store)}:0", token=token, **options)
-    except Exception as error:
-        store.set(key, f" {error}")
-        raise
-    try:
-        store.set(key, f"{scheduler.address} {token}")
-        worker = Worker(
-            scheduler=scheduler.address, token=token, rank=0, host_scheduler=False, **options
-        )
-    except BaseException:
-        scheduler.close()
-        raise
-    worker._before_close.append(scheduler.close)
-    return worker
-
-
-def _own_host(store: dist.Store) -> str:
-    """What the others can call this host, given that they all reach `store`."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return host_towards(store.host if isinstance(store, dist.TCPStore) else socket.gethostname())
-
-
-def host_towards(name: str) -> str:
-    """What those who reach the host `name` can call this one."""
-    try:
-        found = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)
-        family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)  # Chooses a route, and sends nothing.
-            address = probe.getsockname()[0]
-    except OSError:
-        return "127.0.0.1"
-    # A name that means loopback here, as Debian's own host name does, may not elsewhere.
-    if ipaddress.ip_address(address).is_loopback and target[0] != name:
-        address = name
-    return f"[{address}]" if ":" in address else str(address)
 
 
 class _NoStore(dist.Store):

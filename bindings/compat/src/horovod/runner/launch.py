@@ -35,6 +35,10 @@ _OBSOLETE_SWITCHES = """--autotune --disable-cache --hierarchical-allgather --hi
     --prefix-output-with-timestamp -prefix-timestamp --stall-check --tcp --timeline-mark-cycles
     --torus-allreduce"""
 
+# Horovod reads none of these, and whatever set them did not start this job's processes.
+_OTHER_LAUNCHERS = """DMLC_NUM_SERVER DMLC_NUM_WORKER DMLC_PS_ROOT_URI PMI_RANK PMI_SIZE
+    PUSHMESH_RANK RANK WORLD_SIZE"""
+
 # Programs read these before init(), to choose a GPU or a log file.
 _WRAPPER = """export HOROVOD_RANK={} HOROVOD_SIZE={} HOROVOD_LOCAL_RANK={} HOROVOD_LOCAL_SIZE={}
 if [ -n "$0" ]; then
@@ -131,6 +135,16 @@ def _through_mpirun(args: argparse.Namespace, hosts: list[tuple[str, int]]) -> l
     return [*words, *shlex.split(args.mpi_args), *_wrapped(args, *place)]
 
 
+def _forget_other_launchers() -> None:
+    stale = _OTHER_LAUNCHERS.split()
+    if "RANK" in os.environ:
+        stale.append("MASTER_ADDR")
+    if "PUSHMESH_RANK" in os.environ:
+        stale += ["PUSHMESH_ROLE", "PUSHMESH_SCHEDULER", "PUSHMESH_SERVERS", "PUSHMESH_WORKERS"]
+    for name in stale:
+        os.environ.pop(name, None)
+
+
 def run_commandline() -> None:
     parser = _parser()
     args = parser.parse_args()
@@ -141,6 +155,7 @@ def run_commandline() -> None:
         return
     if args.num_proc is None or args.num_proc < 1 or args.command in ([], ["--"]):
         parser.error("give -np with 1 or more processes, and a command")
+    _forget_other_launchers()
     for variable in _VARIABLES.values():
         if getattr(args, variable) is not None:
             os.environ[variable] = getattr(args, variable)
