@@ -16,7 +16,8 @@ _WHOLE_TENSORS = {"push", "result"}  # Other answers have only a tensor's memory
 _DEFAULTS = {
     **{verb: {} for verb in ("about", "wait_any", "hold_stream", "scheduler", "worker", "server")},
     **{f"table_{verb}": {"on": "table"} for verb in ("push", "pull", "push_pull", "assign")},
-    **{verb: {"on": "table"} for verb in ("table_leave", "table_query", "set_learning_rate")},
+    **{f"table_{verb}": {"on": "table"} for verb in ("leave", "query", "describe")},
+    "set_learning_rate": {"on": "table"},
     "open_table": {"on": "node", "as": "table"},
     **{verb: {"on": "request"} for verb in ("respond", "echo", "fail")},
     **{verb: {"on": "op"} for verb in ("wait", "await", "done", "cancel")},

@@ -275,6 +275,31 @@ TEST_F(CppJob, TablesLearnAndAreRestored) {
   EXPECT_EQ(longs(rows), (Longs{-20, -40}));
 }
 
+TEST_F(CppJob, ARestoreFillsInWhatADeclarationOmits) {
+  TableOptions saved(PUSHMESH_UPDATE_SGD, 1);
+  saved.weight_decay = 0.5;
+  saved.flags = PUSHMESH_TABLE_MAXIMIZE;
+  for (const char* name : {"omits", "states"}) {
+    const Table table(w0, name, saved);
+  }
+  Table old(w0, "omits");
+  old.set_learning_rate(3);
+  save_tables(w0, "start");
+  drop_table(w0, "omits");
+  drop_table_async(w0, "states").get();
+  EXPECT_FAILS(InvalidArgument, "dropped", old.stats());
+
+  TableOptions plain(PUSHMESH_UPDATE_SGD, 1);
+  const Table omits(w1, "omits", plain);
+  const Table states(w1, "states",
+                     plain.state(PUSHMESH_FIELD_WEIGHT_DECAY).state(PUSHMESH_TABLE_MAXIMIZE));
+  EXPECT_EQ(omits.learning_rate(), 1e-3);
+  restore_tables(w1, "start");
+  EXPECT_EQ(omits.learning_rate(), 3);
+  EXPECT_TRUE(omits.declaration().weight_decay == 0.5 && omits.declaration().flags == saved.flags);
+  EXPECT_TRUE(states.declaration().weight_decay == 0 && states.declaration().flags == 0);
+}
+
 TEST_F(CppJob, AStreamOrdersFlagsAndOperations) {
   if (system_report().find(R"("built":true)") == std::string::npos) {
     GTEST_SKIP() << "the library was built without CUDA";

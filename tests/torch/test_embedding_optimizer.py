@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from pushmesh.torch import (
     broadcast_optimizer_state,
     default_worker,
 )
-from torch_jobs import on_workers
+from torch_jobs import on_workers, run_job
 from torch_models import sgd
 
 ROWS, WIDTH, STEPS = 30, 4, 8
@@ -298,6 +299,32 @@ def test_the_learning_rate_is_the_tables(rank):
     assert [table.lr for table in tables] == [0.05, 2]
     optimizer.param_groups[0].update(lr=torch.tensor(3.0))
     assert (tables[0].lr, "lr: 3.0" in repr(optimizer)) == (3, True)
+
+
+def test_a_schedule_goes_on_from_the_restored_learning_rate(tmp_path):
+    def train(rank, resume):
+        worker = default_worker()
+        table = open_table(momentum=0, init="constant", lr=8, consistency="sync", mean=True)
+        layer = Embedding(table)
+        optimizer = EmbeddingOptimizer(layer)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        if resume and rank == 0:
+            worker.restore_tables("latest")
+        worker.barrier()
+        assert optimizer.param_groups[0]["lr"] == (2 if resume else 8)
+        assert optimizer.state_dict()["param_groups"][0]["lr"] == table.lr
+        for _ in range(2):
+            optimizer.zero_grad()
+            layer(torch.tensor(0)).sum().backward()
+            optimizer.step()
+            schedule.step()
+        assert all_rows(table)[0, 0] == (-15 if resume else -12)
+        if rank == 0:
+            worker.save_tables("latest")
+        worker.barrier()
+
+    for resume in (False, True):
+        run_job(partial(train, resume=resume), servers=1, PUSHMESH_SNAPSHOT_DIR=tmp_path)
 
 
 @on_workers(2, servers=1)

@@ -14,13 +14,28 @@
 
 namespace pushmesh::inline v0 {
 
-/** Declares a table. Change the other fields of the C struct as needed. */
+/**
+ * Declares a table. Change the other fields of the C struct as needed. One that has its default
+ * value counts as omitted unless it is stated: the seed then follows from the table's name, and a
+ * restored table takes the field from its snapshot.
+ */
 struct TableOptions : pushmesh_table_options {
   /** An asynchronous keyed table of float32 zeros, with torch.optim's defaults for `rule`. */
   TableOptions(pushmesh_update rule, std::uint64_t row_width) : pushmesh_table_options{} {
     size = sizeof(pushmesh_table_options);
     detail::call(pushmesh_table_defaults, rule, this);
     width = row_width;
+  }
+
+  /** Makes a field count even with its default value, such as a seed or a weight decay of 0. */
+  TableOptions& state(pushmesh_table_field field) {
+    stated |= static_cast<std::uint32_t>(field);
+    return *this;
+  }
+  /** Makes a flag count even if it is off. */
+  TableOptions& state(pushmesh_table_flag flag) {
+    stated_flags |= static_cast<std::uint32_t>(flag);
+    return *this;
   }
 };
 
@@ -50,12 +65,16 @@ class Table : public detail::Owner<pushmesh_table, pushmesh_table_release> {
         const OpOptions& options = {})
       : Owner(open(worker, name, declaration, options)) {}
 
+  /** Call it again after a restore, which may change all but the width, dtype and density. */
   [[nodiscard]] const pushmesh_table_options& declaration() const {
     if (native() == nullptr) {
       throw InvalidArgument("the table has been moved from");
     }
     return *pushmesh_table_describe(native());
   }
+
+  /** The rate that pushes carry: declared, set or restored. It is 0 without an optimizer. */
+  [[nodiscard]] double learning_rate() const { return pushmesh_table_learning_rate(native()); }
 
   /** Sets the learning rate that later pushes through this handle carry. */
   void set_learning_rate(double learning_rate) {
@@ -73,7 +92,7 @@ class Table : public detail::Owner<pushmesh_table, pushmesh_table_release> {
                           detail::Argument(keys), detail::Argument(values));
   }
 
-  /** Fills `output` with one row for each key. */
+  /** Fills `output` with one row for each key. It stores nothing. */
   void pull(const std::optional<ConstTensor>& keys, const Tensor& output,
             const OpOptions& options = {}) {
     pull_async(keys, output, detail::waiting(options)).get();
@@ -134,6 +153,16 @@ class Table : public detail::Owner<pushmesh_table, pushmesh_table_release> {
     return table;
   }
 };
+
+/** Removes a table, lost or not. One worker calls it, and all handles of it stop working. */
+inline Pending<> drop_table_async(Worker& worker, const std::string& name,
+                                  const OpOptions& options = {}) {
+  return detail::submit(detail::nothing, options, pushmesh_worker_drop_table, worker.native(),
+                        detail::c_string(name));
+}
+inline void drop_table(Worker& worker, const std::string& name, const OpOptions& options = {}) {
+  drop_table_async(worker, name, detail::waiting(options)).get();
+}
 
 /** Writes a snapshot of all tables to the folder `name` in the servers' `snapshot_dir`. */
 inline Pending<> save_tables_async(Worker& worker, const std::string& name,

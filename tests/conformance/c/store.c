@@ -10,9 +10,32 @@ static pushmesh_status declare(const Call* call, pushmesh_table_options* table,
   static const char* const initializers[] = {"constant", "uniform", "normal", NULL};
   static const char* const flags[] = {"dense",   "mean",      "maximize", "nesterov",
                                       "amsgrad", "decoupled", NULL};
+  /* In the order of pushmesh_table_field. */
+  static const char* const fields[] = {"width",
+                                       "dtype",
+                                       "update",
+                                       "consistency",
+                                       "staleness",
+                                       "initializer",
+                                       "seed",
+                                       "init_mean",
+                                       "init_scale",
+                                       "weight_decay",
+                                       "momentum",
+                                       "dampening",
+                                       "learning_rate_decay",
+                                       "initial_accumulator",
+                                       "beta1",
+                                       "beta2",
+                                       "epsilon",
+                                       NULL};
   TRY(pushmesh_table_defaults(choice(call, "update", updates), table, error));
   for (int bit = 0; flags[bit] != NULL; ++bit) {
     table->flags |= (uint32_t)integer(call, flags[bit]) << bit;
+    table->stated_flags |= (uint32_t)(text(call, flags[bit]) != NULL) << bit;
+  }
+  for (int bit = 0; fields[bit] != NULL; ++bit) {
+    table->stated |= (uint32_t)(text(call, fields[bit]) != NULL) << bit;
   }
   table->width = (uint64_t)integer(call, "width");
   table->consistency = choice(call, "consistency", consistencies);
@@ -87,6 +110,17 @@ static pushmesh_status set_learning_rate(Call* call, pushmesh_error** error) {
                                           error);
 }
 
+static pushmesh_status describe(Call* call, pushmesh_error** error) {
+  (void)error;
+  const pushmesh_table* table = target(call)->handle;
+  const pushmesh_table_options* declaration = pushmesh_table_describe(table);
+  say(" seed=%" PRIu64 " maximize=%d", declaration->seed,
+      (declaration->flags & PUSHMESH_TABLE_MAXIMIZE) != 0);
+  say(" learning_rate=%.6f weight_decay=%.6f", pushmesh_table_learning_rate(table),
+      declaration->weight_decay);
+  return PUSHMESH_OK;
+}
+
 static pushmesh_status leave(Call* call, pushmesh_error** error) {
   const pushmesh_op_options options = options_of(call);
   return pushmesh_table_leave(target(call)->handle, &options, NULL, error);
@@ -104,6 +138,11 @@ static pushmesh_status query(Call* call, pushmesh_error** error) {
   return conclude(call, report_stats, error);
 }
 
+static pushmesh_status drop_table(Call* call, pushmesh_error** error) {
+  const pushmesh_op_options options = options_of(call);
+  return pushmesh_worker_drop_table(target(call)->handle, name_of(call), &options, NULL, error);
+}
+
 static pushmesh_status snapshot(Call* call, pushmesh_error** error) {
   const pushmesh_op_options options = options_of(call);
   return (is(call, "save_tables") ? pushmesh_worker_save_tables : pushmesh_worker_restore_tables)(
@@ -116,8 +155,10 @@ const Verb store_verbs[] = {{"open_table", open_table},
                             {"table_pull", move_rows},
                             {"table_push_pull", move_rows},
                             {"set_learning_rate", set_learning_rate},
+                            {"table_describe", describe},
                             {"table_leave", leave},
                             {"table_query", query},
+                            {"drop_table", drop_table},
                             {"save_tables", snapshot},
                             {"restore_tables", snapshot},
                             {NULL}};

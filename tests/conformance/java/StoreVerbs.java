@@ -16,8 +16,10 @@ final class StoreVerbs {
     verbs.put("table_pull", StoreVerbs::pull);
     verbs.put("table_push_pull", StoreVerbs::pushPull);
     verbs.put("set_learning_rate", c -> table(c).setLearningRate(c.real("learning_rate")));
+    verbs.put("table_describe", StoreVerbs::describe);
     verbs.put("table_leave", c -> table(c).leave(limit(c)));
     verbs.put("table_query", StoreVerbs::query);
+    verbs.put("drop_table", c -> c.on(Worker.class).dropTable(c.text("name"), limit(c)));
     verbs.put("save_tables", c -> c.on(Worker.class).saveTables(c.text("name"), limit(c)));
     verbs.put("restore_tables", c -> c.on(Worker.class).restoreTables(c.text("name"), limit(c)));
   }
@@ -62,9 +64,24 @@ final class StoreVerbs {
       spec = command.has(key) ? spec.with(parameter, command.real(key)) : spec;
     }
     for (TableSpec.Flag flag : TableSpec.Flag.values()) {
-      spec = command.isOn(flag.name().toLowerCase(Locale.ROOT)) ? spec.with(flag) : spec;
+      String key = flag.name().toLowerCase(Locale.ROOT);
+      if (command.has(key)) {
+        spec = command.isOn(key) ? spec.with(flag) : spec.without(flag);
+      }
     }
     return spec;
+  }
+
+  private static void describe(Command command) {
+    TableSpec spec = table(command).spec();
+    command.say("seed", Long.toUnsignedString(spec.seed()));
+    command.say("maximize", spec.has(TableSpec.Flag.MAXIMIZE) ? 1 : 0);
+    command.say("learning_rate", decimal(table(command).learningRate()));
+    command.say("weight_decay", decimal(spec.get(TableSpec.Parameter.WEIGHT_DECAY)));
+  }
+
+  private static String decimal(double number) {
+    return String.format(Locale.ROOT, "%.6f", number);
   }
 
   private static void pull(Command command) throws InterruptedException {

@@ -69,6 +69,17 @@ def set_learning_rate(command):
 
 
 @verb
+def table_describe(command):
+    declaration = command.on.declaration
+    return {
+        "seed": declaration.get("seed", 0),
+        "maximize": int(declaration.get("maximize", False)),
+        "learning_rate": f"{command.on.lr or 0:.6f}",
+        "weight_decay": f"{declaration.get('weight_decay', 0):.6f}",
+    }
+
+
+@verb
 def table_leave(command):
     command.on.leave(**command.keywords("timeout"))
 
@@ -77,6 +88,11 @@ def table_leave(command):
 def table_query(command):
     stats = command.on.stats(**command.keywords("timeout"))
     return {"rows": stats.rows, "step": stats.step, "server_rows": listed(stats.server_rows)}
+
+
+@verb
+def drop_table(command):
+    command.on.drop_table(_name(command), **command.keywords("timeout"))
 
 
 @verb

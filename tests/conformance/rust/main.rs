@@ -171,7 +171,7 @@ impl Driver {
             "register_buffer" => self.register(command),
             "unregister_buffer" => self.unregister(command),
             "wait" | "await" | "done" | "cancel" | "wait_any" => self.operation(command),
-            "open_table" | "save_tables" | "restore_tables" => self.tables(command),
+            "open_table" | "drop_table" | "save_tables" | "restore_tables" => self.tables(command),
             verb if verb.starts_with("table_") || verb == "set_learning_rate" => {
                 self.table(command)
             }

@@ -1,5 +1,5 @@
 use pushmesh::Result;
-use pushmesh::store::{Consistency, Declaration, Initializer, Keys, Table, Update, Whole};
+use pushmesh::store::{Consistency, Declaration, Field, Initializer, Keys, Table, Update, Whole};
 
 use crate::calls::timed;
 use crate::memory::Cell;
@@ -40,6 +40,28 @@ fn declaration(command: &Command<'_>) -> Result<Option<Declaration>> {
     [it.dense, it.mean, it.maximize, it.nesterov, it.amsgrad, it.decoupled_weight_decay] =
         ["dense", "mean", "maximize", "nesterov", "amsgrad", "decoupled"]
             .map(|key| command.switch(key));
+    for (key, field) in [
+        ("dtype", Field::Dtype),
+        ("consistency", Field::Consistency),
+        ("mean", Field::Mean),
+        ("initializer", Field::Initializer),
+        ("init_mean", Field::Initializer),
+        ("weight_decay", Field::WeightDecay),
+        ("maximize", Field::Maximize),
+        ("momentum", Field::Momentum),
+        ("dampening", Field::Dampening),
+        ("nesterov", Field::Nesterov),
+        ("learning_rate_decay", Field::LearningRateDecay),
+        ("initial_accumulator", Field::InitialAccumulator),
+        ("beta1", Field::Betas),
+        ("amsgrad", Field::Amsgrad),
+        ("decoupled", Field::DecoupledWeightDecay),
+        ("epsilon", Field::Epsilon),
+    ] {
+        if command.text(key).is_some() {
+            it.state(field);
+        }
+    }
     Ok(Some(it))
 }
 
@@ -47,6 +69,7 @@ impl Driver {
     pub fn tables(&self, command: &Command<'_>) -> Result<String> {
         let (on, name) = (self.on(command), command.string("name"));
         match command.verb {
+            "drop_table" => timed(command, on.worker().drop_table(&name)).run()?,
             "save_tables" => timed(command, on.worker().save_tables(&name)).run()?,
             "restore_tables" => timed(command, on.worker().restore_tables(&name)).run()?,
             _ => {
@@ -69,6 +92,12 @@ impl Driver {
         match command.verb {
             "set_learning_rate" => {
                 table.set_learning_rate(command.value("learning_rate").unwrap())?
+            }
+            "table_describe" => {
+                let Declaration { seed, maximize, weight_decay, .. } = table.declaration();
+                let (maximize, rate) = (u8::from(maximize), table.learning_rate());
+                let numbers = format!("learning_rate={rate:.6} weight_decay={weight_decay:.6}");
+                return Ok(format!("seed={seed} maximize={maximize} {numbers}"));
             }
             "table_leave" => timed(command, table.leave()).run()?,
             "table_query" => {

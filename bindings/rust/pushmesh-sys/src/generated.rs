@@ -349,6 +349,24 @@ pub const PUSHMESH_TABLE_NESTEROV: pushmesh_table_flag = 8;
 pub const PUSHMESH_TABLE_AMSGRAD: pushmesh_table_flag = 16;
 pub const PUSHMESH_TABLE_DECOUPLED: pushmesh_table_flag = 32;
 pub type pushmesh_table_flag = ::core::ffi::c_uint;
+pub const PUSHMESH_FIELD_WIDTH: pushmesh_table_field = 1;
+pub const PUSHMESH_FIELD_DTYPE: pushmesh_table_field = 2;
+pub const PUSHMESH_FIELD_UPDATE: pushmesh_table_field = 4;
+pub const PUSHMESH_FIELD_CONSISTENCY: pushmesh_table_field = 8;
+pub const PUSHMESH_FIELD_STALENESS: pushmesh_table_field = 16;
+pub const PUSHMESH_FIELD_INITIALIZER: pushmesh_table_field = 32;
+pub const PUSHMESH_FIELD_SEED: pushmesh_table_field = 64;
+pub const PUSHMESH_FIELD_INIT_MEAN: pushmesh_table_field = 128;
+pub const PUSHMESH_FIELD_INIT_SCALE: pushmesh_table_field = 256;
+pub const PUSHMESH_FIELD_WEIGHT_DECAY: pushmesh_table_field = 512;
+pub const PUSHMESH_FIELD_MOMENTUM: pushmesh_table_field = 1024;
+pub const PUSHMESH_FIELD_DAMPENING: pushmesh_table_field = 2048;
+pub const PUSHMESH_FIELD_LEARNING_RATE_DECAY: pushmesh_table_field = 4096;
+pub const PUSHMESH_FIELD_INITIAL_ACCUMULATOR: pushmesh_table_field = 8192;
+pub const PUSHMESH_FIELD_BETA1: pushmesh_table_field = 16384;
+pub const PUSHMESH_FIELD_BETA2: pushmesh_table_field = 32768;
+pub const PUSHMESH_FIELD_EPSILON: pushmesh_table_field = 65536;
+pub type pushmesh_table_field = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct pushmesh_table_options {
@@ -372,6 +390,8 @@ pub struct pushmesh_table_options {
     pub beta1: f64,
     pub beta2: f64,
     pub epsilon: f64,
+    pub stated: u32,
+    pub stated_flags: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -785,6 +805,7 @@ unsafe extern "C" {
         learning_rate: f64,
         error: *mut *mut pushmesh_error,
     ) -> pushmesh_status;
+    pub fn pushmesh_table_learning_rate(table: *const pushmesh_table) -> f64;
     pub fn pushmesh_table_leave(
         table: *mut pushmesh_table,
         options: *const pushmesh_op_options,
@@ -799,6 +820,13 @@ unsafe extern "C" {
     ) -> pushmesh_status;
     pub fn pushmesh_op_table_stats(op: *const pushmesh_op) -> *const pushmesh_table_stats;
     pub fn pushmesh_table_release(table: *mut pushmesh_table);
+    pub fn pushmesh_worker_drop_table(
+        worker: *mut pushmesh_worker,
+        name: *const ::core::ffi::c_char,
+        options: *const pushmesh_op_options,
+        op: *mut *mut pushmesh_op,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
     pub fn pushmesh_worker_save_tables(
         worker: *mut pushmesh_worker,
         name: *const ::core::ffi::c_char,

@@ -1,3 +1,4 @@
+use super::field::{Field, Stated};
 use crate::ffi::check;
 use crate::{Dtype, Error, Result, sys};
 
@@ -46,6 +47,9 @@ pub enum Initializer {
 
 /// Declares a table. Start from [`Self::keyed`] or [`Self::dense`], and set what differs. Numbers
 /// that the update rule has no use for are ignored.
+///
+/// A field that has its default value counts as omitted, unless it is [stated](Self::state). A
+/// restored table takes its learning rate, and all that is omitted, from its snapshot.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Declaration {
@@ -63,9 +67,10 @@ pub struct Declaration {
     pub mean: bool,
     /// The first values.
     pub initializer: Initializer,
-    /// Of the initializer. Tables with one seed start out alike.
+    /// Of the initializer; by default [`Self::SEED_FROM_NAME`]. Tables that are given one seed start
+    /// out alike.
     pub seed: u64,
-    /// Optimizers: `lr`, until [`set_learning_rate`](super::Table::set_learning_rate).
+    /// Optimizers: `lr`, until [`set_learning_rate`](super::Table::set_learning_rate) or a restore.
     pub learning_rate: f64,
     /// Optimizers. In a keyed table it acts on the pushed rows only.
     pub weight_decay: f64,
@@ -89,11 +94,15 @@ pub struct Declaration {
     pub decoupled_weight_decay: bool,
     /// Adagrad and Adam: `eps`.
     pub epsilon: f64,
+    stated: Stated,
 }
 
 const SIZE: u64 = size_of::<sys::pushmesh_table_options>() as u64;
 
 impl Declaration {
+    /// The default [`seed`](Self::seed), which stands for one that follows from the table's name.
+    pub const SEED_FROM_NAME: u64 = 1 << 63;
+
     /// An asynchronous table with rows of `width` `f32` zeros under any 64-bit keys, and the
     /// defaults that `torch.optim` has for `update`.
     pub fn keyed(width: usize, update: Update) -> Self {
@@ -101,7 +110,7 @@ impl Declaration {
         // SAFETY: The struct has the size that it states.
         check(|error| unsafe { sys::pushmesh_table_defaults(update as i32, &raw mut raw, error) })
             .expect("the library knows every update rule");
-        Self { width, ..Self::from_raw(&raw) }
+        Self { width, stated: Stated::LAYOUT, ..Self::from_raw(&raw) }
     }
 
     /// As [`Self::keyed`], for a table of `len` elements in all.
@@ -109,9 +118,19 @@ impl Declaration {
         Self { dense: true, ..Self::keyed(len, update) }
     }
 
+    /// Makes a field count even with its default value: a `weight_decay` of 0, say, for a table whose
+    /// snapshot has another.
+    pub fn state(&mut self, field: Field) -> &mut Self {
+        self.stated.add(field);
+        self
+    }
+
+    /// The result states all that `raw` has, so it would declare that very table.
     pub(super) fn from_raw(raw: &sys::pushmesh_table_options) -> Self {
         let has = |flag| raw.flags & flag != 0;
         let (mean, scale) = (raw.init_mean, raw.init_scale);
+        let seeded = raw.initializer as u32 != sys::PUSHMESH_INIT_CONSTANT;
+        let unused = if seeded { 0 } else { sys::PUSHMESH_FIELD_SEED };
         Self {
             width: raw.width as usize,
             dense: has(sys::PUSHMESH_TABLE_DENSE),
@@ -134,7 +153,7 @@ impl Declaration {
                 sys::PUSHMESH_INIT_NORMAL => Initializer::Normal { mean, scale },
                 _ => Initializer::Constant(mean),
             },
-            seed: raw.seed,
+            seed: if seeded { raw.seed } else { Self::SEED_FROM_NAME },
             learning_rate: raw.learning_rate,
             weight_decay: raw.weight_decay,
             maximize: has(sys::PUSHMESH_TABLE_MAXIMIZE),
@@ -147,7 +166,23 @@ impl Declaration {
             amsgrad: has(sys::PUSHMESH_TABLE_AMSGRAD),
             decoupled_weight_decay: has(sys::PUSHMESH_TABLE_DECOUPLED),
             epsilon: raw.epsilon,
+            stated: Stated { fields: Stated::ALL.fields & !unused, ..Stated::ALL },
         }
+    }
+
+    /// A value such as `Bounded(0)` gives several of the C struct's fields, some with their defaults.
+    fn all_stated(&self) -> Stated {
+        let mut stated = self.stated;
+        for (field, changed) in [
+            (Field::Consistency, self.consistency != Consistency::Async),
+            (Field::Initializer, self.initializer != Initializer::Constant(0.0)),
+            (Field::Seed, self.seed != Self::SEED_FROM_NAME),
+        ] {
+            if changed {
+                stated.add(field);
+            }
+        }
+        stated
     }
 
     pub(super) fn to_raw(&self) -> Result<sys::pushmesh_table_options> {
@@ -171,6 +206,7 @@ impl Declaration {
         };
         let too_stale =
             |_| Error::invalid(format!("a staleness of {staleness} is beyond the limit"));
+        let stated = self.all_stated();
         Ok(sys::pushmesh_table_options {
             size: SIZE,
             width: self.width as u64,
@@ -180,7 +216,7 @@ impl Declaration {
             consistency: consistency as i32,
             staleness: staleness.try_into().map_err(too_stale)?,
             initializer: initializer as i32,
-            seed: self.seed,
+            seed: if stated.fields & sys::PUSHMESH_FIELD_SEED == 0 { 0 } else { self.seed },
             init_mean,
             init_scale,
             learning_rate: self.learning_rate,
@@ -192,6 +228,8 @@ impl Declaration {
             beta1: self.betas.0,
             beta2: self.betas.1,
             epsilon: self.epsilon,
+            stated: stated.fields,
+            stated_flags: stated.flags,
         })
     }
 }

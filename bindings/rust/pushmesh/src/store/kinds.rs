@@ -125,6 +125,29 @@ impl Kind for Query<'_> {
     }
 }
 
+/// See [`Worker::drop_table`](crate::Worker::drop_table).
+#[derive(Debug)]
+pub struct DropTable<'a> {
+    pub(super) node: &'a Node,
+    pub(super) name: &'a str,
+}
+
+impl Kind for DropTable<'_> {
+    type Output = ();
+
+    fn node(&self) -> &Node {
+        self.node
+    }
+
+    unsafe fn submit(&self, s: &Submission<'_>) -> Result<()> {
+        let (worker, name) = (self.node.raw_worker(), Text::new(self.name, "the table's name")?);
+        // SAFETY: The worker is live, and the rest lasts for the call.
+        check(|error| unsafe {
+            sys::pushmesh_worker_drop_table(worker, name.get(), s.options, s.op, error)
+        })
+    }
+}
+
 /// See [`Worker::save_tables`](crate::Worker::save_tables).
 #[derive(Debug)]
 pub struct Snapshot<'a> {

@@ -16,10 +16,12 @@
 //! ```
 
 mod declaration;
+mod field;
 pub(crate) mod kinds;
 
 pub use declaration::{Consistency, Declaration, Initializer, Update};
-use kinds::{Access, Accessing, OpenTable, Query, Snapshot};
+pub use field::Field;
+use kinds::{Access, Accessing, DropTable, OpenTable, Query, Snapshot};
 
 use crate::call::{Outcome, Succeeded};
 use crate::ffi::{self, Handle, check};
@@ -43,14 +45,22 @@ impl Worker {
         Call::bare(OpenTable { node: self, name, declaration: None })
     }
 
+    /// Removes a table, lost or not, from the servers. One worker calls it. Every worker's handles
+    /// of it stop working, and the name can be declared anew. It succeeds if there is no such table.
+    pub fn drop_table<'a>(&'a self, name: &'a str) -> Call<'a, DropTable<'a>, ()> {
+        Call::bare(DropTable { node: self, name })
+    }
+
     /// Writes all tables, with their optimizers' state, to the folder `name` in the servers'
     /// `snapshot_dir`. One worker calls it. A snapshot of that name is replaced only at the end.
+    /// It is refused while a table is lost, and if the job has no tables but that snapshot has some.
     pub fn save_tables<'a>(&'a self, name: &'a str) -> Call<'a, Snapshot<'a>, ()> {
         Call::bare(Snapshot { node: self, name, restore: false })
     }
 
     /// Restores a snapshot, which any number of servers may have written. One worker calls it,
-    /// while the others wait at a barrier.
+    /// while the others wait at a barrier. Every handle then has the snapshot's learning rate, and
+    /// whatever its declaration omitted.
     pub fn restore_tables<'a>(&'a self, name: &'a str) -> Call<'a, Snapshot<'a>, ()> {
         Call::bare(Snapshot { node: self, name, restore: true })
     }
@@ -119,7 +129,8 @@ fn keys_and_values<'b>(
 }
 
 impl Table {
-    /// How the table was declared. Numbers that its rule has no use for are zero.
+    /// How the table was declared. Numbers that its rule has no use for are zero. A restore may
+    /// change all but the width, the dtype and whether it is dense.
     pub fn declaration(&self) -> Declaration {
         // SAFETY: It is valid until the handle is released.
         let raw = unsafe { sys::pushmesh_table_describe(self.handle.get()).as_ref() };
@@ -133,7 +144,7 @@ impl Table {
         Call::new(kind, (keys, values), keys_and_values)
     }
 
-    /// Reads rows. Like a push, it creates those that do not exist.
+    /// Reads rows. One that does not exist reads as its first values, and is not stored.
     pub fn pull<K: Keys, O: AsTensorMut>(
         &self,
         keys: K,
@@ -180,6 +191,13 @@ impl Table {
         Call::bare(Query(self))
     }
 
+    /// The learning rate that pushes through this handle carry: the declared one, then the last that
+    /// was set or restored. It is 0 for a table without an optimizer.
+    pub fn learning_rate(&self) -> f64 {
+        // SAFETY: The handle is live.
+        unsafe { sys::pushmesh_table_learning_rate(self.handle.get()) }
+    }
+
     /// Sets the learning rate that later pushes through this handle carry. It sends nothing.
     pub fn set_learning_rate(&self, rate: f64) -> Result<()> {
         // SAFETY: The handle is live.
@@ -193,7 +211,7 @@ impl Table {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Rows that exist; 0 for a dense table.
+    /// Rows that were pushed or assigned; 0 for a dense table.
     pub rows: u64,
     /// The servers' memory for values, optimizer state and index.
     pub bytes: u64,

@@ -1,7 +1,7 @@
-use pushmesh::store::{Consistency, Declaration, Initializer, Update, Whole};
-use pushmesh::{Dtype, ErrorKind, Tensor};
+use pushmesh::store::{Consistency, Declaration, Field, Initializer, Update, Whole};
+use pushmesh::{Dtype, ErrorKind, LocalJob, Tensor};
 
-use crate::support::{block_on, fails, job, refused};
+use crate::support::{block_on, config, fails, job, refused};
 
 #[test]
 fn a_declaration_comes_back_as_it_was_made() {
@@ -12,6 +12,7 @@ fn a_declaration_comes_back_as_it_was_made() {
     let mut adagrad = Declaration::keyed(1, Update::Adagrad);
     (adagrad.learning_rate_decay, adagrad.initial_accumulator, adagrad.maximize) = (0.1, 0.2, true);
     adagrad.initializer = Initializer::Normal { mean: 0.3, scale: 0.4 };
+    adagrad.seed = 0;
     let mut adam = Declaration::dense(5, Update::Adam);
     assert_eq!((adam.betas, adam.epsilon), ((0.9, 0.999), 1e-8));
     (adam.betas, adam.weight_decay, adam.epsilon) = ((0.1, 0.2), 0.3, 0.4);
@@ -28,6 +29,49 @@ fn a_declaration_comes_back_as_it_was_made() {
     let otherwise = Declaration::keyed(4, Update::Sgd);
     fails(block_on(job.workers[1].declare_table("sgd", &otherwise)), ErrorKind::Mismatch, "4");
     refused(job.workers[1].open_table("a\0b").run(), "NUL");
+}
+
+#[test]
+fn the_default_seed_follows_from_the_name() {
+    let job = job(1, 1);
+    let declared = |name, it: &Declaration| {
+        job.workers[0].declare_table(name, it).run().unwrap().declaration()
+    };
+    let mut normal = Declaration::keyed(1, Update::Add);
+    normal.initializer = Initializer::Normal { mean: 0.0, scale: 1.0 };
+    let first = declared("first", &normal);
+    assert_ne!(first.seed, declared("second", &normal).seed);
+    assert_eq!(first, declared("copy", &first));
+    assert_eq!(declared("stated", normal.state(Field::Seed)).seed, Declaration::SEED_FROM_NAME);
+}
+
+#[test]
+fn a_restore_fills_in_what_a_declaration_omits() -> pushmesh::Result<()> {
+    let folder = format!("{}/snapshots-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let job = LocalJob::open_with(1, 2, &config().with("snapshot_dir", &folder)?)?;
+    let worker = &job.workers[0];
+    let mut plain = Declaration::keyed(1, Update::Sgd);
+    let mut saved = plain.clone();
+    (saved.weight_decay, saved.maximize, saved.consistency) = (0.5, true, Consistency::Bounded(2));
+    let old = worker.declare_table("omits", &saved).run()?;
+    old.set_learning_rate(3.0)?;
+    worker.declare_table("states", &saved).run()?;
+    worker.save_tables("start").run()?;
+    worker.drop_table("omits").run()?;
+    block_on(worker.drop_table("states")).unwrap();
+    refused(old.stats().run(), "dropped");
+
+    let omits = worker.declare_table("omits", &plain).run()?;
+    plain.state(Field::WeightDecay).state(Field::Maximize).consistency = Consistency::Bounded(0);
+    let states = worker.declare_table("states", &plain).run()?;
+    assert_eq!(omits.learning_rate(), 1e-3);
+    worker.restore_tables("start").run()?;
+    std::fs::remove_dir_all(folder).unwrap();
+    assert_eq!(omits.learning_rate(), 3.0);
+    let settings = |it: Declaration| (it.weight_decay, it.maximize, it.consistency);
+    assert_eq!(settings(omits.declaration()), settings(saved));
+    assert_eq!(settings(states.declaration()), settings(plain));
+    Ok(())
 }
 
 #[test]

@@ -17,12 +17,12 @@ public final class Table implements AutoCloseable {
   private final Worker worker;
   private final String name;
   private final Handle handle;
-  private final TableSpec spec;
+  private volatile TableSpec lastSpec;
 
   /**
    * A table's size and age.
    *
-   * @param rows the rows that exist; 0 for a dense table
+   * @param rows the rows that were pushed or assigned; 0 for a dense table
    * @param bytes the servers' memory for values, optimizer state and index
    * @param step the steps that every server has taken
    * @param serverRows the rows, by the server's rank
@@ -33,9 +33,17 @@ public final class Table implements AutoCloseable {
     this.worker = worker;
     this.name = name;
     this.handle = handle;
-    handle.pin();
-    spec = TableSpec.at(Native.table_describe(handle.address));
-    handle.unpin();
+    readSpec();
+  }
+
+  private void readSpec() {
+    if (handle.tryPin()) {
+      try {
+        lastSpec = TableSpec.described(Native.table_describe(handle.address));
+      } finally {
+        handle.unpin();
+      }
+    }
   }
 
   static Call<Table> opening(Worker worker, String name, TableSpec spec, Option[] options) {
@@ -59,9 +67,13 @@ public final class Table implements AutoCloseable {
     return name;
   }
 
-  /** Returns the table's declaration. */
+  /**
+   * Returns the table's declaration, with everything set. A restore may change all but the width,
+   * the dtype and whether it is dense.
+   */
   public TableSpec spec() {
-    return spec;
+    readSpec();
+    return lastSpec;
   }
 
   /**
@@ -84,7 +96,7 @@ public final class Table implements AutoCloseable {
         a -> Native.table_push(a.use(handle), a.sourceOrNull(keys), a.source(values), a.options));
   }
 
-  /** Fills {@code output} with the rows of {@code keys}, and creates those that do not exist. */
+  /** Fills {@code output} with the rows of {@code keys}. It stores nothing. */
   public void pull(Tensor keys, Tensor output, Option... options) throws InterruptedException {
     pullCall(keys, output, options).await();
   }
@@ -148,6 +160,19 @@ public final class Table implements AutoCloseable {
         a -> Native.table_assign(a.use(handle), a.sourceOrNull(keys), a.source(values), a.options));
   }
 
+  /**
+   * Returns the learning rate that pushes through this handle carry: the declared one, then the
+   * last that was set or restored. It is 0 for a table without an optimizer.
+   */
+  public double learningRate() {
+    handle.pin();
+    try {
+      return Native.table_learning_rate(handle.address);
+    } finally {
+      handle.unpin();
+    }
+  }
+
   /** Sets the learning rate that later pushes through this handle carry. It sends nothing. */
   public void setLearningRate(double learningRate) {
     handle.pin();
@@ -204,6 +229,7 @@ public final class Table implements AutoCloseable {
   /** Frees the handle. The table stays on the servers, and operations on it go on. */
   @Override
   public void close() {
+    readSpec();
     handle.close();
   }
 

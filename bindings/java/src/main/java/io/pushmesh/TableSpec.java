@@ -12,6 +12,9 @@ import java.util.function.LongToDoubleFunction;
  * <pre>{@code
  * TableSpec.keyed(64, Update.ADAGRAD).with(Parameter.LEARNING_RATE, 0.05).with(Initializer.NORMAL)
  * }</pre>
+ *
+ * <p>A restored table takes its learning rate, and all that no {@code with} has set, from its
+ * snapshot.
  */
 public final class TableSpec {
   // The ordinals of the first three enums are their codes in store.h.
@@ -73,44 +76,68 @@ public final class TableSpec {
   /** A number of the initializer or the optimizer. One that the table has no use for is ignored. */
   public enum Parameter {
     /** See {@link Initializer}. */
-    INIT_MEAN(Native::table_options_init_mean_get, Native::table_options_init_mean_set),
+    INIT_MEAN(
+        Native.FIELD_INIT_MEAN,
+        Native::table_options_init_mean_get,
+        Native::table_options_init_mean_set),
     /** See {@link Initializer}. */
-    INIT_SCALE(Native::table_options_init_scale_get, Native::table_options_init_scale_set),
-    /** Of an optimizer, until {@link Table#setLearningRate}. */
-    LEARNING_RATE(Native::table_options_learning_rate_get, Native::table_options_learning_rate_set),
+    INIT_SCALE(
+        Native.FIELD_INIT_SCALE,
+        Native::table_options_init_scale_get,
+        Native::table_options_init_scale_set),
+    /** Of an optimizer, until {@link Table#setLearningRate} or a restore. */
+    LEARNING_RATE(
+        0, Native::table_options_learning_rate_get, Native::table_options_learning_rate_set),
     /** Of an optimizer. In a keyed table it acts on the pushed rows only. */
-    WEIGHT_DECAY(Native::table_options_weight_decay_get, Native::table_options_weight_decay_set),
+    WEIGHT_DECAY(
+        Native.FIELD_WEIGHT_DECAY,
+        Native::table_options_weight_decay_get,
+        Native::table_options_weight_decay_set),
     /** Of SGD. */
-    MOMENTUM(Native::table_options_momentum_get, Native::table_options_momentum_set),
+    MOMENTUM(
+        Native.FIELD_MOMENTUM,
+        Native::table_options_momentum_get,
+        Native::table_options_momentum_set),
     /** Of SGD. */
-    DAMPENING(Native::table_options_dampening_get, Native::table_options_dampening_set),
+    DAMPENING(
+        Native.FIELD_DAMPENING,
+        Native::table_options_dampening_get,
+        Native::table_options_dampening_set),
     /** Of Adagrad. */
     LEARNING_RATE_DECAY(
+        Native.FIELD_LEARNING_RATE_DECAY,
         Native::table_options_learning_rate_decay_get,
         Native::table_options_learning_rate_decay_set),
     /** Of Adagrad. */
     INITIAL_ACCUMULATOR(
+        Native.FIELD_INITIAL_ACCUMULATOR,
         Native::table_options_initial_accumulator_get,
         Native::table_options_initial_accumulator_set),
     /** Of Adam. */
-    BETA1(Native::table_options_beta1_get, Native::table_options_beta1_set),
+    BETA1(Native.FIELD_BETA1, Native::table_options_beta1_get, Native::table_options_beta1_set),
     /** Of Adam. */
-    BETA2(Native::table_options_beta2_get, Native::table_options_beta2_set),
+    BETA2(Native.FIELD_BETA2, Native::table_options_beta2_get, Native::table_options_beta2_set),
     /** Of Adagrad and Adam. */
-    EPSILON(Native::table_options_epsilon_get, Native::table_options_epsilon_set);
+    EPSILON(
+        Native.FIELD_EPSILON, Native::table_options_epsilon_get, Native::table_options_epsilon_set);
 
     private interface Setter {
       void set(long options, double value);
     }
 
+    private final int field;
     private final LongToDoubleFunction getter;
     private final Setter setter;
 
-    Parameter(LongToDoubleFunction getter, Setter setter) {
+    Parameter(int field, LongToDoubleFunction getter, Setter setter) {
+      this.field = field;
       this.getter = getter;
       this.setter = setter;
     }
   }
+
+  private static final int ALL_FIELDS = 2 * Native.FIELD_EPSILON - 1;
+  private static final int ALL_FLAGS = 2 * Native.TABLE_DECOUPLED - 1;
 
   /** The bytes of a {@code pushmesh_table_options}, which has no pointers. */
   private final byte[] struct;
@@ -129,21 +156,29 @@ public final class TableSpec {
       Native.table_options_size_set(options, Native.SIZEOF_TABLE_OPTIONS);
       Native.table_defaults(update.ordinal(), options);
       Native.table_options_width_set(options, width);
-      return at(options);
+      return at(options).withBit(Native.TABLE_DENSE, false);
     }
   }
 
   /** Declares one vector of {@code size} elements. */
   public static TableSpec dense(long size, Update update) {
-    return keyed(size, update).withBit(Native.TABLE_DENSE);
+    return keyed(size, update).withBit(Native.TABLE_DENSE, true);
   }
 
-  static TableSpec at(long options) {
-    TableSpec spec = new TableSpec(Structs.bytes(options, Native.SIZEOF_TABLE_OPTIONS));
-    // A later library's struct is longer.
-    return Native.table_options_size_get(options) == Native.SIZEOF_TABLE_OPTIONS
-        ? spec
-        : spec.change(copy -> Native.table_options_size_set(copy, Native.SIZEOF_TABLE_OPTIONS));
+  private static TableSpec at(long options) {
+    return new TableSpec(Structs.bytes(options, Native.SIZEOF_TABLE_OPTIONS));
+  }
+
+  /** Copies an open table's declaration, so that it would declare that very table. */
+  static TableSpec described(long options) {
+    return at(options)
+        .change(
+            ALL_FIELDS,
+            copy -> {
+              // A later library's struct is longer.
+              Native.table_options_size_set(copy, Native.SIZEOF_TABLE_OPTIONS);
+              Native.table_options_stated_flags_set(copy, ALL_FLAGS);
+            });
   }
 
   long in(Scratch scratch) {
@@ -156,55 +191,77 @@ public final class TableSpec {
     }
   }
 
-  private TableSpec change(LongConsumer setter) {
+  /** Returns a changed copy that states {@code fields}, so they count even with their defaults. */
+  private TableSpec change(int fields, LongConsumer setter) {
     return read(
         options -> {
           setter.accept(options);
+          Native.table_options_stated_set(
+              options, Native.table_options_stated_get(options) | fields);
           return at(options);
         });
   }
 
-  private TableSpec withBit(int bit) {
-    return change(o -> Native.table_options_flags_set(o, Native.table_options_flags_get(o) | bit));
+  private TableSpec withBit(int bit, boolean on) {
+    int flags = read(Native::table_options_flags_get);
+    int stated = read(Native::table_options_stated_flags_get);
+    return change(
+        0,
+        options -> {
+          Native.table_options_flags_set(options, on ? flags | bit : flags & ~bit);
+          Native.table_options_stated_flags_set(options, stated | bit);
+        });
   }
 
   /** Sets the dtype: float32, float64, float16, bfloat16, int32 or int64. */
   public TableSpec with(DType dtype) {
     try (Scratch scratch = Scratch.take()) {
-      long options = in(scratch);
-      Native.table_options_dtype_set(options, scratch.longs(dtype.word()));
-      return at(options);
+      long word = scratch.longs(dtype.word());
+      return change(Native.FIELD_DTYPE, options -> Native.table_options_dtype_set(options, word));
     }
   }
 
   /** Sets how pushes make steps. */
   public TableSpec with(Consistency consistency) {
-    return change(options -> Native.table_options_consistency_set(options, consistency.ordinal()));
+    return change(
+        Native.FIELD_CONSISTENCY,
+        options -> Native.table_options_consistency_set(options, consistency.ordinal()));
   }
 
   /** Sets how rows start out. */
   public TableSpec with(Initializer initializer) {
-    return change(options -> Native.table_options_initializer_set(options, initializer.ordinal()));
+    return change(
+        Native.FIELD_INITIALIZER,
+        options -> Native.table_options_initializer_set(options, initializer.ordinal()));
   }
 
   /** Switches a flag on. */
   public TableSpec with(Flag flag) {
-    return withBit(flag.bit);
+    return withBit(flag.bit, true);
+  }
+
+  /** Switches a flag off, also if a snapshot has it on. */
+  public TableSpec without(Flag flag) {
+    return withBit(flag.bit, false);
   }
 
   /** Sets a number. */
   public TableSpec with(Parameter parameter, double value) {
-    return change(options -> parameter.setter.set(options, value));
+    return change(parameter.field, options -> parameter.setter.set(options, value));
   }
 
   /** Sets how many pushes a worker may be ahead of the slowest, for {@link Consistency#BOUNDED}. */
   public TableSpec withStaleness(int pushes) {
-    return change(options -> Native.table_options_staleness_set(options, pushes));
+    return change(
+        Native.FIELD_STALENESS, options -> Native.table_options_staleness_set(options, pushes));
   }
 
-  /** Sets the initializer's seed. Tables with one seed start out alike. */
+  /**
+   * Sets the initializer's seed, which otherwise follows from the table's name. Tables with one
+   * seed start out alike.
+   */
   public TableSpec withSeed(long seed) {
-    return change(options -> Native.table_options_seed_set(options, seed));
+    return change(Native.FIELD_SEED, options -> Native.table_options_seed_set(options, seed));
   }
 
   /** Returns whether the table is dense, not keyed. */
@@ -252,7 +309,10 @@ public final class TableSpec {
     return read(Native::table_options_staleness_get);
   }
 
-  /** Returns the initializer's seed. */
+  /**
+   * Returns the initializer's seed. One that follows from the name shows only in {@link
+   * Table#spec}.
+   */
   public long seed() {
     return read(Native::table_options_seed_get);
   }

@@ -145,8 +145,28 @@ public final class Worker extends Collectives {
   }
 
   /**
+   * Removes a table, lost or not, from the servers. One worker calls it. Every worker's handles of
+   * it stop working, and the name can be declared anew. It succeeds if there is no such table.
+   */
+  public void dropTable(String name, Option... options) throws InterruptedException {
+    dropCall(name, options).await();
+  }
+
+  /** Starts a {@link #dropTable}. */
+  public Operation<Void> dropTableAsync(String name, Option... options) {
+    return dropCall(name, options).start();
+  }
+
+  private Call<Void> dropCall(String name, Option[] options) {
+    Objects.requireNonNull(name, "name");
+    Settings settings = Settings.of("dropTable", COMMON, options);
+    return Call.withoutResult(this, settings, a -> Native.worker_drop_table(self, name, a.options));
+  }
+
+  /**
    * Writes all tables, with their optimizers' state, to the folder {@code name} in the servers'
-   * {@code snapshot_dir}. One worker calls it.
+   * {@code snapshot_dir}. One worker calls it. It is refused while a table is lost, and if the job
+   * has no tables but that snapshot has some.
    */
   public void saveTables(String name, Option... options) throws InterruptedException {
     saveCall(name, options).await();
@@ -166,7 +186,8 @@ public final class Worker extends Collectives {
 
   /**
    * Restores a snapshot, which any number of servers may have written. One worker calls it, while
-   * the others wait at a barrier.
+   * the others wait at a barrier. Every handle then has the snapshot's learning rate, and whatever
+   * its declaration left out.
    *
    * @throws MismatchException if it is damaged, or at odds with a declaration
    */

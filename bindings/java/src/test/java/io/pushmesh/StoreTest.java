@@ -8,6 +8,7 @@ import static io.pushmesh.DType.FLOAT64;
 import static io.pushmesh.DType.INT64;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 
 import io.pushmesh.TableSpec.Consistency;
@@ -110,6 +111,46 @@ class StoreTest {
             found.has(Flag.AMSGRAD)));
     assertThrows(MismatchException.class, () -> other.openTable("t", spec.withSeed(1)));
     assertThrows(PushmeshException.class, () -> other.openTable("absent", null));
+  }
+
+  @Test
+  void theSeedFollowsFromTheNameUnlessItIsSet() throws Exception {
+    TableSpec spec = TableSpec.keyed(4, Update.ADD).with(Initializer.NORMAL);
+    Worker worker = job.worker();
+    TableSpec first = worker.openTable("first", spec).spec();
+    assertNotEquals(first.seed(), worker.openTable("second", spec).spec().seed());
+    assertEquals(first, worker.openTable("copy", first).spec());
+    assertEquals(0, worker.openTable("zero", spec.withSeed(0)).spec().seed());
+  }
+
+  @Test
+  void aRestoreFillsInWhatWasNotSet() throws Exception {
+    TableSpec plain = TableSpec.keyed(1, Update.SGD);
+    TableSpec saved = plain.with(Parameter.WEIGHT_DECAY, 0.5).with(Flag.MAXIMIZE);
+    Worker worker = job.worker();
+    Table old = worker.openTable("omits", saved);
+    old.setLearningRate(3);
+    worker.openTable("states", saved).close();
+    worker.saveTables("start");
+    worker.dropTable("omits");
+    worker.dropTableAsync("states").await();
+    assertRefused("dropped", old::stats);
+
+    Table omits = worker.openTable("omits", plain);
+    Table states =
+        worker.openTable("states", saved.with(Parameter.WEIGHT_DECAY, 0).without(Flag.MAXIMIZE));
+    assertEquals(1e-3, omits.learningRate());
+    worker.restoreTables("start");
+    assertEquals(3, omits.learningRate());
+    omits.close();
+    assertClosed(omits::learningRate);
+    assertEquals(
+        List.of(0.5, true, 0.0, false),
+        List.of(
+            omits.spec().get(Parameter.WEIGHT_DECAY),
+            omits.spec().has(Flag.MAXIMIZE),
+            states.spec().get(Parameter.WEIGHT_DECAY),
+            states.spec().has(Flag.MAXIMIZE)));
   }
 
   @Test
