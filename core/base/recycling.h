@@ -60,4 +60,31 @@ class Spares {
   std::vector<std::unique_ptr<T>> stock_;
 };
 
+/// The same for the nodes of a map, whose keys and values stay as they were left.
+template <typename Map>
+class SpareNodes {
+ public:
+  SpareNodes() { stock_.reserve(most); }
+
+  typename Map::node_type take() {
+    if (stock_.empty()) {
+      Map source;
+      return source.extract(source.emplace_hint(source.end()));
+    }
+    typename Map::node_type node = std::move(stock_.back());
+    stock_.pop_back();
+    return node;
+  }
+
+  void give(typename Map::node_type node) noexcept {
+    if (stock_.size() < most) {
+      stock_.push_back(std::move(node));
+    }
+  }
+
+ private:
+  static constexpr std::size_t most = 128;
+  std::vector<typename Map::node_type> stock_;
+};
+
 }  // namespace pushmesh

@@ -3,7 +3,7 @@ pushmesh_layer(ops
     barrier/barriers.cc
     collective/admission.cc collective/collective.cc collective/collectives.cc
     collective/company.cc collective/description.cc collective/epochs.cc collective/execution.cc
-    collective/group.cc collective/home.cc collective/loans.cc
+    collective/group.cc collective/home.cc collective/home_report.cc collective/loans.cc
     collective/job.cc collective/judge.cc collective/mail.cc collective/messages.cc
     collective/plan.cc collective/planner.cc collective/reductions.cc
     exchange/call.cc exchange/client.cc exchange/push_pull.cc

@@ -1,4 +1,6 @@
 // Disagreements, stalls, join, send and recv, for groups with a home at each member and with one.
+#include <random>
+
 #include "collective/scenario.h"
 #include "engine/fixture.h"
 
@@ -105,6 +107,114 @@ TEST_P(Agreement, AStallIsLoggedAndATimeOutNamesWhatIsPending) {
   EXPECT_THAT(team.wait(call(last, {Kind::allreduce, filled(4, 1)}, {.name = "weight"})),
               FailsWith(Code::timeout, "gave it up"));
   expect_usable();
+}
+
+TEST_P(Agreement, ATimeOutNamesWhatOthersHaveGivenUp) {
+  call(0, {Kind::allreduce, filled(4, 1)}, {.timeout = 1s, .name = "wieght"});
+  Job& job = call(1, {Kind::allreduce, filled(4, 1)}, {.timeout = 2s, .name = "weight"});
+  team.pass(3s);
+  EXPECT_THAT(job.status(), FailsWith(Code::timeout, "\"wieght\" from worker 0"));
+}
+
+TEST_P(Agreement, CallsOfANameMeetInOrderWhicheverAreCancelled) {
+  constexpr int length = 12;
+  const std::array names{"", "a", "b"};
+  std::mt19937 random(1);
+  int successes = 0;
+  for (int trial = 0; trial < 30; ++trial) {
+    std::vector<std::array<int, 3>> made(workers);
+    std::vector<std::tuple<Job*, const Tensor*, int>> calls;
+    while (std::cmp_less(calls.size(), workers * length * 3)) {
+      const auto rank = static_cast<int>(random() % workers);
+      const std::size_t name = random() % 3;
+      if (made[rank][name] == length) {
+        continue;
+      }
+      const int value = 100 * static_cast<int>(name) + ++made[rank][name];
+      const Tensor* tensor = filled(2, value);
+      calls.emplace_back(&call(rank, {Kind::allreduce, tensor}, {.name = names[name]}), tensor,
+                         value);
+      if (random() % workers == 0) {
+        std::get<0>(calls[random() % calls.size()])->cancel(Code::cancelled, "enough");
+      }
+      for (auto steps = random() % 3; steps > 0; --steps) {
+        team.step();
+      }
+    }
+    for (const auto& [job, tensor, value] : calls) {
+      if (team.wait(*job).ok()) {
+        ++successes;
+        ASSERT_TRUE(holds(tensor, workers * value));
+      }
+    }
+  }
+  EXPECT_GT(successes, 100);
+  expect_usable();
+}
+
+TEST_P(Agreement, TheOldestOfTooManyAbandonedNamesAreWithdrawnEverywhere) {
+  const Tensor* tensor = filled(1, 1);
+  const auto abandon = [&](std::string_view name) {
+    Job& job = team.worker(1).collectives->submit({Kind::allreduce, tensor}, {.name = name});
+    job.cancel(Code::cancelled, "enough");
+    team.wait(job);
+    job.recycle();
+  };
+  const auto outcomes = [&](const std::string& name, int absent) {
+    std::vector<Job*> jobs;
+    for (int rank = 0; rank < workers; ++rank) {
+      if (rank != absent) {
+        jobs.push_back(&call(rank, {Kind::allreduce, filled(1, 1)}, {.name = name}));
+      }
+    }
+    std::vector<Status> statuses(jobs.size());
+    std::ranges::transform(jobs, statuses.begin(), [&](Job* job) { return team.wait(*job); });
+    return statuses;
+  };
+  abandon("");
+  abandon("0");
+  // This makes the homes differ in what they have seen when they reach the limit.
+  outcomes("0", 1);
+  abandon("0");
+  abandon("0");
+  team.settle();
+  team.worker(last).frozen = true;
+  for (std::size_t name = 1; name < collective::max_abandoned + 2; ++name) {
+    abandon(std::to_string(name));
+  }
+  team.settle();
+  team.worker(last).frozen = false;
+  team.settle();
+
+  const auto refused = testing::Each(FailsWith(Code::remote_error, "worker 1.* gave it up"));
+  for (const std::string& name :
+       {std::string(), std::string("2"), std::to_string(collective::max_abandoned)}) {
+    EXPECT_THAT(outcomes(name, 1), refused) << name;
+    EXPECT_THAT(outcomes(name, -1), testing::Each(IsOk())) << name;
+  }
+  EXPECT_THAT(outcomes("0", -1), testing::Each(IsOk()));
+  EXPECT_THAT(outcomes("1", -1), testing::Each(IsOk()));
+}
+
+TEST_P(Agreement, ARecvFromAnyoneTakesTheOldestSendAndASendTheOldestRecv) {
+  for (const int rank : {2, 1, 2}) {
+    letter(rank, Kind::send, *filled(4, rank), 0);
+    team.settle();
+  }
+  for (const int rank : {2, 1, 2}) {
+    Job& any = letter(0, Kind::recv, *filled(4, 0), PUSHMESH_ANY_RANK);
+    ASSERT_THAT(team.wait(any), IsOk());
+    EXPECT_EQ(any.result()->rank, rank);
+  }
+  std::vector<Job*> recvs;
+  for (const int source : {1, int{PUSHMESH_ANY_RANK}, 1}) {
+    recvs.push_back(&letter(0, Kind::recv, *filled(4, 0), source));
+  }
+  for (Job* recv : recvs) {
+    EXPECT_FALSE(recv->done());
+    EXPECT_THAT(team.wait(letter(1, Kind::send, *filled(4, 1), 0)), IsOk());
+    EXPECT_TRUE(recv->done());
+  }
 }
 
 TEST_P(Agreement, AStalledSendIsLoggedOnce) {

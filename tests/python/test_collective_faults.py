@@ -195,3 +195,30 @@ def test_memory_descriptors_and_threads_stay_flat(job):
         assert after[1:] == before[1:]
     for program in programs:
         program.finish()
+
+
+def test_names_that_no_peer_calls_take_bounded_memory(plain_job):
+    nodes = plain_job(2, 0, log_level="off")
+    code = """
+    import itertools
+    w = pushmesh.Worker()
+    names = itertools.count()
+    while input():
+        for name in itertools.islice(names, 20_000):
+            w.allreduce_async(bytearray(1), name=f"{name:0200}").cancel()
+        print("sum", w.allreduce(bytearray([1]), name="total")[0])
+    """
+    quitter = nodes.run(code, rank=0)
+    peer = nodes.run(
+        "w = pushmesh.Worker()\nwhile True: w.allreduce(bytearray([1]), name='total')", rank=1
+    )
+
+    def sizes_after(batches):
+        for _ in range(batches):
+            quitter.proceed("more")
+            assert quitter.expect("sum") == "sum 2\n"
+        return np.array([footprint(program.pid)[0] for program in (quitter, peer)])
+
+    full = sizes_after(2)
+    # KiB. To keep these names would take 16 MB for their letters alone.
+    assert max(sizes_after(4) - full) < 6000

@@ -1,6 +1,7 @@
 #include "ops/collective/admission.h"
 
 #include <algorithm>
+#include <exception>
 
 #include "ops/collective/execution.h"
 
@@ -14,14 +15,54 @@ std::uint64_t Admission::window_for(std::uint64_t piece) const {
 }
 
 void Admission::add(Execution& execution) {
-  executions_.insert(std::ranges::upper_bound(executions_, &execution,
-                                              [](const Execution* a, const Execution* b) {
-                                                return a->urgency().before(b->urgency());
-                                              }),
-                     &execution);
+  const bool sums = execution.wants(Level::job);
+  const bool paced = sums && execution.paced();
+  try {
+    // So that admitting never throws: an execution is in it once for each level.
+    if (const std::size_t most = queues_[host].size() + queues_[unpaced].size() + paced_ + 2;
+        admitted_.capacity() < most) {
+      admitted_.reserve(2 * most);
+    }
+    if (execution.wants(Level::host)) {
+      enqueue(host, execution);
+    }
+    if (sums && !paced) {
+      enqueue(unpaced, execution);
+    }
+    if (paced || execution.outstanding() != 0) {
+      enqueue(unfinished, execution);
+    }
+  } catch (const std::exception&) {
+    remove(execution);
+    throw;
+  }
+  if (paced) {
+    execution.admission_entry.paced = true;
+    const std::uint64_t reach = window_for(execution.round_size()) + execution.outstanding();
+    reach_ = paced_++ == 0 ? reach : std::max(reach_, reach);
+  }
 }
 
-void Admission::remove(Execution& execution) { std::erase(executions_, &execution); }
+void Admission::enqueue(Which which, Execution& execution) {
+  auto node = spares_.take();
+  node.key() = execution.urgency();
+  node.mapped() = &execution;
+  Queue& queue = queues_[which];
+  execution.admission_entry.places[which] = queue.insert(queue.end(), std::move(node));
+}
+
+void Admission::dequeue(Which which, Execution& execution) noexcept {
+  if (const auto place = std::exchange(execution.admission_entry.places[which], std::nullopt)) {
+    spares_.give(queues_[which].extract(*place));
+  }
+}
+
+void Admission::remove(Execution& execution) noexcept {
+  for (const Which which : {host, unpaced, unfinished}) {
+    dequeue(which, execution);
+  }
+  paced_ -= std::exchange(execution.admission_entry.paced, false) ? 1 : 0;
+}
 
 void Admission::run() {
   again_ = true;
@@ -29,40 +70,91 @@ void Admission::run() {
     return;
   }
   running_ = true;
+  std::exception_ptr failure;
   while (std::exchange(again_, false)) {
-    admit_in_order();
-    // Afterwards, since an execution that ends leaves the list.
+    admit_within_hosts();
+    admit_across_hosts();
+    // Afterwards, since an execution that ends leaves the queues.
     for (Execution* execution : admitted_) {
-      execution->work();
+      try {
+        execution->work();
+      } catch (const std::exception&) {
+        failure = std::current_exception();
+      }
     }
     admitted_.clear();
   }
   running_ = false;
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
 }
 
-void Admission::admit_in_order() {
-  std::array<bool, 2> full{};
-  std::uint64_t ahead = 0;  // Bytes of more urgent results that have yet to arrive.
-  for (Execution* execution : executions_) {
-    const std::size_t before = admitted_.size();
-    for (const Level level : {Level::host, Level::job}) {
-      const auto index = static_cast<std::size_t>(level);
-      while (const Plan::Unit* unit = full[index] ? nullptr : execution->next_unit(level)) {
-        if (level == Level::job && execution->paced() &&
-            ahead + unit->position > execution->progress() + window_for(execution->round_size())) {
-          break;
-        }
-        const std::uint64_t cost = execution->cost_of(*unit);
-        full[index] =
-            used_[index] != 0 && used_[index] + cost > std::min(budget_, window_for(cost));
-        if (!full[index]) {
-          used_[index] += cost;
-          execution->admit(level);
-          admitted_.resize(before + 1, execution);
-        }
-      }
+/// Returns false if the level is full. `ahead` is the bytes of more urgent results that have yet to
+/// arrive.
+bool Admission::admit(Execution& execution, Level level, std::uint64_t ahead) {
+  std::uint64_t& used = used_[static_cast<std::size_t>(level)];
+  const std::size_t before = admitted_.size();
+  while (const Plan::Unit* unit = execution.next_unit(level)) {
+    if (level == Level::job && execution.paced() &&
+        ahead + unit->position > execution.progress() + window_for(execution.round_size())) {
+      break;
     }
-    ahead += execution->outstanding();
+    const std::uint64_t cost = execution.cost_of(*unit);
+    if (used != 0 && used + cost > std::min(budget_, window_for(cost))) {
+      return false;
+    }
+    used += cost;
+    execution.admit(level);
+    admitted_.resize(before + 1, &execution);
+  }
+  return true;
+}
+
+void Admission::admit_within_hosts() {
+  for (auto place = queues_[host].begin(); place != queues_[host].end();) {
+    Execution& execution = *place++->second;
+    if (!admit(execution, Level::host, 0)) {
+      return;
+    }
+    if (!execution.wants(Level::host)) {
+      dequeue(host, execution);
+    }
+  }
+}
+
+/// Goes through two queues in their common order, and leaves the second where no paced execution
+/// could be admitted any more.
+void Admission::admit_across_hosts() {
+  auto free = queues_[unpaced].begin();
+  auto result = queues_[unfinished].begin();
+  std::uint64_t ahead = 0;
+  while (true) {
+    const bool more_free = free != queues_[unpaced].end();
+    const bool more_results = paced_ != 0 && ahead <= reach_ && result != queues_[unfinished].end();
+    if (more_results && (!more_free || result->first < free->first)) {
+      Execution& execution = *result++->second;
+      if (bool& paced = execution.admission_entry.paced; paced) {
+        if (!admit(execution, Level::job, ahead)) {
+          return;
+        }
+        paced = execution.wants(Level::job);
+        paced_ -= paced ? 0 : 1;
+      } else if (execution.outstanding() == 0) {
+        dequeue(unfinished, execution);
+      }
+      ahead += execution.outstanding();
+    } else if (more_free) {
+      Execution& execution = *free++->second;
+      if (!admit(execution, Level::job, 0)) {
+        return;
+      }
+      if (!execution.wants(Level::job)) {
+        dequeue(unpaced, execution);
+      }
+    } else {
+      return;
+    }
   }
 }
 

@@ -2,9 +2,12 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <tuple>
 #include <vector>
 
+#include "base/recycling.h"
 #include "ops/collective/plan.h"
 
 namespace pushmesh::collective {
@@ -18,7 +21,8 @@ struct Urgency {
   NodeId leader;
   Ticket ticket = 0;
 
-  [[nodiscard]] bool before(const Urgency& other) const {
+  /// The more urgent comes first.
+  bool operator<(const Urgency& other) const {
     return std::tuple(other.priority, stamp, leader, ticket) <
            std::tuple(priority, other.stamp, other.leader, other.ticket);
   }
@@ -34,11 +38,23 @@ struct Urgency {
 /// servers' larger one, and leave their links idle at first and the bottleneck at last. The most
 /// urgent unfinished round is never held back, and it is the same round everywhere.
 class Admission {
+  using Queue = std::multimap<Urgency, Execution*>;
+  /// Executions with units left at the level of hosts; those with units left at the level of the
+  /// job that are not paced; and those that are paced or wait for results.
+  enum Which : std::uint8_t { host, unpaced, unfinished };
+
  public:
+  /// Where an execution is queued.
+  struct Entry {
+    std::array<std::optional<Queue::iterator>, 3> places;
+    bool paced = false;  ///< It is, and has units left at the level of the job.
+  };
+
   explicit Admission(std::uint64_t budget) : budget_(budget) {}
 
+  /// If it throws, it has changed nothing.
   void add(Execution& execution);
-  void remove(Execution& execution);
+  void remove(Execution& execution) noexcept;
   void refund(Level level, std::uint64_t size) { used_[static_cast<std::size_t>(level)] -= size; }
 
   /// Admits what can be.
@@ -46,11 +62,18 @@ class Admission {
 
  private:
   [[nodiscard]] std::uint64_t window_for(std::uint64_t piece) const;
-  void admit_in_order();
+  void enqueue(Which which, Execution& execution);
+  void dequeue(Which which, Execution& execution) noexcept;
+  bool admit(Execution& execution, Level level, std::uint64_t ahead);
+  void admit_within_hosts();
+  void admit_across_hosts();
 
   std::uint64_t budget_;
   std::array<std::uint64_t, 2> used_{};
-  std::vector<Execution*> executions_;  ///< Most urgent first.
+  std::array<Queue, 3> queues_;  ///< Most urgent first.
+  SpareNodes<Queue> spares_;
+  std::size_t paced_ = 0;    ///< How many entries are.
+  std::uint64_t reach_ = 0;  ///< None of them is admitted with more bytes than these ahead of it.
   std::vector<Execution*> admitted_;
   bool running_ = false;
   bool again_ = false;

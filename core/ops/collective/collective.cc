@@ -180,12 +180,8 @@ void Collective::announce() {
   const std::size_t bound = 2 * max_varint_size + group_->bound() + name_.size() +
                             description_.bound() + (failed() ? status_bound(cause) : 0);
   const auto fill = [&](Writer& out) {
-    out.fixed(group_->id);
-    if (group_->id != 0) {
-      group_->write_ranks(out);
-    }
-    out.sized(as_bytes(name_));
-    out.fixed(static_cast<std::uint8_t>(description_.kind == Kind::join));
+    write_announcement(out, *group_, name_,
+                       description_.kind == Kind::join ? Announcement::join : Announcement::call);
     description_.write(out, true);
     if (description_.given_up) {
       write_status(out, cause);
@@ -219,8 +215,15 @@ void Collective::withdraw(const Status& cause) {
 }
 
 void Collective::on_absence_while_waiting(const Channel& peer) {
-  if (group_->has_one_home() && peer.id() == NodeId{Role::worker, group_->ranks[0]}) {
-    fail(company().excuse(peer.id().rank));
+  const std::int32_t rank = peer.id().rank;
+  if (group_->has_one_home() && group_->ranks[0] != mesh().self().rank) {
+    if (rank == group_->ranks[0]) {
+      fail(company().excuse(rank));
+    }
+  } else if (group_->index_of(rank) >= 0 &&
+             !collectives_.home().holds(mesh().self().rank, ticket())) {
+    // The home ran out of memory while it gave its verdict, which cost a member's link.
+    fail(company().excuse(rank));
   }
 }
 
@@ -264,21 +267,14 @@ void Collective::on_agreed(const Descriptions& calls) {
     succeed();
     return;
   }
-  try {
-    if (joins_rows(description_.kind) &&
-        (description_.kind != Kind::gather || description_.root == mesh().self().rank)) {
-      prepare_rows(calls);
-    }
-  } catch (const Error& error) {
-    for (int index = 0; index < group_->size(); ++index) {
-      if (const NodeId peer{Role::worker, group_->ranks[index]}; peer != mesh().self()) {
-        send_abort(company().channel(peer), {ticket(), calls[index].ticket, 0, error.status()});
-      }
-    }
-    fail(error.status());
-    return;
-  }
   execute(Agreement{*group_, calls, mesh().roster().servers});
+}
+
+void Collective::prepare_output(const Descriptions& calls) {
+  if (joins_rows(description_.kind) &&
+      (description_.kind != Kind::gather || description_.root == mesh().self().rank)) {
+    prepare_rows(calls);
+  }
 }
 
 void Collective::prepare_rows(const Descriptions& calls) {

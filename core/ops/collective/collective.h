@@ -47,6 +47,7 @@ class Collective final : public Job {
   void describe_splits(std::span<const std::int64_t> splits);
   void prepare_rows(const Descriptions& calls);
 
+  void prepare_output(const Descriptions& calls) override;
   void announce() override;
   void withdraw(const Status& cause) override;
   [[nodiscard]] std::string awaited_while_waiting() const override;

@@ -76,7 +76,7 @@ void Collectives::launch_loaded() {
   while (!loading_.empty() && loading_.front()->loaded()) {
     Job& job = *loading_.front();
     loading_.pop_front();
-    job.launch();
+    job.shielded([&] { job.launch(); });
   }
 }
 
@@ -187,10 +187,30 @@ void Collectives::on_worker_message(Channel& from, Message type, Reader& body) {
 
 void Collectives::on_agreed(const Group& group, const Descriptions& calls) {
   if (group.has_one_home()) {
-    relay(group, calls);
+    if (const Status trouble = attempt([&] { relay(group, calls); }); !trouble.ok()) {
+      return refuse_round(group, calls, trouble);
+    }
   }
   if (Collective* own = find_waiting(calls[group.index_of(mesh_.self().rank)].ticket)) {
     own->on_agreed(calls);
+  }
+}
+
+/// Some members may have had the agreement, and wait for this one's part.
+void Collectives::refuse_round(const Group& group, const Descriptions& calls,
+                               const Status& trouble) {
+  const Status cause(Code::remote_error,
+                     fmt::format("{} could not pass it on: {}",
+                                 to_string(mesh_.member(mesh_.self())), trouble.message()),
+                     mesh_.self());
+  for (int member = 1; member < group.size(); ++member) {
+    if (calls[member].present()) {
+      send_abort(company_.worker(group.ranks[member]),
+                 {calls[0].ticket, calls[member].ticket, 0, cause});
+    }
+  }
+  if (Job* own = find(calls[0].ticket)) {
+    own->fail(trouble);
   }
 }
 
@@ -299,12 +319,18 @@ void Collectives::on_summons(Reader& body) {
       return;  // A party has been replaced since, and the others will see that it is gone.
     }
   }
-  auto idle = std::ranges::find_if(shares_, [](const auto& share) { return share->done(); });
-  if (idle == shares_.end()) {
-    idle = shares_.insert(idle, std::make_unique<Share>(*this));
+  if (idle_shares_.empty()) {
+    if (idle_shares_.capacity() <= shares_.size()) {
+      idle_shares_.reserve(2 * shares_.size() + 1);
+    }
+    take_back(*shares_.emplace_back(std::make_unique<Share>(*this)));
   }
-  (*idle)->start({*group, relayed_, mesh_.roster().servers});
+  Share& share = *idle_shares_.back();
+  idle_shares_.pop_back();
+  share.start({*group, relayed_, mesh_.roster().servers});
 }
+
+void Share::on_discharged() noexcept { collectives_.take_back(*this); }
 
 void Collectives::note_abort(Ticket ticket, const Status& cause) {
   if (cause.code() == Code::peer_lost) {
@@ -342,17 +368,15 @@ void Collectives::on_abort(Channel& from, const Abort& abort) {
     }
     return;
   }
-  for (Job* job : jobs_.values()) {
-    if (abort.sender != 0 && job->involves(from, abort.sender)) {
-      job->on_abort(from, abort);
-    }
+  if (const Execution* execution = workshop_.running.find(from.id(), abort.sender)) {
+    find(execution->ticket())->on_abort(from, abort);
   }
 }
 
 void Collectives::on_departure(Channel& peer) {
   const auto [role, rank] = peer.id();
   if (role == Role::worker && company_.includes(rank) && &company_.worker(rank) == &peer) {
-    mailbox_.drop(peer, 0);
+    mailbox_.drop_all(peer);
     on_absence(rank);
   } else if (role == Role::server && mesh_.roster().elastic) {
     host_ = -1;
@@ -398,6 +422,10 @@ void Collectives::on_tick() {
   if (idle()) {
     constexpr std::size_t few = 4;
     shares_.resize(std::min(shares_.size(), few));
+    idle_shares_.clear();
+    for (const auto& share : shares_) {
+      take_back(*share);
+    }
   }
 }
 

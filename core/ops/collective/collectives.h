@@ -52,8 +52,9 @@ class Collectives final : public Protocol, Home::Verdicts {
 
   [[nodiscard]] bool idle() const { return jobs_.size() == 0; }
   Ticket enrol(Job& job) { return jobs_.insert(&job); }
-  void discharge(const Job& job) {
+  void discharge(Job& job) {
     jobs_.erase(job.ticket());
+    job.on_discharged();
     if (idle()) {
       epochs_.on_idle();
     }
@@ -75,6 +76,7 @@ class Collectives final : public Protocol, Home::Verdicts {
     spare_collectives_.give(std::move(job), bulky);
   }
   void take_back(std::unique_ptr<Letter> job) noexcept { spare_letters_.give(std::move(job)); }
+  void take_back(Share& share) noexcept { idle_shares_.push_back(&share); }
 
  private:
   void check_startable(const Group* group) const;
@@ -89,6 +91,7 @@ class Collectives final : public Protocol, Home::Verdicts {
   void on_agreed(const Group& group, const Descriptions& calls) override;
   void on_refused(const Group& group, std::int32_t rank, Ticket ticket,
                   const Status& cause) override;
+  void refuse_round(const Group& group, const Descriptions& calls, const Status& trouble);
   void relay(const Group& group, const Descriptions& calls);
 
   Mesh& mesh_;
@@ -109,6 +112,7 @@ class Collectives final : public Protocol, Home::Verdicts {
   Descriptions relayed_;
   std::vector<std::byte> reduced_;
   std::vector<std::unique_ptr<Share>> shares_;
+  std::vector<Share*> idle_shares_;  ///< Has room for all.
   Spares<Collective> spare_collectives_;
   Spares<Letter> spare_letters_;
 };

@@ -9,21 +9,30 @@ namespace pushmesh::collective {
 
 using Action = Plan::Action;
 
-void Execution::start(Ticket ticket, const Urgency& urgency, const Buffer& input,
-                      const Buffer& output, DeviceMemory* device) {
+void Execution::prepare(Ticket ticket, const Urgency& urgency, const Buffer& input,
+                        const Buffer& output, DeviceMemory* device) {
   device_ = device;
-  if (plan_.staging_size != 0) {
-    staging_ = mesh_.memory().heap_of(device).allocate(plan_.staging_size);
-  }
   ticket_ = ticket;
   urgency_ = urgency;
-  spaces_ = {input, output, staging_.buffer()};
-  prepare();
+  Block staging;
+  if (plan_.staging_size != 0) {
+    staging = mesh_.memory().heap_of(device).allocate(plan_.staging_size);
+  }
+  spaces_ = {input, output, staging.buffer()};
+  prepare_steps();
+  shop_.running.add(*this);
+  try {
+    shop_.admission.add(*this);
+  } catch (const std::exception&) {
+    shop_.running.remove(*this);
+    throw;
+  }
+  staging_ = std::move(staging);
+}
+
+void Execution::start() {
   active_ = true;
   credit_moved_ = !plan_.units.empty();
-  if (credit_moved_ || plan_.total_progress != 0) {
-    shop_.admission.add(*this);
-  }
   for (const Party& party : parties_) {
     if (active_ && party.channel != nullptr && party.channel->gone()) {
       on_departure(*party.channel);
@@ -32,7 +41,7 @@ void Execution::start(Ticket ticket, const Urgency& urgency, const Buffer& input
   work();
 }
 
-void Execution::prepare() {
+void Execution::prepare_steps() {
   cause_ = {};
   parties_.resize(plan_.parties.size());
   for (std::size_t index = 0; index < parties_.size(); ++index) {
@@ -55,6 +64,9 @@ void Execution::prepare() {
   next_unit_ = {};
   held_units_ = {};
   ready_.clear();
+  // No step is taken and then lost for want of memory.
+  ready_.reserve(plan_.steps.size());
+  unsettled_.reserve(plan_.steps.size());
   taken_ = progress_ = 0;
   unfinished_ = plan_.steps.size();
   for (int index = 0; std::cmp_less(index, unfinished_); ++index) {
@@ -92,14 +104,18 @@ Buffer Execution::locate(const Place& place, std::uint64_t size) const {
   return whole.slice(place.offset, size);
 }
 
-const Plan::Unit* Execution::next_unit(Level level) {
-  const auto index = static_cast<std::size_t>(level);
-  std::size_t& next = next_unit_[index];
+bool Execution::wants(Level level) {
+  std::size_t& next = next_unit_[static_cast<std::size_t>(level)];
   while (next < plan_.units.size() && plan_.units[next].level != level) {
     ++next;
   }
-  const bool wanted = next < plan_.units.size() && held_units_[index] < plan_.depth && cause_.ok();
-  return wanted ? &plan_.units[next] : nullptr;
+  return next < plan_.units.size() && cause_.ok();
+}
+
+const Plan::Unit* Execution::next_unit(Level level) {
+  const auto index = static_cast<std::size_t>(level);
+  return wants(level) && held_units_[index] < plan_.depth ? &plan_.units[next_unit_[index]]
+                                                          : nullptr;
 }
 
 void Execution::admit(Level level) {
@@ -367,6 +383,9 @@ void Execution::abort(const Status& cause) {
         tell_of_abort(party);
       }
     }
+    if (!unsettled_.empty()) {
+      mesh_.revisit(*this);  // It may be this very call that failed.
+    }
   }
   work();
 }
@@ -414,6 +433,7 @@ void Execution::end() {
   }
   staging_.reset();
   shop_.admission.remove(*this);
+  shop_.running.remove(*this);
   owner_.on_quiet();
   if (!cause_.ok()) {
     shop_.admission.run();

@@ -14,6 +14,7 @@
 #include "ops/collective/admission.h"
 #include "ops/collective/company.h"
 #include "ops/collective/plan.h"
+#include "ops/collective/ticket_index.h"
 
 namespace pushmesh::collective {
 
@@ -25,6 +26,7 @@ struct Workshop {
   Crew crew;
   std::vector<Term> terms;
   SumClock clock;  ///< Runs only at a server.
+  TicketIndex<Execution> running;
 };
 
 /// Carries out one plan.
@@ -46,9 +48,11 @@ class Execution final : Task, Immovable {
 
   Plan& plan() { return plan_; }
 
-  /// The buffers are on `device`, where it then works; null is the host.
-  void start(Ticket ticket, const Urgency& urgency, const Buffer& input, const Buffer& output,
-             DeviceMemory* device);
+  /// The buffers are on `device`, where it then works; null is the host. If this throws, nothing
+  /// has begun; otherwise start() follows.
+  void prepare(Ticket ticket, const Urgency& urgency, const Buffer& input, const Buffer& output,
+               DeviceMemory* device);
+  void start();
   /// Stops, tells the other parties, and waits for what they have already written.
   void abort(const Status& cause);
 
@@ -66,13 +70,27 @@ class Execution final : Task, Immovable {
   void on_abort(const Channel& from, const Abort& abort);
   void on_departure(const Channel& peer);
 
+  // For Workshop::running.
+
+  [[nodiscard]] Ticket ticket() const { return ticket_; }
+  template <typename Visit>
+  void for_each_ticket(const Visit& visit) const {
+    for (const Plan::Party& party : plan_.parties) {
+      visit(party.node, party.ticket);
+    }
+  }
+  IndexEntry index_entry;
+
   // For Admission.
 
+  Admission::Entry admission_entry;
   [[nodiscard]] const Urgency& urgency() const { return urgency_; }
   [[nodiscard]] bool paced() const { return plan_.paced; }
   [[nodiscard]] std::uint64_t round_size() const { return plan_.round_size; }
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
   [[nodiscard]] std::uint64_t outstanding() const { return plan_.total_progress - progress_; }
+  /// Whether it has units left. The next may have to wait for those that it holds.
+  bool wants(Level level);
   const Plan::Unit* next_unit(Level level);
   /// A device adds so much faster that it needs more parts at hand, and may have them.
   [[nodiscard]] std::uint64_t cost_of(const Plan::Unit& unit) const {
@@ -106,7 +124,7 @@ class Execution final : Task, Immovable {
     std::optional<std::uint64_t> promised;  ///< From its abort: all that it has written to us.
   };
 
-  void prepare();
+  void prepare_steps();
   [[nodiscard]] Buffer locate(const Place& place, std::uint64_t size) const;
   void satisfy(int step);
   void take(int index);

@@ -12,57 +12,88 @@ Home::Home(Mesh& mesh, Verdicts& verdicts, const Company& company)
 Home::Table& Home::table_of(const std::shared_ptr<const Group>& group) {
   Table& table = tables_[group->id];
   if (!table.group) {
-    table.group = group;
     table.joins.resize(group->ranks.size());
-    for (int member = 0; member < group->size(); ++member) {
-      table.depleted = table.depleted || absent(table, member);
-    }
+    table.group = group;
+    table.depleted =
+        std::ranges::any_of(group->ranks, [&](std::int32_t rank) { return company_.absent(rank); });
   }
   return table;
 }
 
-Home::Round& Home::round_for(Table& table, int member, std::string_view name, bool join) {
-  const std::uint64_t generation = table.joins[member];
-  for (const auto& round : table.rounds) {
-    if (!round->calls[member].present() && round->generation == generation && round->join == join &&
-        round->name == name) {
-      return *round;
-    }
+Home::SeriesRef Home::series_of(Table& table, const KeyView& key) {
+  auto entry = table.series.lower_bound(key);
+  if (entry == table.series.end() || key < entry->first) {
+    auto node = spare_series_.take();
+    node.key() = key;
+    Series& series = node.mapped();
+    series.callers.assign(table.joins.size(), {});
+    series.opened = 0;
+    entry = table.series.insert(entry, std::move(node));
   }
-  // Calls that wait are bounded by their members. Failed ones that nobody came for must not pile
-  // up.
+  return {&table, entry};
+}
+
+/// Counts a member's call, and returns its round, or null if that has failed.
+Home::Round* Home::place_call(const SeriesRef& of, int member) {
+  Series::Caller& caller = of.series().callers[member];
+  if (caller.calls == of.series().opened) {
+    open_round(of);
+  }
+  Round* round = caller.next;
+  if (round == nullptr || round->number != caller.calls) {
+    round = nullptr;
+  } else {
+    caller.next = round->later;
+  }
+  ++caller.calls;
+  return round;
+}
+
+void Home::open_round(const SeriesRef& of) {
+  Table& table = *of.table;
   if (table.rounds.size() >= max_pending * table.joins.size()) {
-    const auto stale =
-        std::ranges::find_if(table.rounds, [](const auto& round) { return !round->failure.ok(); });
-    if (stale == table.rounds.end()) {
-      fail_malformed("too many collectives are pending");
-    }
-    table.rounds.erase(stale);
+    fail_malformed("too many collectives are pending");
   }
-  Round& round = *table.rounds.emplace_back(spares_.take());
-  if (!round.name.empty() || !name.empty()) {
-    round.name = name;
+  if (spare_rounds_.empty()) {
+    spare_rounds_.emplace_back();
   }
-  round.join = join;
-  round.generation = generation;
+  Round& round = spare_rounds_.front();
   round.calls.resize(table.joins.size());
   for (Description& call : round.calls) {
     call.ticket = 0;
   }
-  round.failure = {};
+  index_.add(round);
+  round.place = spare_rounds_.begin();
+  table.rounds.splice(table.rounds.end(), spare_rounds_, round.place);
+
+  Series& series = of.series();
+  round.of = of;
+  round.number = series.opened++;
+  round.earlier = std::exchange(series.last, &round);
+  round.later = nullptr;
+  if (round.earlier != nullptr) {
+    round.earlier->later = &round;
+  }
+  for (Series::Caller& caller : series.callers) {
+    caller.next = caller.next == nullptr ? &round : caller.next;
+  }
   round.since = mesh_.moment();
   round.next_warning = round.since + stall_warning;
-  round.reported = false;
-  return round;
 }
 
 void Home::announce(const std::shared_ptr<const Group>& group, std::string_view name,
                     const Description& call, const Status& cause) {
   Table& table = table_of(group);
   const int member = group->index_of(mesh_.self().rank);
-  Round& round = round_for(table, member, name, call.kind == Kind::join);
-  round.calls[member] = call;
-  on_call(table, round, member, cause);
+  const SeriesRef of = series_of(table, {table.joins[member], call.kind == Kind::join, name});
+  Round* round = place_call(of, member);
+  if (round != nullptr) {
+    round->calls[member] = call;
+  }
+  on_call(of, round, member, call.ticket, cause);
+  if (abandoned_.size() > max_abandoned) {
+    skip_oldest();
+  }
 }
 
 void Home::on_announce(const Channel& from, Reader& body) {
@@ -71,260 +102,307 @@ void Home::on_announce(const Channel& from, Reader& body) {
                          : table_of(Group::read(body, id, mesh_.roster().workers));
   const int member = table.group->index_of(from.id().rank);
   const std::string_view name = body.text();
-  const bool join = body.fixed<std::uint8_t>() != 0;
-  if (member < 0 || name.size() > max_name ||
+  const auto what = static_cast<Announcement>(body.fixed<std::uint8_t>());
+  if (member < 0 || name.size() > max_name || what > Announcement::skip ||
       std::ranges::count(table.group->homes(), mesh_.self().rank) == 0) {
     fail_malformed("a collective was announced to the wrong node");
   }
-  Round& round = round_for(table, member, name, join);
-  Description& call = round.calls[member];
-  call.read(body);
-  if (!call.present() || call.kind > Kind::join || join != (call.kind == Kind::join) ||
-      (call.carried && call.kind != Kind::allreduce)) {
-    call.ticket = 0;
-    fail_malformed("a collective is not described");
+  if (what == Announcement::skip) {
+    const std::uint64_t generation = table.joins[member] + body.varint(max_pending);
+    const std::uint64_t count = body.varint(std::uint64_t{1} << 48);
+    const SeriesRef of = series_of(table, {generation, false, name});
+    skip(of, member, count);
+    review(of);
+  } else {
+    const bool join = what == Announcement::join;
+    const SeriesRef of = series_of(table, {table.joins[member], join, join ? "" : name});
+    Round* round = place_call(of, member);
+    Description& call = round != nullptr ? round->calls[member] : late_call_;
+    call.read(body);
+    if (!call.present() || call.kind > Kind::join || join != (call.kind == Kind::join) ||
+        (call.carried && call.kind != Kind::allreduce)) {
+      call.ticket = 0;
+      fail_malformed("a collective is not described");
+    }
+    try {
+      // The last call to arrive is reduced straight from its message.
+      if (on_call(of, round, member, call.ticket, call.given_up ? read_status(body) : Status())) {
+        call.keep_payload();
+      }
+    } catch (const std::exception&) {
+      if (!join && round != nullptr && round->index_entry.state != IndexEntry::State::absent) {
+        end_round(*round, current_failure());  // It points into the message.
+      }
+      throw;
+    }
   }
-  // The last call to arrive is reduced straight from its message.
-  if (!on_call(table, round, member, call.given_up ? read_status(body) : Status())) {
-    call.keep_payload();
+  if (abandoned_.size() > max_abandoned) {
+    skip_oldest();
+  }
+}
+
+/// Returns whether the round still waits.
+bool Home::on_call(SeriesRef of, Round* round, int member, Ticket ticket, const Status& cause) {
+  Table& table = *of.table;
+  const std::int32_t rank = table.group->ranks[member];
+  const bool join = of.join();
+  bool waits = false;
+  if (round == nullptr) {
+    verdicts_.on_refused(*table.group, rank, ticket, Status(of.series().failure));
+  } else if (cause.code() == Code::peer_lost) {
+    end_round(*round, cause);
+  } else {
+    index_.update(*round);
+    round->reported = false;
+    if (!join && mesh_.journal().timing()) {
+      mesh_.journal().note_arrival({Role::worker, rank}, round->since, mesh_.moment());
+    }
+    waits = !join && !settle(*round);
+  }
+  if (join) {
+    on_join(table, member);
+  } else if (!waits) {
+    review(of);
+  }
+  return waits;
+}
+
+void Home::on_join(Table& table, int member) {
+  ++table.joins[member];
+  for (int other = 0; other < table.group->size(); ++other) {
+    if (!absent(table, other) && table.joins[member] > table.joins[other] + max_pending) {
+      fail_malformed("too many joins are unmatched");
+    }
+  }
+  settle_all(table);
+}
+
+void Home::settle_all(Table& table) {
+  for (auto round = table.rounds.begin(); round != table.rounds.end();) {
+    settle(*round++);
+  }
+  // Afterwards, since rounds look at the failures of joins.
+  for (auto entry = table.series.begin(); entry != table.series.end();) {
+    review({&table, entry++});
   }
 }
 
 /// Returns whether the round is over.
-bool Home::on_call(Table& table, Round& round, int member, const Status& cause) {
-  round.reported = false;
-  if (!round.failure.ok()) {
-    verdicts_.on_refused(*table.group, table.group->ranks[member], round.calls[member].ticket,
-                         round.failure);
-  } else if (cause.code() == Code::peer_lost) {
-    fail_round(table, round, cause);
-  }
-  if (!round.join) {
-    if (mesh_.journal().timing()) {
-      mesh_.journal().note_arrival({Role::worker, table.group->ranks[member]}, round.since,
-                                   mesh_.moment());
+bool Home::settle(Round& round) {
+  const Table& table = *round.of.table;
+  Status outcome = table.depleted ? check_members(round) : Status();
+  if (outcome.ok()) {
+    bool complete = true;
+    for (int member = 0; member < table.group->size(); ++member) {
+      if (expected(round, member)) {
+        return false;
+      }
+      complete = complete && round.calls[member].present();
     }
-    return settle(table, round);
+    outcome = complete ? Status() : check_joins(round);
   }
-  ++table.joins[member];
-  settle_all(table);
+  // Without a call, its only caller failed to announce it, and has been given up.
+  if (outcome.ok() && first_present(round.calls) == table.group->size()) {
+    outcome = {Code::internal, "a call could not be read"};
+  }
+  end_round(round, outcome.ok() ? judge(*table.group, round.calls) : outcome);
   return true;
 }
 
-void Home::settle_all(Table& table) {
-  for (std::size_t index = 0; index < table.rounds.size();) {
-    index += settle(table, *table.rounds[index]) ? 0 : 1;
+/// The series stays, for the caller to review().
+void Home::end_round(Round& round, const Status& outcome) {
+  Table& table = *round.of.table;
+  Series& series = round.of.series();
+  if (!outcome.ok()) {
+    note_failure(round.of, outcome);
   }
-}
+  for (Series::Caller& caller : series.callers) {
+    caller.next = caller.next == &round ? round.later : caller.next;
+  }
+  (round.later != nullptr ? round.later->earlier : series.last) = round.earlier;
+  if (round.earlier != nullptr) {
+    round.earlier->later = round.later;
+  }
+  index_.remove(round);
+  // No verdict opens a round, so it stays as it is until the next call.
+  constexpr std::size_t most_spares = 128;
+  if (spare_rounds_.size() >= most_spares) {
+    spare_rounds_.pop_back();
+  }
+  spare_rounds_.splice(spare_rounds_.begin(), table.rounds, round.place);
 
-bool Home::expected(const Table& table, const Round& round, int member) {
-  return !round.calls[member].present() && table.joins[member] <= round.generation;
-}
-
-bool Home::settle(Table& table, Round& round) {
-  if (table.depleted) {
-    check_members(table, round);
+  if (outcome.ok()) {
+    verdicts_.on_agreed(*table.group, round.calls);
+    return;
   }
   for (int member = 0; member < table.group->size(); ++member) {
-    if (expected(table, round, member) && (!table.depleted || !absent(table, member))) {
+    if (const Description& call = round.calls[member]; call.present()) {
+      verdicts_.on_refused(*table.group, table.group->ranks[member], call.ticket, outcome);
+    }
+  }
+}
+
+void Home::note_failure(const SeriesRef& of, const Status& cause) {
+  // A full message is as large as all else that is kept of a name.
+  constexpr std::size_t most_in_full = 1024;
+  const bool in_full = abandoned_.size() < most_in_full || cause.code() == Code::peer_lost;
+  if (!in_full &&
+      (brief_failure_.code() != cause.code() || brief_failure_.peer() != cause.peer())) {
+    const std::string who = cause.peer().role == Role::none ? "a worker" : to_string(cause.peer());
+    brief_failure_ = {cause.code(), who + " gave it up before this call", cause.peer()};
+  }
+  Series& series = of.series();
+  series.failure = in_full ? cause : brief_failure_;
+  if (series.listed) {
+    abandoned_.splice(abandoned_.end(), abandoned_, *series.listed);
+  }
+}
+
+bool Home::forget_if_in_step(const SeriesRef& of) {
+  Table& table = *of.table;
+  Series& series = of.series();
+  if (series.last != nullptr) {
+    return false;
+  }
+  for (int member = 0; member < table.group->size(); ++member) {
+    if (series.callers[member].calls != series.opened && table.joins[member] <= of.generation() &&
+        !absent(table, member)) {
       return false;
     }
   }
-  if (!std::ranges::all_of(round.calls, &Description::present)) {
-    check_joins(table, round);
+  if (series.listed) {
+    abandoned_.erase(*series.listed);
+    series.listed.reset();
   }
-  const auto entry = std::ranges::find(table.rounds, &round, &std::unique_ptr<Round>::get);
-  std::unique_ptr<Round> over = std::move(*entry);
-  table.rounds.erase(entry);
-  if (round.failure.ok() && std::ranges::any_of(round.calls, &Description::present)) {
-    if (const Status verdict = judge(*table.group, round.calls); verdict.ok()) {
-      verdicts_.on_agreed(*table.group, round.calls);
-    } else {
-      fail_round(table, round, verdict);
-    }
-  }
-  spares_.give(std::move(over));
+  series.failure = {};
+  spare_series_.give(table.series.extract(of.entry));
   return true;
 }
 
-/// A member whose join has failed may be at work again, so going on without it would lose its data.
-void Home::check_joins(const Table& table, Round& round) {
-  for (const auto& join : table.rounds) {
-    if (join->join && join->generation == round.generation && !join->failure.ok()) {
-      const Status& cause = join->failure;
-      fail_round(
-          table, round,
-          {cause.code(),
-           fmt::format("a join has failed: {}. Call join() to get back in step", cause.message()),
-           cause.peer()});
-    }
+/// Joins, and the unnamed calls of all workers, are never skipped: their series are few.
+void Home::review(const SeriesRef& of) {
+  if (forget_if_in_step(of)) {
+    return;
+  }
+  if (Series& series = of.series(); !series.failure.ok() && !series.listed && !of.join() &&
+                                    (of.table->group->id != 0 || !of.name().empty())) {
+    series.listed = abandoned_.insert(abandoned_.end(), of);
   }
 }
 
-void Home::check_members(const Table& table, Round& round) {
-  if (!round.failure.ok() || std::ranges::none_of(round.calls, &Description::present)) {
-    return;
+void Home::skip_oldest() {
+  while (abandoned_.size() > max_abandoned) {
+    const SeriesRef of = abandoned_.front();
+    const Group& group = *of.table->group;
+    Series& series = of.series();
+    // An only home speaks for all members.
+    for (int member = 0; member < group.size(); ++member) {
+      const Series::Caller& caller = series.callers[member];
+      const std::uint64_t count =
+          (caller.next != nullptr ? caller.next->number : series.opened) - caller.calls;
+      const std::uint64_t joins = of.table->joins[member];
+      if (count == 0 || joins > of.generation() ||
+          (!group.has_one_home() && group.ranks[member] != mesh_.self().rank)) {
+        continue;
+      }
+      for (const std::int32_t rank : group.homes()) {
+        if (rank != mesh_.self().rank) {
+          send_skip(company_.worker(rank), group, of.name(), of.generation() - joins, count);
+        }
+      }
+      skip(of, member, count);
+    }
+    abandoned_.pop_front();
+    series.listed.reset();
+    // Otherwise it waits for other members' skips, or for a pending round, and is reviewed then.
+    forget_if_in_step(of);
   }
+}
+
+/// The member has seen these rounds fail. Here they may be pending still, or not yet open.
+void Home::skip(const SeriesRef& of, int member, std::uint64_t count) {
+  Series& series = of.series();
+  Series::Caller& caller = series.callers[member];
+  const std::uint64_t end = caller.calls + count;
+  if (end > series.opened || (caller.next != nullptr && caller.next->number < end)) {
+    const NodeId worker{Role::worker, of.table->group->ranks[member]};
+    const Status cause(Code::remote_error,
+                       to_string(worker) + " never called it, since another had given it up",
+                       worker);
+    while (caller.next != nullptr && caller.next->number < end) {
+      end_round(*caller.next, cause);
+    }
+    note_failure(of, cause);
+    series.opened = std::max(series.opened, end);
+  }
+  caller.calls = end;
+}
+
+/// A member whose join has failed may be at work again, so going on without it would lose its data.
+Status Home::check_joins(const Round& round) {
+  const SeriesMap& series = round.of.table->series;
+  const auto join = series.find(KeyView{round.of.generation(), true, {}});
+  if (join == series.end() || join->second.failure.ok()) {
+    return {};
+  }
+  const Status& cause = join->second.failure;
+  return {cause.code(),
+          fmt::format("a join has failed: {}. Call join() to get back in step", cause.message()),
+          cause.peer()};
+}
+
+Status Home::check_members(const Round& round) const {
   const std::int32_t rank = company_.culprit([&](std::int32_t absentee) {
-    const int member = table.group->index_of(absentee);
+    const int member = round.of.table->group->index_of(absentee);
     const Channel& peer = company_.worker(absentee);
-    return member >= 0 && (expected(table, round, member) || (peer.gone() && !peer.left_cleanly()));
+    return member >= 0 && (expected(round, member) || (peer.gone() && !peer.left_cleanly()));
   });
   if (rank < 0) {
-    return;
+    return {};
   }
-  if (const Channel& peer = company_.worker(rank); peer.gone() && company_.absent_by_choice(rank)) {
-    fail_round(table, round,
-               {Code::peer_lost,
-                fmt::format("{} closed without calling it; {} had called it{}. If workers run "
-                            "different numbers of steps, call join()",
-                            peer.name(), who(table, round, true), others_pending(table, round)),
-                peer.id()});
-  } else {
-    fail_round(table, round, company_.excuse(rank));
+  const Channel& peer = company_.worker(rank);
+  if (!peer.gone() || !company_.absent_by_choice(rank)) {
+    return company_.excuse(rank);
   }
-}
-
-void Home::fail_round(const Table& table, Round& round, const Status& cause) {
-  if (!round.failure.ok()) {
-    return;
-  }
-  round.failure = cause;
-  for (int member = 0; member < table.group->size(); ++member) {
-    if (round.calls[member].present()) {
-      verdicts_.on_refused(*table.group, table.group->ranks[member], round.calls[member].ticket,
-                           cause);
-    }
-  }
+  return {Code::peer_lost,
+          fmt::format("{} closed without calling it; {} had called it{}. If workers run different "
+                      "numbers of steps, call join()",
+                      peer.name(), to_string(members(round, true)), others_pending(round)),
+          peer.id()};
 }
 
 bool Home::poison(std::int32_t rank, Ticket ticket, const Status& cause) {
-  for (auto& [id, table] : tables_) {
-    const int member = table.group->index_of(rank);
-    for (std::size_t index = 0; member >= 0 && index < table.rounds.size(); ++index) {
-      if (Round& round = *table.rounds[index];
-          ticket != 0 && round.calls[member].ticket == ticket) {
-        fail_round(table, round, cause);
-        return true;
-      }
-    }
+  Round* round = find(rank, ticket);
+  if (round != nullptr) {
+    const SeriesRef of = round->of;
+    end_round(*round, cause);
+    review(of);
   }
-  return false;
+  return round != nullptr;
 }
 
 void Home::on_absence(std::int32_t rank) {
   for (auto& [id, table] : tables_) {
-    if (table.group->index_of(rank) >= 0) {
+    if (table.group && table.group->index_of(rank) >= 0) {
       table.depleted = true;
       settle_all(table);
     }
   }
 }
 
-std::vector<NodeId> Home::members(const Table& table, const Round& round, bool called) {
-  std::vector<NodeId> nodes;
-  for (int member = 0; member < table.group->size(); ++member) {
-    if (called ? round.calls[member].present() : expected(table, round, member)) {
-      nodes.push_back({Role::worker, table.group->ranks[member]});
-    }
-  }
-  return nodes;
-}
-
-std::string Home::who(const Table& table, const Round& round, bool called) {
-  return to_string(members(table, round, called));
-}
-
-std::string Home::title(const Round& round) {
-  const auto call = std::ranges::find_if(round.calls, &Description::present);
-  const char* kind = call == round.calls.end() ? "a collective" : kind_name(call->kind);
-  return round.name.empty() ? kind : fmt::format("{} \"{}\"", kind, round.name);
-}
-
-std::string Home::others_pending(const Table& table, const Round& round) {
-  constexpr std::size_t most = 8;
-  // Those of other members come first, since one of them is likely to be the misspelt twin.
-  const int caller = first_present(round.calls);
-  std::vector<const Round*> others;
-  for (const auto& other : table.rounds) {
-    if (other.get() != &round) {
-      others.push_back(other.get());
-    }
-  }
-  std::ranges::stable_partition(
-      others, [&](const Round* other) { return !other->calls[caller].present(); });
-  std::string text;
-  for (const Round* other : std::span(others).first(std::min(most, others.size()))) {
-    text += fmt::format("{}{} from {}", text.empty() ? "" : "; ", title(*other),
-                        who(table, *other, true));
-  }
-  if (others.size() > most) {
-    text += fmt::format("; and {} more", others.size() - most);
-  }
-  return text.empty() ? text : fmt::format(" (also unmatched: {})", text);
-}
-
-std::string Home::awaited(const Table& table, const Round& round) {
-  return fmt::format("{} to call it{}", who(table, round, false), others_pending(table, round));
-}
-
-std::pair<const Home::Table*, const Home::Round*> Home::find(std::int32_t rank,
-                                                             Ticket ticket) const {
-  for (const auto& [id, table] : tables_) {
-    const int member = table.group->index_of(rank);
-    for (const auto& round : table.rounds) {
-      if (member >= 0 && round->calls[member].ticket == ticket) {
-        return {&table, round.get()};
-      }
-    }
-  }
-  return {};
-}
-
-std::string Home::awaited_by(std::int32_t rank, Ticket ticket) const {
-  const auto [table, round] = find(rank, ticket);
-  return round != nullptr ? awaited(*table, *round) : "";
-}
-
-std::vector<NodeId> Home::absent_from(std::int32_t rank, Ticket ticket) const {
-  const auto [table, round] = find(rank, ticket);
-  return round != nullptr ? members(*table, *round, false) : std::vector<NodeId>();
+void Home::clear() {
+  index_.clear();
+  abandoned_.clear();
+  tables_.clear();
 }
 
 void Home::on_tick() {
   std::erase_if(tables_, [](const auto& entry) {
     const auto& [id, table] = entry;
-    return id != 0 && table.rounds.empty() &&
-           std::ranges::min(table.joins) == std::ranges::max(table.joins);
+    return !table.group || (id != 0 && table.series.empty() &&
+                            std::ranges::min(table.joins) == std::ranges::max(table.joins));
   });
-  // Describing a round takes a look at all the others, so only the oldest few are described a tick.
-  int budget = 16;
-  for (auto& [id, table] : tables_) {
-    const Group& group = *table.group;
-    for (const auto& round : table.rounds) {
-      const int caller = first_present(round->calls);
-      if (!round->failure.ok() || caller == group.size() || budget == 0) {
-        continue;
-      }
-      // Of several homes the first that has called speaks. A join is expected to wait.
-      if (mesh_.now() >= round->next_warning && !round->join &&
-          (group.has_one_home() || group.ranks[caller] == mesh_.self().rank)) {
-        --budget;
-        round->next_warning = mesh_.now() + stall_warning;
-        mesh_.log()(LogLevel::warning, "{} has waited {:.0f} s for {}", title(*round),
-                    to_seconds(mesh_.now() - round->since), awaited(table, *round));
-      } else if (group.has_one_home() && !std::exchange(round->reported, true)) {
-        --budget;
-        const std::string text = awaited(table, *round);
-        for (int member = 1; member < group.size(); ++member) {
-          if (const Description& call = round->calls[member]; call.present()) {
-            send_note(company_.worker(group.ranks[member]), Message::report, call.ticket,
-                      as_bytes(text));
-          }
-        }
-      }
-    }
-  }
+  report_stalls();
 }
 
 }  // namespace pushmesh::collective

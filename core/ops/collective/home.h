@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "base/recycling.h"
@@ -12,13 +15,18 @@
 #include "ops/collective/company.h"
 #include "ops/collective/description.h"
 #include "ops/collective/group.h"
+#include "ops/collective/ticket_index.h"
 
 namespace pushmesh::collective {
 
 /// Matches the members' calls, for the groups whose home this node is.
 ///
-/// A member's nth call of a name meets the others' nth. Links keep their order, so that needs no
-/// counter, and nothing is remembered of a name once its calls have met.
+/// A member's nth call of a name meets the others' nth. Links keep their order, so no message needs
+/// a counter, and nothing is remembered of a name once all members have called it equally often.
+///
+/// A round that fails is dropped at once, and only the counts of its name remain, so that members
+/// that call later fail too. They may never call, so at most max_abandoned names wait for one. The
+/// member then skips the oldest, in order with its calls, which keeps all homes' counts alike.
 class Home {
  public:
   /// What becomes of a round of calls.
@@ -41,27 +49,77 @@ class Home {
                 const Description& call, const Status& cause);
   void on_announce(const Channel& from, Reader& body);
 
-  /// Fails the round that holds a call, and returns whether there was one. The round stays, so that
-  /// the members that call later fail too, and all remain in step.
+  /// Fails the round that holds a call, and returns whether there was one.
   bool poison(std::int32_t rank, Ticket ticket, const Status& cause);
+  [[nodiscard]] bool holds(std::int32_t rank, Ticket ticket) {
+    return find(rank, ticket) != nullptr;
+  }
 
   /// Whom the round that holds a call waits for, and what else is pending; empty if there is none.
-  [[nodiscard]] std::string awaited_by(std::int32_t rank, Ticket ticket) const;
-  [[nodiscard]] std::vector<NodeId> absent_from(std::int32_t rank, Ticket ticket) const;
+  [[nodiscard]] std::string awaited_by(std::int32_t rank, Ticket ticket);
+  [[nodiscard]] std::vector<NodeId> absent_from(std::int32_t rank, Ticket ticket);
 
   /// A member has gone, or is regrouping.
   void on_absence(std::int32_t rank);
   /// Forgets the calls of the last epoch.
-  void clear() { tables_.clear(); }
+  void clear();
   void on_tick();
 
  private:
+  struct Round;
+  struct Series;
+  struct Table;
+
+  /// How many joins the callers had called before, whether these calls are joins, and the name.
+  using Key = std::tuple<std::uint64_t, bool, std::string>;
+  using KeyView = std::tuple<std::uint64_t, bool, std::string_view>;
+  using SeriesMap = std::map<Key, Series, std::less<>>;
+
+  /// Where a series is.
+  struct SeriesRef;
+  using Abandoned = std::list<SeriesRef>;
+
+  /// The calls of one name. Its rounds are numbered; one that has been opened, and is neither
+  /// pending nor called by all, has failed.
+  struct Series {
+    struct Caller {
+      std::uint64_t calls = 0;
+      Round* next = nullptr;  ///< The first pending round that it has yet to call.
+    };
+
+    std::vector<Caller> callers;  ///< By member.
+    std::uint64_t opened = 0;
+    Round* last = nullptr;  ///< The newest pending round.
+    Status failure;         ///< That of the round that failed last.
+    std::optional<Abandoned::iterator> listed;
+  };
+
+  struct SeriesRef {
+    Table* table = nullptr;
+    SeriesMap::iterator entry;
+
+    [[nodiscard]] Series& series() const { return entry->second; }
+    [[nodiscard]] std::uint64_t generation() const { return std::get<0>(entry->first); }
+    [[nodiscard]] bool join() const { return std::get<1>(entry->first); }
+    [[nodiscard]] const std::string& name() const { return std::get<2>(entry->first); }
+  };
+
+  /// Calls that wait for the rest.
   struct Round {
-    std::string name;
-    bool join = false;
-    std::uint64_t generation = 0;  ///< How many joins its members had called before.
+    template <typename Visit>
+    void for_each_ticket(const Visit& visit) const {
+      for (std::size_t member = 0; member < calls.size(); ++member) {
+        visit(NodeId{Role::worker, of.table->group->ranks[member]}, calls[member].ticket);
+      }
+    }
+
+    SeriesRef of;
+    std::uint64_t number = 0;
+    Round* earlier = nullptr;  ///< Its pending neighbours in the series.
+    Round* later = nullptr;
+    std::list<Round>::iterator place;
+    IndexEntry index_entry;
     Descriptions calls;
-    Status failure;
     Time since;
     Time next_warning;
     bool reported = false;
@@ -69,37 +127,57 @@ class Home {
 
   struct Table {
     std::shared_ptr<const Group> group;
-    std::vector<std::uint64_t> joins;            ///< By member.
-    std::vector<std::unique_ptr<Round>> rounds;  ///< Oldest first.
-    bool depleted = false;                       ///< Some member is absent.
+    std::vector<std::uint64_t> joins;  ///< By member.
+    SeriesMap series;
+    std::list<Round> rounds;  ///< Oldest first.
+    bool depleted = false;    ///< Some member is absent.
   };
 
   Table& table_of(const std::shared_ptr<const Group>& group);
-  Round& round_for(Table& table, int member, std::string_view name, bool join);
-  bool on_call(Table& table, Round& round, int member, const Status& cause);
-  bool settle(Table& table, Round& round);
+  SeriesRef series_of(Table& table, const KeyView& key);
+  Round* place_call(const SeriesRef& of, int member);
+  void open_round(const SeriesRef& of);
+  bool on_call(SeriesRef of, Round* round, int member, Ticket ticket, const Status& cause);
+  void on_join(Table& table, int member);
+  bool settle(Round& round);
   void settle_all(Table& table);
-  void fail_round(const Table& table, Round& round, const Status& cause);
-  void check_joins(const Table& table, Round& round);
-  void check_members(const Table& table, Round& round);
-  [[nodiscard]] bool absent(const Table& table, int member) const {
-    return company_.absent(table.group->ranks[member]);
+  void end_round(Round& round, const Status& outcome);
+  void note_failure(const SeriesRef& of, const Status& cause);
+  bool forget_if_in_step(const SeriesRef& of);
+  void review(const SeriesRef& of);
+  void skip_oldest();
+  void skip(const SeriesRef& of, int member, std::uint64_t count);
+  [[nodiscard]] static Status check_joins(const Round& round);
+  [[nodiscard]] Status check_members(const Round& round) const;
+  Round* find(std::int32_t rank, Ticket ticket) {
+    return index_.find({Role::worker, rank}, ticket);
   }
-  [[nodiscard]] static bool expected(const Table& table, const Round& round, int member);
-  /// Nulls if no round holds the call.
-  [[nodiscard]] std::pair<const Table*, const Round*> find(std::int32_t rank, Ticket ticket) const;
-  [[nodiscard]] static std::vector<NodeId> members(const Table& table, const Round& round,
-                                                   bool called);
-  [[nodiscard]] static std::string who(const Table& table, const Round& round, bool called);
+  [[nodiscard]] bool absent(const Table& table, int member) const {
+    return table.depleted && company_.absent(table.group->ranks[member]);
+  }
+  [[nodiscard]] static bool expected(const Round& round, int member) {
+    return !round.calls[member].present() && round.of.table->joins[member] <= round.of.generation();
+  }
+
+  // In home_report.cc.
+  [[nodiscard]] static std::vector<NodeId> members(const Round& round, bool called);
   [[nodiscard]] static std::string title(const Round& round);
-  [[nodiscard]] static std::string others_pending(const Table& table, const Round& round);
-  [[nodiscard]] static std::string awaited(const Table& table, const Round& round);
+  [[nodiscard]] std::vector<std::string> lately_abandoned(const Round& round) const;
+  [[nodiscard]] std::string others_pending(const Round& round) const;
+  [[nodiscard]] std::string awaited(const Round& round) const;
+  void report_stalls();
 
   Mesh& mesh_;
   Verdicts& verdicts_;
   const Company& company_;
   std::map<std::uint64_t, Table> tables_;
-  Spares<Round> spares_;
+  TicketIndex<Round> index_;
+  Abandoned
+      abandoned_;  ///< Series with a failed round that a member has yet to call, oldest first.
+  Status brief_failure_;  ///< Shared by series, once there are many.
+  Description late_call_;
+  std::list<Round> spare_rounds_;
+  SpareNodes<SeriesMap> spare_series_;
 };
 
 }  // namespace pushmesh::collective

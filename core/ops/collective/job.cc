@@ -82,30 +82,57 @@ void Job::execute(const Agreement& agreement) {
       urgency.stamp = std::max(urgency.stamp, call.stamp);
     }
   }
-  make_plan(agreement, mesh().self(), plan());
-  if (urgency.leader == mesh().self()) {
-    collectives_.summon_servers(agreement, plan());
+  const Status trouble = attempt([&] {
+    prepare_output(agreement.calls);
+    make_plan(agreement, mesh().self(), plan());
+    if (urgency.leader == mesh().self()) {
+      collectives_.summon_servers(agreement, plan());
+    }
+    prepare(urgency);
+  });
+  if (trouble.ok()) {
+    run();
+    return;
   }
-  execute(urgency);
+  // A server that has been summoned hears of it from them, or when its grant is refused.
+  fail(trouble);
+  const Status cause = cause_for_others();
+  for (int member = 0; member < agreement.group.size(); ++member) {
+    const NodeId peer{Role::worker, agreement.group.ranks[member]};
+    if (const Description& call = agreement.calls[member];
+        call.present() && peer != mesh().self()) {
+      send_abort(company().channel(peer), {ticket_, call.ticket, 0, cause});
+    }
+  }
+  if (trouble.code() == Code::peer_lost) {
+    throw Error(trouble);  // The agreement is malformed, which costs its sender's link.
+  }
 }
 
 void Job::execute(const Urgency& urgency) {
+  const Status trouble = attempt([&] { prepare(urgency); });
+  if (trouble.ok()) {
+    run();
+    return;
+  }
+  fail(trouble);
+  for (const Plan::Party& party : plan().parties) {
+    if (party.node != mesh().self()) {
+      send_abort(company().channel(party.node), {ticket_, party.ticket, 0, cause_for_others()});
+    }
+  }
+}
+
+void Job::prepare(const Urgency& urgency) {
   const Memory& memory = mesh().memory();
   const Buffer source = has_input_ ? input_.buffer(memory) : Buffer{};
   const Buffer target = output_rows_ ? output().buffer(memory) : allocated_.buffer();
+  execution_.prepare(ticket_, urgency, source, target, device_);
+}
+
+void Job::run() {
   stage_ = Stage::running;
-  try {
-    execution_.start(ticket_, urgency, source, target, device_);
-  } catch (const std::exception&) {
-    const Status cause = current_failure();
-    stage_ = Stage::waiting;
-    for (const Plan::Party& party : plan().parties) {
-      if (party.node != mesh().self()) {
-        send_abort(company().channel(party.node), {ticket_, party.ticket, 0, cause});
-      }
-    }
-    fail(cause);
-  }
+  execution_.start();
   for (const Grant& grant : std::exchange(early_grants_, {})) {
     on_grant(grant);
   }

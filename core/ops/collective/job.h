@@ -49,6 +49,8 @@ class Job : public Operation, Task, Execution::Owner {
   /// A member of the epoch has gone or is regrouping. One that regroups has finished its part in a
   /// running job, or has sent an abort.
   void on_absence(const Channel& peer);
+  /// It has ended, or has failed to begin.
+  virtual void on_discharged() noexcept {}
   /// `done`, for a job that is waiting.
   virtual void on_done(const Channel& from, Bytes contents);
 
@@ -70,7 +72,11 @@ class Job : public Operation, Task, Execution::Owner {
   [[nodiscard]] virtual std::vector<NodeId> nodes_while_waiting() const { return {}; }
   virtual void on_absence_while_waiting(const Channel& /*peer*/) {}
 
-  /// Carries out plan(), with the output in `allocated_` if there is one.
+  /// Makes room for a result whose size follows from the others' calls.
+  virtual void prepare_output(const Descriptions& /*calls*/) {}
+
+  /// Carries out plan(), with the output in `allocated_` if there is one. If it cannot start, it
+  /// fails, here and at the other parties.
   void execute(const Urgency& urgency);
   void execute(const Agreement& agreement);
   /// For a job that needs no plan, and has filled output().
@@ -94,6 +100,8 @@ class Job : public Operation, Task, Execution::Owner {
  private:
   enum class Stage : std::uint8_t { loading, waiting, running, ending, ended };
 
+  void prepare(const Urgency& urgency);
+  void run();
   void proceed() override;
   void advance() override;
   void abort() override;

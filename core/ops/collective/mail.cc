@@ -48,7 +48,8 @@ void Letter::announce() {
     return;
   }
   if (!sends()) {
-    collectives_.mailbox().add(*this);
+    key_ = {group_->id, tag_, peer_};
+    collectives_.mailbox().add(*this, key_);
     if (waiting() && !company().absentees().empty()) {
       check_peers();
     }
@@ -78,11 +79,6 @@ void Letter::transfer(const Channel& peer, const Description& sent) {
   plan().move({sends() ? 0 : 1}, sends() ? 1 : 0, {Place::Space::output},
               sent.bytes_of(sent.count()));
   execute(Urgency{.priority = sent.priority});
-}
-
-bool Letter::takes(const Post& post) const {
-  return post.group == group_->id && post.tag == tag_ &&
-         (peer_ == PUSHMESH_ANY_RANK || peer_ == post.from->id().rank);
 }
 
 void Letter::receive(const Post& post) {
@@ -122,7 +118,7 @@ void Letter::withdraw(const Status& cause) {
     refund();
     send_abort(company().worker(peer_), {ticket(), 0, 0, cause});
   } else {
-    collectives_.mailbox().remove(*this);
+    collectives_.mailbox().remove(key_);
   }
 }
 
@@ -157,84 +153,126 @@ std::vector<NodeId> Letter::nodes_while_waiting() const {
 
 void Letter::recycle() noexcept { collectives_.take_back(std::unique_ptr<Letter>(this)); }
 
-std::unique_ptr<Post> Mailbox::read(Channel& from, Reader& body) {
-  std::unique_ptr<Post> post = spares_.take();
-  post->from = &from;
-  post->group = body.fixed<std::uint64_t>();
-  post->tag = body.varint();
-  post->description.read(body);
-  if (!post->description.present() || post->description.kind != Kind::send) {
+Mailbox::Posts::node_type Mailbox::read(Channel& from, Reader& body) {
+  Posts::node_type node = spare_posts_.take();
+  Post& post = node.mapped();
+  post.from = &from;
+  post.key = {body.fixed<std::uint64_t>(), body.varint(), from.id().rank, ++serial_};
+  post.description.read(body);
+  if (!post.description.present() || post.description.kind != Kind::send) {
     fail_malformed("a send is not described");
   }
-  return post;
+  return node;
 }
 
 void Mailbox::refuse(Channel& from, Reader& body, const Status& cause) {
-  send_abort(from, {0, read(from, body)->description.ticket, 0, cause});
+  send_abort(from, {0, read(from, body).mapped().description.ticket, 0, cause});
 }
 
 void Mailbox::refuse_all(const Status& cause) {
   unread_.clear();
-  for (const auto& post : std::exchange(posts_, {})) {
-    send_abort(*post->from, {0, post->description.ticket, 0, cause});
+  index_.clear();
+  for (const auto& [key, post] : std::exchange(posts_, {})) {
+    send_abort(*post.from, {0, post.description.ticket, 0, cause});
   }
+}
+
+/// The oldest of those that name the source, and of those that take any.
+Mailbox::Recvs::iterator Mailbox::find_recv(const MatchKey& post) {
+  auto oldest = recvs_.end();
+  for (const std::int32_t source : {post.source, std::int32_t{PUSHMESH_ANY_RANK}}) {
+    const auto first = recvs_.lower_bound({post.group, post.tag, source});
+    if (first != recvs_.end() && first->first < MatchKey{post.group, post.tag, source + 1} &&
+        (oldest == recvs_.end() || first->first.serial < oldest->first.serial)) {
+      oldest = first;
+    }
+  }
+  return oldest;
+}
+
+/// Looks at the oldest post of each source that the recv takes.
+Mailbox::Posts::iterator Mailbox::find_post(const MatchKey& recv) {
+  const bool any = recv.source == PUSHMESH_ANY_RANK;
+  const MatchKey end{recv.group, recv.tag, any ? max_nodes : recv.source + 1};
+  auto oldest = posts_.end();
+  for (auto first = posts_.lower_bound({recv.group, recv.tag, any ? 0 : recv.source});
+       first != posts_.end() && first->first < end;
+       first = posts_.lower_bound({recv.group, recv.tag, first->first.source + 1})) {
+    if (oldest == posts_.end() || first->first.serial < oldest->first.serial) {
+      oldest = first;
+    }
+  }
+  return oldest;
 }
 
 void Mailbox::on_post(Channel& from, Reader& body) {
-  std::unique_ptr<Post> post = read(from, body);
-  const auto recv =
-      std::ranges::find_if(recvs_, [&](const Letter* each) { return each->takes(*post); });
+  Posts::node_type node = read(from, body);
+  const auto recv = find_recv(node.mapped().key);
   if (recv == recvs_.end()) {
-    keep(std::move(post));
+    keep(std::move(node));
     return;
   }
-  Letter& taker = **recv;
-  recvs_.erase(recv);
-  taker.receive(*post);
-  spares_.give(std::move(post));
+  Letter& taker = *recv->second;
+  spare_recvs_.give(recvs_.extract(recv));
+  taker.receive(node.mapped());
+  spare_posts_.give(std::move(node));
 }
 
-void Mailbox::keep(std::unique_ptr<Post> post) {
-  Unread& unread = unread_[post->from];
-  const std::uint64_t size = post->description.payload.size();
+void Mailbox::keep(Posts::node_type node) {
+  Post& post = node.mapped();
+  Unread& unread = unread_[post.key.source];
+  const std::uint64_t size = post.description.payload.size();
   if (unread.posts == max_pending || unread.bytes + size > max_posted) {
     fail_malformed("too many sends are unmatched");
   }
-  post->description.keep_payload();
-  posts_.push_back(std::move(post));
+  post.description.keep_payload();
+  index_.add(post);
+  node.key() = post.key;
+  posts_.insert(posts_.end(), std::move(node));
   ++unread.posts;
   unread.bytes += size;
 }
 
-void Mailbox::forget(const Post& post) {
-  Unread& unread = unread_[post.from];
+Mailbox::Posts::node_type Mailbox::take_out(Posts::iterator post) {
+  Unread& unread = unread_[post->first.source];
   --unread.posts;
-  unread.bytes -= post.description.payload.size();
+  unread.bytes -= post->second.description.payload.size();
+  index_.remove(post->second);
+  return posts_.extract(post);
 }
 
-void Mailbox::add(Letter& recv) {
-  const auto found =
-      std::ranges::find_if(posts_, [&](const auto& post) { return recv.takes(*post); });
-  if (found == posts_.end()) {
-    recvs_.push_back(&recv);
+void Mailbox::add(Letter& recv, MatchKey& key) {
+  const auto post = find_post(key);
+  if (post == posts_.end()) {
+    Recvs::node_type node = spare_recvs_.take();
+    key.serial = ++serial_;
+    node.key() = key;
+    node.mapped() = &recv;
+    recvs_.insert(recvs_.end(), std::move(node));
     return;
   }
-  std::unique_ptr<Post> post = std::move(*found);
-  posts_.erase(found);
-  forget(*post);
-  recv.receive(*post);
-  spares_.give(std::move(post));
+  Posts::node_type node = take_out(post);
+  recv.receive(node.mapped());
+  spare_posts_.give(std::move(node));
 }
 
+void Mailbox::remove(const MatchKey& recv) { recvs_.erase(recv); }
+
 bool Mailbox::drop(const Channel& from, Ticket ticket) {
-  return std::erase_if(posts_, [&](const auto& post) {
-           const bool dropped =
-               post->from == &from && (ticket == 0 || post->description.ticket == ticket);
-           if (dropped) {
-             forget(*post);
-           }
-           return dropped;
-         }) != 0;
+  const Post* post = index_.find(from.id(), ticket);
+  if (post == nullptr || post->from != &from) {
+    return false;
+  }
+  take_out(posts_.find(post->key));
+  return true;
+}
+
+void Mailbox::drop_all(const Channel& from) {
+  for (auto post = posts_.begin(); post != posts_.end();) {
+    if (const auto current = post++; current->second.from == &from) {
+      take_out(current);
+    }
+  }
 }
 
 }  // namespace pushmesh::collective

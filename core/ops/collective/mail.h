@@ -1,6 +1,8 @@
 // Send and recv: a post, a match, and for a large tensor a plan of one transfer.
 #pragma once
 
+#include <compare>
+#include <map>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -9,12 +11,27 @@
 
 namespace pushmesh::collective {
 
-/// A send that has reached its destination.
-struct Post {
-  Channel* from = nullptr;
+/// Orders the posts, or the recvs, that wait: those that match alike are together, oldest first.
+struct MatchKey {
   std::uint64_t group = 0;
   std::uint64_t tag = 0;
+  std::int32_t source = 0;  ///< For a recv it may be PUSHMESH_ANY_RANK.
+  std::uint64_t serial = 0;
+
+  friend std::strong_ordering operator<=>(const MatchKey&, const MatchKey&) = default;
+};
+
+/// A send that has reached its destination.
+struct Post {
+  template <typename Visit>
+  void for_each_ticket(const Visit& visit) const {
+    visit(from->id(), description.ticket);
+  }
+
+  Channel* from = nullptr;
+  MatchKey key;
   Description description;
+  IndexEntry index_entry;
 };
 
 /// A send or a recv.
@@ -26,7 +43,6 @@ class Letter final : public Job {
   void submit(Kind kind, const Tensor& tensor, std::int32_t peer,
               std::shared_ptr<const Group> group, const Submission& submission);
 
-  [[nodiscard]] bool takes(const Post& post) const;
   void receive(const Post& post);
 
   void on_done(const Channel& from, Bytes contents) override;
@@ -49,6 +65,7 @@ class Letter final : public Job {
   std::int32_t peer_ = 0;
   std::uint64_t tag_ = 0;
   bool allow_short_ = false;
+  MatchKey key_;  ///< Of a recv.
   Description description_;
   std::int64_t rows_ = 0;
   std::uint64_t posted_ = 0;  ///< Its part of Mailbox::posted_to().
@@ -58,11 +75,12 @@ class Letter final : public Job {
 class Mailbox {
  public:
   void on_post(Channel& from, Reader& body);
-  /// Gives `recv` the first post that it takes, or else has it wait.
-  void add(Letter& recv);
-  void remove(Letter& recv) { std::erase(recvs_, &recv); }
-  /// Drops the post with this ticket, or with 0 all of the sender's. Returns whether there was one.
+  /// Gives `recv` the first post that it takes, or else has it wait, and sets the serial of `key`.
+  void add(Letter& recv, MatchKey& key);
+  void remove(const MatchKey& recv);
+  /// Drops the post with this ticket, and returns whether there was one.
   bool drop(const Channel& from, Ticket ticket);
+  void drop_all(const Channel& from);
   /// These fail the send whose post is in `body`, and those whose posts are waiting.
   void refuse(Channel& from, Reader& body, const Status& cause);
   void refuse_all(const Status& cause);
@@ -71,21 +89,28 @@ class Mailbox {
   std::uint64_t& posted_to(std::int32_t rank) { return posted_[rank]; }
 
  private:
-  std::unique_ptr<Post> read(Channel& from, Reader& body);
+  using Posts = std::map<MatchKey, Post>;
+  using Recvs = std::map<MatchKey, Letter*>;
 
   struct Unread {
     std::size_t posts = 0;
     std::uint64_t bytes = 0;
   };
 
-  void keep(std::unique_ptr<Post> post);
-  void forget(const Post& post);
+  Posts::node_type read(Channel& from, Reader& body);
+  Recvs::iterator find_recv(const MatchKey& post);
+  Posts::iterator find_post(const MatchKey& recv);
+  void keep(Posts::node_type node);
+  Posts::node_type take_out(Posts::iterator post);
 
   std::unordered_map<std::int32_t, std::uint64_t> posted_;
-  std::unordered_map<const Channel*, Unread> unread_;  ///< What `posts_` holds of each sender.
-  std::vector<std::unique_ptr<Post>> posts_;
-  std::vector<Letter*> recvs_;
-  Spares<Post> spares_;
+  std::unordered_map<std::int32_t, Unread> unread_;  ///< What `posts_` holds of each sender.
+  std::uint64_t serial_ = 0;
+  Posts posts_;
+  Recvs recvs_;
+  TicketIndex<Post> index_;
+  SpareNodes<Posts> spare_posts_;
+  SpareNodes<Recvs> spare_recvs_;
 };
 
 }  // namespace pushmesh::collective

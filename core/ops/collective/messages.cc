@@ -35,6 +35,16 @@ Abort read_abort(Reader& in) {
   return abort;
 }
 
+void send_skip(Channel& to, const Group& group, std::string_view name, std::uint64_t joins_ahead,
+               std::uint64_t count) {
+  const std::size_t bound = 4 * max_varint_size + group.bound() + name.size();
+  to.send_soon(Service::collective, Message::announce, bound, [&](Writer& out) {
+    write_announcement(out, group, name, Announcement::skip);
+    out.varint(joins_ahead);
+    out.varint(count);
+  });
+}
+
 void send_note(Channel& to, Message type, Ticket ticket, Bytes contents) {
   to.send(Service::collective, type, 2 * max_varint_size + contents.size(), [&](Writer& out) {
     out.varint(ticket);

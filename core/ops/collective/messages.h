@@ -3,8 +3,10 @@
 // Agreement. A node names each of its operations by a ticket. Each member announces its call to the
 // group's homes, which are all members of a small group and the first member of a larger one.
 //
-//   announce  member > home    group id (u64), its ranks unless the id is 0, name, description,
-//                              and if the call is given up already, the cause (a status).
+//   announce  member > home    group id (u64), its ranks unless the id is 0, name, Announcement
+//                              (u8). For a call or a join, its description, and if it is given up
+//                              already, the cause (a status). For a skip, how many joins ahead of
+//                              the member the calls are, and how many it skips; see home.h.
 //   agreed    home > member    the member's ticket, all descriptions.
 //   done      home > member    the member's ticket, the result (sized) of a carried collective;
 //             or recv > send   the sender's ticket, nothing (sized).
@@ -34,9 +36,11 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "base/status.h"
 #include "engine/channel.h"
+#include "ops/collective/group.h"
 
 namespace pushmesh::collective {
 
@@ -57,8 +61,12 @@ enum class Message : std::uint8_t {
   returned
 };
 
+enum class Announcement : std::uint8_t { call, join, skip };
+
 /// Bounds one worker's pending operations, and so what it can make its peers remember.
 inline constexpr std::size_t max_pending = 16384;
+/// Bounds the names that some members have given up and others have yet to call.
+inline constexpr std::size_t max_abandoned = max_pending;
 /// The bytes that one worker's unmatched posts may carry to one other. Further tensors stay behind.
 inline constexpr std::uint64_t max_posted = std::uint64_t{4} << 20;
 inline constexpr std::size_t max_name = 4096;
@@ -87,6 +95,19 @@ Grant read_grant(Channel& from, Reader& in);
 
 void send_abort(Channel& to, const Abort& abort);
 Abort read_abort(Reader& in);
+
+/// What every announcement starts with.
+inline void write_announcement(Writer& out, const Group& group, std::string_view name,
+                               Announcement what) {
+  out.fixed(group.id);
+  if (group.id != 0) {
+    group.write_ranks(out);
+  }
+  out.sized(as_bytes(name));
+  out.fixed(what);
+}
+void send_skip(Channel& to, const Group& group, std::string_view name, std::uint64_t joins_ahead,
+               std::uint64_t count);
 
 /// For `done` and `report`.
 void send_note(Channel& to, Message type, Ticket ticket, Bytes contents);

@@ -14,14 +14,10 @@ class Share final : public Job {
     // The workers keep the time, and say when they give up.
     open(Kind::allreduce, {.timeout = forever});
     launch();
-    try {
-      execute(agreement);
-    } catch (const Error& error) {
-      fail(error.status());
-      throw;
-    }
+    execute(agreement);
   }
 
+  void on_discharged() noexcept override;
   /// Collectives owns it.
   void recycle() noexcept override {}
 
