@@ -45,13 +45,7 @@ void set_option(void* socket, int option, T value) {
 }
 
 void* new_context() {
-  // libzmq aborts if it cannot get the descriptors of its own threads.
-  std::array<Descriptor, headroom> trial;
-  for (Descriptor& descriptor : trial) {
-    descriptor =
-        Descriptor(eventfd(0, EFD_CLOEXEC), "too few file descriptors are left for ZeroMQ");
-  }
-  trial = {};
+  require_descriptors();
   void* const context = zmq_ctx_new();
   check(context != nullptr, "cannot start ZeroMQ");
   return context;
@@ -312,6 +306,15 @@ void Channel::send(const std::vector<std::string>& to, const Message& message,
     } else if (errno == EHOSTUNREACH) {
       unreachable.push_back(connection);
     }
+  }
+}
+
+void require_descriptors() {
+  // libzmq aborts if it cannot get the descriptors of its own threads.
+  std::array<Descriptor, headroom> trial;
+  for (Descriptor& descriptor : trial) {
+    descriptor =
+        Descriptor(eventfd(0, EFD_CLOEXEC), "too few file descriptors are left for ZeroMQ");
   }
 }
 

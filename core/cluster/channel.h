@@ -79,6 +79,9 @@ class Channel : Immovable {
   Handle zap_;  ///< Where libzmq asks whether to admit a client's key.
 };
 
+/// Throws unavailable unless enough descriptors are left to open a channel.
+void require_descriptors();
+
 /// How many connections a scheduler's limit on descriptors leaves room for, at most.
 std::int64_t connection_capacity();
 

@@ -4,7 +4,10 @@
 
 #include "base/interfaces.h"
 #include "base/launchers.h"
+#include "base/network.h"
+#include "base/text.h"
 #include "base/threads.h"
+#include "cluster/channel.h"
 #include "cluster/keys.h"
 #include "cluster/locator.h"
 #include "cluster/member_protocol.h"
@@ -21,6 +24,20 @@ Identity identity(const Roster& roster, const Member& member) {
 /// Of two linked nodes, the worker dials the server, and otherwise the higher rank the lower.
 bool dials(NodeId a, NodeId b) {
   return a.role != b.role ? a.role == Role::worker : a.rank > b.rank;
+}
+
+/// Throws what would keep a node from starting here, so that it is not said only after a long wait
+/// for the scheduler.
+void check_host(Settings settings) {
+  control::require_descriptors();
+  const std::string host =
+      settings.interface.empty() ? "127.0.0.1" : interface_address(settings.interface);
+  const bool named_devices =
+      !settings.rdma_devices.empty() && normalize(settings.rdma_devices) != "none";
+  if (settings.transport == "rdma" || named_devices) {
+    settings.log_level = LogLevel::off;
+    const Connector trial(settings, host);
+  }
 }
 
 }  // namespace
@@ -123,20 +140,22 @@ void Startup::join_job() {
   const Time deadline = deadline_in(settings_.join_timeout);
   link_peers(verdict.roster, verdict.self, deadline);
   await_links(verdict.self, deadline);
+  if (exposed_ && !verdict.roster.elastic) {
+    connector_->stop_listening();
+  }
 }
 
 /// Listens only once the scheduler does, or the system might pick that one's port for this node.
 void Startup::open_connector(Time deadline) {
-  if (!settings_.interface.empty()) {
-    interface_address(settings_.interface);  // A wrong one is reported without the wait.
-  }
+  check_host(settings_);
   const auto route = control::find_scheduler(settings_, deadline, stop_);
   if (!route) {
     throw Error(
         control::silent_scheduler("never answered", settings_.scheduler, settings_.join_timeout));
   }
-  connector_ = std::make_unique<Connector>(
-      settings_, advertised_addresses(settings_, route->source), route->scheduler.host);
+  const std::vector<std::string> hosts = advertised_addresses(settings_, route->source);
+  exposed_ = !is_loopback(hosts.front());
+  connector_ = std::make_unique<Connector>(settings_, hosts, route->scheduler.host);
 }
 
 Startup::Verdict Startup::await_verdict(Member self, Time began) {

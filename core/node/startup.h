@@ -68,6 +68,7 @@ class Startup : Immovable {
   Role role_;
   Events events_;
   Signal stop_;
+  bool exposed_ = false;  ///< It listens beyond loopback.
 
   std::mutex mutex_;
   std::condition_variable changed_;

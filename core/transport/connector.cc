@@ -1,5 +1,7 @@
 #include "transport/connector.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <atomic>
 #include <list>
@@ -93,6 +95,13 @@ void Connector::accept(const Identity& self, Acceptor acceptor) {
     transports.push_back(offer.transport.get());
   }
   state_->reception.emplace(state_->settings, std::move(transports), self, std::move(acceptor));
+}
+
+void Connector::stop_listening() {
+  state_->reception.reset();
+  for (const Offer& offer : state_->offers) {
+    shutdown(offer.transport->listener(), SHUT_RDWR);
+  }
 }
 
 std::unique_ptr<Link> Connector::dial(const Identity& self, const Identity& peer,

@@ -43,6 +43,9 @@ class Connector : Immovable {
   /// that connects. Peers that dial earlier wait.
   void accept(const Identity& self, Acceptor acceptor);
 
+  /// Refuses all further connections, and drops those that have not become links.
+  void stop_listening();
+
   /// Opens the best link that works. Throws, with each transport's reason, if none does by
   /// `deadline`; throws closed when `stop` is raised.
   std::unique_ptr<Link> dial(const Identity& self, const Identity& peer, const Addresses& addresses,

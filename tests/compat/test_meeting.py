@@ -102,7 +102,9 @@ def test_torchs_store_lets_nobody_in():
 
 def test_hosts_that_share_a_home_need_nothing():
     script = f"unset PUSHMESH_TOKEN_FILE; export HOME=$PWD; {BY_HAND}; python add.py"
-    assert sums(run(script, hosts=4, PUSHMESH_SCHEDULER="host0:7100")) == [4] * 4
+    output = run(script, hosts=4, PUSHMESH_SCHEDULER="host0:7100")
+    assert sums(output) == [4] * 4
+    assert output.count("sum 4 at []") == 3, "only the scheduler still listens"
 
 
 def test_a_job_is_open_only_if_it_says_so():

@@ -10,7 +10,7 @@ import pytest
 
 import pushmesh
 from pushmesh import Mismatch, Worker
-from python_jobs import DEADLINE, footprint, in_thread, wait_until
+from python_jobs import DEADLINE, footprint, free_address, in_thread, wait_until
 
 SCHEDULER = """
 import resource
@@ -168,6 +168,12 @@ def test_a_job_that_anyone_could_join_warns_once(plain_job, capfd, host, token, 
         with plain_job(2, 0, scheduler=f"127.0.0.1:{port}", **secured_by(token)) as job:
             job.join(Worker, Worker)
     assert capfd.readouterr().err.count("no secret token") == warnings
+
+
+def test_a_transport_that_cannot_work_is_named_without_a_scheduler(plain_job):
+    job = plain_job(2, 0, scheduler=free_address(), join_timeout="inf")
+    with pytest.raises(pushmesh.Unavailable, match="RDMA"):
+        job.start(Worker, transport="rdma", rdma_devices="none").result(DEADLINE)
 
 
 def test_two_jobs_do_not_mix(job):
