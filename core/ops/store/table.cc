@@ -374,8 +374,8 @@ Status Table::loss_among(const std::vector<NodeId>& workers) const {
       const Channel& peer = server_.peer(worker.rank);
       const char* advice = " without its push; a worker with fewer steps must leave the table";
       return {Code::peer_lost,
-              fmt::format("{}{}", peer.fate().message(), peer.left_cleanly() ? advice : ""),
-              worker};
+              fmt::format("{}{}", peer.fate().message(), peer.left_by_choice() ? advice : ""),
+              peer.fate().peer()};
     }
   }
   return {};
