@@ -2,8 +2,8 @@
 //
 // It ends its own jobs, tells the other members that it is `regrouping`, and asks the scheduler,
 // which answers when all that live have asked. It then sends each new member an `epoch`. Links keep
-// their order, so no other message needs to say which epoch it is of: what a peer sent before that
-// mark is stale once we have moved on, and what it sent after waits until we have.
+// their order, so no message of a collective needs to say which epoch it is of: what a peer sent
+// before that mark is stale once we have moved on, and what it sent after waits until we have.
 #pragma once
 
 #include <functional>

@@ -20,7 +20,14 @@ Home::Table& Home::table_of(const std::shared_ptr<const Group>& group) {
   return table;
 }
 
-Home::SeriesRef Home::series_of(Table& table, const KeyView& key) {
+void Home::drop_recent() {
+  if (const SeriesRef of = std::exchange(recent_, {}); of.table != nullptr) {
+    forget_if_in_step(of);
+  }
+}
+
+Home::SeriesRef Home::look_up(Table& table, const KeyView& key) {
+  drop_recent();
   auto entry = table.series.lower_bound(key);
   if (entry == table.series.end() || key < entry->first) {
     auto node = spare_series_.take();
@@ -30,7 +37,8 @@ Home::SeriesRef Home::series_of(Table& table, const KeyView& key) {
     series.opened = 0;
     entry = table.series.insert(entry, std::move(node));
   }
-  return {&table, entry};
+  recent_ = {&table, entry};
+  return recent_;
 }
 
 /// Counts a member's call, and returns its round, or null if that has failed.
@@ -190,20 +198,24 @@ void Home::settle_all(Table& table) {
 /// Returns whether the round is over.
 bool Home::settle(Round& round) {
   const Table& table = *round.of.table;
-  Status outcome = table.depleted ? check_members(round) : Status();
-  if (outcome.ok()) {
-    bool complete = true;
-    for (int member = 0; member < table.group->size(); ++member) {
-      if (expected(round, member)) {
-        return false;
-      }
-      complete = complete && round.calls[member].present();
+  if (table.depleted) {
+    if (const Status loss = check_members(round); !loss.ok()) {
+      end_round(round, loss);
+      return true;
     }
-    outcome = complete ? Status() : check_joins(round);
   }
-  // Without a call, its only caller failed to announce it, and has been given up.
-  if (outcome.ok() && first_present(round.calls) == table.group->size()) {
-    outcome = {Code::internal, "a call could not be read"};
+  int called = 0;
+  for (int member = 0; member < table.group->size(); ++member) {
+    if (expected(round, member)) {
+      return false;
+    }
+    called += round.calls[member].present() ? 1 : 0;
+  }
+  Status outcome;
+  if (called == 0) {
+    outcome = {Code::internal, "its only call could not be read"};
+  } else if (called < table.group->size()) {
+    outcome = check_joins(round);
   }
   end_round(round, outcome.ok() ? judge(*table.group, round.calls) : outcome);
   return true;
@@ -274,18 +286,21 @@ bool Home::forget_if_in_step(const SeriesRef& of) {
     abandoned_.erase(*series.listed);
     series.listed.reset();
   }
+  if (is_recent(of)) {
+    recent_ = {};
+  }
   series.failure = {};
   spare_series_.give(table.series.extract(of.entry));
   return true;
 }
 
 /// Joins, and the unnamed calls of all workers, are never skipped: their series are few.
-void Home::review(const SeriesRef& of) {
+void Home::review_failed(const SeriesRef& of) {
   if (forget_if_in_step(of)) {
     return;
   }
-  if (Series& series = of.series(); !series.failure.ok() && !series.listed && !of.join() &&
-                                    (of.table->group->id != 0 || !of.name().empty())) {
+  if (Series& series = of.series();
+      !series.listed && !of.join() && (of.table->group->id != 0 || !of.name().empty())) {
     series.listed = abandoned_.insert(abandoned_.end(), of);
   }
 }
@@ -391,12 +406,14 @@ void Home::on_absence(std::int32_t rank) {
 }
 
 void Home::clear() {
+  recent_ = {};
   index_.clear();
   abandoned_.clear();
   tables_.clear();
 }
 
 void Home::on_tick() {
+  drop_recent();
   std::erase_if(tables_, [](const auto& entry) {
     const auto& [id, table] = entry;
     return !table.group || (id != 0 && table.series.empty() &&

@@ -134,7 +134,11 @@ class Home {
   };
 
   Table& table_of(const std::shared_ptr<const Group>& group);
-  SeriesRef series_of(Table& table, const KeyView& key);
+  SeriesRef series_of(Table& table, const KeyView& key) {
+    return recent_.table == &table && recent_.entry->first == key ? recent_ : look_up(table, key);
+  }
+  SeriesRef look_up(Table& table, const KeyView& key);
+  void drop_recent();
   Round* place_call(const SeriesRef& of, int member);
   void open_round(const SeriesRef& of);
   bool on_call(SeriesRef of, Round* round, int member, Ticket ticket, const Status& cause);
@@ -144,7 +148,17 @@ class Home {
   void end_round(Round& round, const Status& outcome);
   void note_failure(const SeriesRef& of, const Status& cause);
   bool forget_if_in_step(const SeriesRef& of);
-  void review(const SeriesRef& of);
+  void review(const SeriesRef& of) {
+    if (!of.series().failure.ok()) {
+      review_failed(of);
+    } else if (!is_recent(of)) {
+      forget_if_in_step(of);
+    }
+  }
+  void review_failed(const SeriesRef& of);
+  [[nodiscard]] bool is_recent(const SeriesRef& of) const {
+    return of.table == recent_.table && of.entry == recent_.entry;
+  }
   void skip_oldest();
   void skip(const SeriesRef& of, int member, std::uint64_t count);
   [[nodiscard]] static Status check_joins(const Round& round);
@@ -171,6 +185,8 @@ class Home {
   Verdicts& verdicts_;
   const Company& company_;
   std::map<std::uint64_t, Table> tables_;
+  /// The series of the last call, if it has a table. It stays even if it is in step, for the next.
+  SeriesRef recent_;
   TicketIndex<Round> index_;
   Abandoned
       abandoned_;  ///< Series with a failed round that a member has yet to call, oldest first.
