@@ -43,6 +43,11 @@ pushmesh_status pushmesh_stream_hold(const pushmesh_stream* stream, pushmesh_hol
 
 void pushmesh_hold_release(pushmesh_hold* hold) { delete hold; }
 
+pushmesh_status pushmesh_stream_record_use(const pushmesh_stream* stream, const void* data,
+                                           pushmesh_error** error) {
+  return guarded(error, [&] { cuda::record_use(require(stream, "stream"), data); });
+}
+
 pushmesh_status pushmesh_pinned_map(void* host, int32_t device, void** address,
                                     pushmesh_error** error) {
   return guarded(error, [&] {

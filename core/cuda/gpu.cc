@@ -6,6 +6,7 @@
 #include <random>
 
 #include "cuda/disposal.h"
+#include "cuda/recorded_uses.h"
 #include "kernels/combine.h"
 #include "kernels/element.h"
 #include "memory/capacity.h"
@@ -63,7 +64,11 @@ std::shared_ptr<Segment> try_to_pin(const Context& context,
 Heap::Source own_memory(const Context& context) {
   std::size_t capacity = 0;
   check(driver().cuDeviceTotalMem(&capacity, context.device()), "look at a CUDA device");
-  return {[&context](std::uint64_t size) { return allocate(context, size); }, capacity, "the GPU"};
+  RecordedUses& uses = RecordedUses::of_process();
+  return {.create = [&context](std::uint64_t size) { return allocate(context, size); },
+          .capacity = capacity,
+          .owner = "the GPU",
+          .in_use = [&uses](const Buffer& buffer) { return uses.pending(buffer); }};
 }
 
 /// Where pinning is forbidden, the driver copies through a buffer of its own.

@@ -33,6 +33,7 @@ std::shared_ptr<StartCondition> mark(const pushmesh_stream& stream);
 /// Later work on `stream` waits for as long as the result lives.
 std::shared_ptr<void> hold(const pushmesh_stream& stream);
 
+void record_use(const pushmesh_stream& stream, const void* data);
 void* map_pinned(void* host, std::int32_t device);
 void write_flag(const pushmesh_stream& stream, void* flag, const void* sequence);
 void wait_flag(const pushmesh_stream& stream, const void* flag, const void* sequence,

@@ -16,6 +16,7 @@ Report report() { return {.details = {reason}}; }
 
 std::shared_ptr<StartCondition> mark(const pushmesh_stream& /*stream*/) { refuse(); }
 std::shared_ptr<void> hold(const pushmesh_stream& /*stream*/) { refuse(); }
+void record_use(const pushmesh_stream& /*stream*/, const void* /*data*/) { refuse(); }
 void* map_pinned(void* /*host*/, std::int32_t /*device*/) { refuse(); }
 void write_flag(const pushmesh_stream& /*stream*/, void* /*flag*/, const void* /*sequence*/) {
   refuse();

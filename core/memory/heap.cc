@@ -62,6 +62,9 @@ Block Heap::allocate(std::uint64_t size) {
   };
 
   const std::scoped_lock lock(mutex_);
+  if (source_.in_use) {
+    reclaim_deferred();
+  }
   for (Arena& arena : arenas_) {
     const auto fit =
         std::ranges::find_if(arena.free, [&](const Extent& hole) { return hole.size >= needed; });
@@ -93,6 +96,31 @@ Heap::Arena& Heap::grow(std::uint64_t size) {
 
 void Heap::free(const Buffer& buffer) noexcept {
   const std::scoped_lock lock(mutex_);
+  if (source_.in_use) {
+    deferred_.push_back(buffer);
+  } else {
+    make_available(buffer);
+  }
+}
+
+/// It also makes room for one more block, so that free() never has to allocate.
+void Heap::reclaim_deferred() {
+  for (std::size_t index = deferred_.size(); index-- > 0;) {
+    if (!source_.in_use(deferred_[index])) {
+      make_available(std::exchange(deferred_[index], deferred_.back()));
+      deferred_.pop_back();
+    }
+  }
+  std::size_t blocks = 1;
+  for (const Arena& arena : arenas_) {
+    blocks += arena.blocks;
+  }
+  if (deferred_.capacity() < blocks) {
+    deferred_.reserve(2 * blocks);
+  }
+}
+
+void Heap::make_available(const Buffer& buffer) noexcept {
   Arena& arena = *std::ranges::find(arenas_, buffer.segment,
                                     [](const Arena& each) { return each.segment.get(); });
   --arena.blocks;
@@ -135,6 +163,9 @@ void Heap::retire(const Segment* segment) {
 
 void Heap::trim(unsigned patience) {
   const std::scoped_lock lock(mutex_);
+  if (source_.in_use) {
+    reclaim_deferred();
+  }
   for (auto arena = arenas_.begin(); arena != arenas_.end();) {
     if (arena->blocks == 0 && (arena->retired || arena->idle++ >= patience)) {
       reserved_ -= arena->segment->size();

@@ -58,6 +58,8 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
     const char* owner = "this machine";
     /// The most that is taken ahead of need.
     std::uint64_t largest_growth = std::uint64_t{32} << 20;
+    /// If set, a block that has been freed is not reused while this holds of it.
+    std::function<bool(const Buffer&)> in_use = nullptr;
   };
 
   /// Of host memory.
@@ -110,11 +112,14 @@ class Heap : public std::enable_shared_from_this<Heap>, Immovable {
   Arena& grow(std::uint64_t size);
   void shrink_to(std::uint64_t bytes) noexcept;
   void free(const Buffer& buffer) noexcept;
+  void reclaim_deferred();
+  void make_available(const Buffer& buffer) noexcept;
 
   Source source_;
   DeviceMemory* device_ = nullptr;
   mutable std::mutex mutex_;
   std::vector<Arena> arenas_;
+  std::vector<Buffer> deferred_;  ///< Freed, but perhaps in use. It has room for all blocks.
   std::atomic<std::uint64_t> reserved_{0};  ///< Changes under the lock.
   std::uint64_t ceiling_ = UINT64_MAX;
   ForkHandlers* fork_handlers_ = nullptr;

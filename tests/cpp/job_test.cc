@@ -314,6 +314,13 @@ TEST_F(CppJob, AStreamOrdersFlagsAndOperations) {
   stream.increment(sequence);
   stream.write_flag(sequence + 1, sequence);
   stream.wait_flag(sequence + 1, sequence, 60s);
+  const auto next_address = [&] {
+    const Buffer buffer = w0.alloc<int>({2}, cuda(0));
+    stream.record_use(buffer.data());
+    return buffer.data();
+  };
+  const void* in_use = next_address();
+  EXPECT_NE(next_address(), in_use);
   auto op = w0.push_pull_async({.push = {x}}, {.stream = stream, .hold_stream = true});
   op.hold_stream(stream);
   EXPECT_FAILS(Timeout, "", server.receive({.timeout = 20ms}));

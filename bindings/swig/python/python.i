@@ -39,6 +39,7 @@
 %rename("$ignore", regextarget=1) "^pushmesh_worker_(all)?(reduce|gather|scatter)";
 %rename("$ignore", regextarget=1) "^pushmesh_table_(defaults|describe|pull|push|push_pull|assign)$";
 %rename("$ignore", regextarget=1) "^pushmesh_(worker_open_table|op_table_stats|pinned_map)$";
+%rename("$ignore") pushmesh_stream_record_use;
 
 // From here on a call may block, if only on a lock, so it runs without the GIL.
 %exception {

@@ -35,7 +35,10 @@ void* pushmesh_buffer_data(const pushmesh_buffer* buffer);
 /** Returns the size that was asked for, or 0 for NULL. */
 uint64_t pushmesh_buffer_size(const pushmesh_buffer* buffer);
 
-/** Frees `buffer`, which no operation, registration or queued GPU work may still be using. */
+/**
+ * Frees `buffer`, which no operation or registration may still be using. Neither may queued GPU
+ * work, except after pushmesh_stream_record_use().
+ */
 void pushmesh_buffer_release(pushmesh_buffer* buffer);
 
 #ifdef __cplusplus

@@ -45,6 +45,14 @@ pushmesh_status pushmesh_stream_hold(const pushmesh_stream* stream, pushmesh_hol
 void pushmesh_hold_release(pushmesh_hold* hold);
 
 /**
+ * Says that the work now queued on `stream` uses the GPU memory at `data`. If that belongs to a
+ * buffer, a request or a result, its owner may be released at once, and the library reuses the
+ * memory only after that work. It does not block. Errors: as pushmesh_op_hold_stream().
+ */
+pushmesh_status pushmesh_stream_record_use(const pushmesh_stream* stream, const void* data,
+                                           pushmesh_error** error);
+
+/**
  * Gives the `address` at which CUDA device `device` sees the pinned host memory at `host`.
  * Errors: PUSHMESH_INVALID_ARGUMENT if it is not pinned, PUSHMESH_UNAVAILABLE.
  */

@@ -29,6 +29,11 @@ class Stream {
   /** Makes work that is queued from now on wait for the end of the Hold. */
   Hold hold() const { return Hold(detail::fetch<pushmesh_hold*>(pushmesh_stream_hold, &stream_)); }
 
+  /** Keeps released GPU memory of the library's from being reused before the work queued now. */
+  void record_use(const void* data) const {
+    detail::call(pushmesh_stream_record_use, &stream_, data);
+  }
+
   /** Queues `*flag = *sequence`. Both are in device or pinned memory. */
   void write_flag(std::int64_t* flag, const std::int64_t* sequence) const {
     detail::call(pushmesh_stream_write_flag, &stream_, flag, sequence);

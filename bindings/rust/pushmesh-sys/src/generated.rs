@@ -853,6 +853,11 @@ unsafe extern "C" {
         error: *mut *mut pushmesh_error,
     ) -> pushmesh_status;
     pub fn pushmesh_hold_release(hold: *mut pushmesh_hold);
+    pub fn pushmesh_stream_record_use(
+        stream: *const pushmesh_stream,
+        data: *const ::core::ffi::c_void,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
     pub fn pushmesh_pinned_map(
         host: *mut ::core::ffi::c_void,
         device: i32,

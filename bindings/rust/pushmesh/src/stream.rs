@@ -55,6 +55,15 @@ impl Stream {
         .map(|handle| Hold { _handle: handle })
     }
 
+    /// Says that the work now queued uses the GPU memory at `data`. If that is a buffer's, a request's
+    /// or a result's, its owner may be dropped at once, and the memory is reused only after that work.
+    pub fn record_use<T>(self, data: *const T) -> Result<()> {
+        // SAFETY: The stream is valid, and `data` is only noted.
+        check(|error| unsafe {
+            sys::pushmesh_stream_record_use(&self.to_raw(), data.cast(), error)
+        })
+    }
+
     /// Queues `*flag = *sequence`, after which the host sees it and all that the stream wrote before.
     /// So a captured graph can signal a thread, with a new number at each replay.
     ///

@@ -51,6 +51,12 @@ fn operations_and_flags_keep_the_order_of_a_stream() {
 
     let stream = Stream::legacy_default(0);
     let hold = stream.hold().unwrap();
+    let next_address = || {
+        let memory = worker.alloc_on(GPU, Dtype::INT64, 1).unwrap();
+        stream.record_use(memory.as_ptr()).unwrap();
+        memory.as_ptr()
+    };
+    assert_ne!(next_address(), next_address());
     // SAFETY: The memory is pinned, and the test waits for the stream's last work.
     unsafe {
         stream.increment(sequence).unwrap();

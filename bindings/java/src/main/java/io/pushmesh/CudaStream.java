@@ -38,6 +38,16 @@ public record CudaStream(long handle, int device) {
     }
   }
 
+  /**
+   * Says that the work now queued uses a GPU tensor. If that is from {@code alloc}, a request or a
+   * result, its owner may be closed at once, and the memory is reused only after that work.
+   */
+  public void recordUse(Tensor tensor) {
+    try (Scratch scratch = Scratch.take()) {
+      Native.stream_record_use(in(scratch), tensor.address);
+    }
+  }
+
   /** Queues {@code flag = sequence}, after which the host sees all that the stream wrote before. */
   public void writeFlag(Tensor flag, Tensor sequence) {
     Arguments.requireWritable(flag);

@@ -9,6 +9,7 @@ import static io.pushmesh.DType.UINT8;
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
+import static org.junit.jupiter.api.Assertions.assertNotEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 
 import java.time.Duration;
@@ -102,6 +103,20 @@ class GpuTest {
                 Scope.WORKERS, Option.after(stream), Option.timeout(Duration.ofMillis(50))));
     numbers.rows(1, 2).copyFrom(Tensor.ofLongs(1).buffer());
     eventually(() -> flagOnHost() == 2);
+  }
+
+  @Test
+  void memoryIsNotReusedBeforeTheWorkThatUsesIt() {
+    CudaStream.Hold hold = stream.hold();
+    try (hold) {
+      OwnedTensor first = worker.alloc(GPU, FLOAT32, 2);
+      long address = first.address();
+      stream.recordUse(first);
+      first.close();
+      try (OwnedTensor second = worker.alloc(GPU, FLOAT32, 2)) {
+        assertNotEquals(address, second.address());
+      }
+    }
   }
 
   @Test
