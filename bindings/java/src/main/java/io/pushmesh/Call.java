@@ -37,6 +37,15 @@ record Call<T>(
   }
 
   Operation<T> start() {
+    return start(false);
+  }
+
+  /** Starts one of the {@link Deliveries}. */
+  Operation<T> deliver() {
+    return start(true);
+  }
+
+  Operation<T> start(boolean delivers) {
     Arguments arguments = new Arguments(settings);
     Handle op;
     try {
@@ -46,7 +55,7 @@ record Call<T>(
       arguments.pins.release();
       throw refusal;
     }
-    Operation<T> operation = new Operation<>(op, arguments.pins, result);
+    Operation<T> operation = new Operation<>(op, arguments.pins, result, delivers);
     try {
       node.completions.watch(node.handle.address, op.address, operation);
     } catch (PushmeshException closedMeanwhile) {

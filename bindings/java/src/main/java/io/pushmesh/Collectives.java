@@ -312,7 +312,7 @@ public abstract sealed class Collectives extends Node permits Worker {
 
   /** Starts a {@link #send}. */
   public Operation<Void> sendAsync(Tensor tensor, int destination, Option... options) {
-    return sendCall(tensor, destination, options).start();
+    return sendCall(tensor, destination, options).deliver();
   }
 
   private Call<Void> sendCall(Tensor tensor, int destination, Option[] options) {

@@ -34,6 +34,7 @@ final class Completions {
   private Handle queue;
   private long nextTag;
   private boolean polling;
+  private boolean hasDelivered;
 
   /** The operation is still the caller's alone, so it and its node are pinned. */
   synchronized void watch(long node, long op, Operation<?> operation) {
@@ -42,12 +43,21 @@ final class Completions {
     }
     Native.queue_watch(queue.address, op, nextTag);
     pending.put(nextTag++, operation);
+    if (operation.isUnawaitedDelivery() && !hasDelivered) {
+      hasDelivered = true;
+      Deliveries.finishAtExit(this);
+    }
     if (!polling) {
       polling = true;
       Handle polled = queue;
       polled.pin();
       POLLERS.execute(() -> poll(polled));
     }
+  }
+
+  /** Returns the pending {@link Deliveries} that nobody has waited for. */
+  synchronized List<Operation<?>> deliveries() {
+    return pending.values().stream().filter(Operation::isUnawaitedDelivery).toList();
   }
 
   private void poll(Handle polled) {

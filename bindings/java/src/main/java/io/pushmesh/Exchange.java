@@ -61,6 +61,10 @@ public final class Exchange {
     return this;
   }
 
+  boolean onlySends() {
+    return pulls.isEmpty() && !(pushes.isEmpty() && meta.length == 0);
+  }
+
   /** Fills a zeroed {@code pushmesh_exchange}. Counts come from the copies that are laid out. */
   void layOut(long exchange, Arguments arguments) {
     Keyed[] push = pushes.toArray(Keyed[]::new);

@@ -163,10 +163,15 @@ public abstract sealed class Node implements AutoCloseable permits Collectives, 
         a -> Native.node_barrier(handle.address, scope.code, a.options));
   }
 
-  /** Leaves the job. Pending operations, waits and later calls get {@link ClosedException}. */
+  /**
+   * Leaves the job. It first finishes the sends, pushes and answers that nobody has waited for,
+   * unless none of them ends for 30 seconds. Other pending operations, waits and later calls get
+   * {@link ClosedException}.
+   */
   @Override
   public void close() {
     place();
+    Deliveries.finish(completions);
     handle.close(unused -> leave.run());
   }
 

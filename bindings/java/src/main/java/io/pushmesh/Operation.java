@@ -14,7 +14,8 @@ import java.util.function.Function;
 
 /**
  * An operation in flight, or its result. Its tensors are free when it is done. If it is dropped it
- * runs on, and keeps them alive. A call that is refused throws, and makes no operation.
+ * runs on, and keeps them alive; see also {@link Node#close}. A call that is refused throws, and
+ * makes no operation.
  *
  * <p>A wait that times out or is interrupted leaves it pending. Cancelling it or completing it from
  * outside, as {@link #orTimeout} does, ends it. Dependent stages run on a thread that waits for it,
@@ -38,7 +39,11 @@ public final class Operation<T> extends CompletableFuture<T> {
   /** Someone is cancelling the operation in order to give the future an outcome of their own. */
   private volatile boolean overruled;
 
-  Operation(Handle op, Pins pins, Function<Handle, T> reader) {
+  /** It is one of the {@link Deliveries}, and nobody has waited for it yet. */
+  private volatile boolean unawaitedDelivery;
+
+  Operation(Handle op, Pins pins, Function<Handle, T> reader, boolean delivers) {
+    unawaitedDelivery = delivers;
     this.op = op;
     this.pins = pins;
     this.reader = reader;
@@ -197,6 +202,7 @@ public final class Operation<T> extends CompletableFuture<T> {
 
   /** Waits in the library, where the waiting thread does the work and no other need be woken. */
   private void drive(double timeout) throws InterruptedException {
+    unawaitedDelivery = false;
     if (!super.isDone() && op.tryPin()) {
       try {
         Waiting.untilEnded(op.address, timeout);
@@ -216,6 +222,10 @@ public final class Operation<T> extends CompletableFuture<T> {
     boolean ended = Native.op_done(op.address) != 0;
     op.unpin();
     return ended;
+  }
+
+  boolean isUnawaitedDelivery() {
+    return unawaitedDelivery && !settled;
   }
 
   boolean isSettled() {

@@ -164,12 +164,12 @@ public final class Request implements AutoCloseable {
 
   /** Starts a {@link #respond(Tensor...)}. The request may be closed meanwhile. */
   public Operation<Void> respondAsync(Tensor... answer) {
-    return respondCall(answer.clone(), NO_META).start();
+    return respondCall(answer.clone(), NO_META).deliver();
   }
 
   /** Starts a {@link #respond(List, byte[], Option...)}. The request may be closed meanwhile. */
   public Operation<Void> respondAsync(List<Tensor> answer, byte[] meta, Option... options) {
-    return respondCall(answer.toArray(new Tensor[0]), meta, options).start();
+    return respondCall(answer.toArray(new Tensor[0]), meta, options).deliver();
   }
 
   private Call<Void> respondCall(Tensor[] answer, byte[] meta, Option... options) {

@@ -86,7 +86,7 @@ public final class Table implements AutoCloseable {
 
   /** Starts a {@link #push}. */
   public Operation<Void> pushAsync(Tensor keys, Tensor values, Option... options) {
-    return pushCall(keys, values, options).start();
+    return pushCall(keys, values, options).deliver();
   }
 
   private Call<Void> pushCall(Tensor keys, Tensor values, Option[] options) {
@@ -125,7 +125,7 @@ public final class Table implements AutoCloseable {
   /** Starts a {@link #pushPull}. */
   public Operation<Void> pushPullAsync(
       Tensor pushKeys, Tensor values, Tensor pullKeys, Tensor output, Option... options) {
-    return pushPullCall(pushKeys, values, pullKeys, output, options).start();
+    return pushPullCall(pushKeys, values, pullKeys, output, options).deliver();
   }
 
   private Call<Void> pushPullCall(
@@ -150,7 +150,7 @@ public final class Table implements AutoCloseable {
 
   /** Starts an {@link #assign}. */
   public Operation<Void> assignAsync(Tensor keys, Tensor values, Option... options) {
-    return assignCall(keys, values, options).start();
+    return assignCall(keys, values, options).deliver();
   }
 
   private Call<Void> assignCall(Tensor keys, Tensor values, Option[] options) {
@@ -190,7 +190,7 @@ public final class Table implements AutoCloseable {
 
   /** Starts a {@link #leave}. */
   public Operation<Void> leaveAsync(Option... options) {
-    return leaveCall(options).start();
+    return leaveCall(options).deliver();
   }
 
   private Call<Void> leaveCall(Option[] options) {

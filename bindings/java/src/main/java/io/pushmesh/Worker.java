@@ -91,7 +91,7 @@ public final class Worker extends Collectives {
 
   /** Starts a {@link #pushPull(Exchange, Option...)}. */
   public Operation<Reply> pushPullAsync(Exchange exchange, Option... options) {
-    return exchangeCall(exchange, options).start();
+    return exchangeCall(exchange, options).start(exchange.onlySends());
   }
 
   private Call<Reply> exchangeCall(Exchange exchange, Option[] options) {
@@ -107,7 +107,8 @@ public final class Worker extends Collectives {
 
   /** Starts a {@link #pushPullMany}. */
   public Operation<List<Reply>> pushPullManyAsync(List<Exchange> exchanges, Option... options) {
-    return manyCall(List.copyOf(exchanges), options).start();
+    List<Exchange> all = List.copyOf(exchanges);
+    return manyCall(all, options).start(all.stream().anyMatch(Exchange::onlySends));
   }
 
   private Call<List<Reply>> manyCall(List<Exchange> exchanges, Option[] options) {
@@ -154,7 +155,7 @@ public final class Worker extends Collectives {
 
   /** Starts a {@link #dropTable}. */
   public Operation<Void> dropTableAsync(String name, Option... options) {
-    return dropCall(name, options).start();
+    return dropCall(name, options).deliver();
   }
 
   private Call<Void> dropCall(String name, Option[] options) {
@@ -174,7 +175,7 @@ public final class Worker extends Collectives {
 
   /** Starts a {@link #saveTables}. */
   public Operation<Void> saveTablesAsync(String name, Option... options) {
-    return saveCall(name, options).start();
+    return saveCall(name, options).deliver();
   }
 
   private Call<Void> saveCall(String name, Option[] options) {
@@ -197,7 +198,7 @@ public final class Worker extends Collectives {
 
   /** Starts a {@link #restoreTables}. */
   public Operation<Void> restoreTablesAsync(String name, Option... options) {
-    return restoreCall(name, options).start();
+    return restoreCall(name, options).deliver();
   }
 
   private Call<Void> restoreCall(String name, Option[] options) {

@@ -1,5 +1,6 @@
 package io.pushmesh;
 
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
@@ -70,7 +71,10 @@ final class Job implements AutoCloseable {
 
   @Override
   public void close() {
+    Duration linger = Deliveries.linger;
+    Deliveries.linger = Duration.ZERO; // Nobody will answer what a test has left.
     nodes().forEach(Node::close);
+    Deliveries.linger = linger;
     scheduler.close();
   }
 }
