@@ -13,6 +13,7 @@ add_library(pushmesh_python MODULE
   native/borrow.c
   native/call.c
   native/collective.c
+  native/delivery.c
   native/error.c
   native/exchange.c
   native/export.c

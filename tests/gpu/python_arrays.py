@@ -102,6 +102,25 @@ class DlpackArray:
         return self.tensor.__dlpack__(max_version=max_version)
 
 
+class View:
+    """Takes a tensor by DLPack for use on `stream`, as a GPU library does."""
+
+    _DELETER_OFFSET = 56  # In a DLManagedTensor.
+    _USED = b"used_dltensor"
+
+    def __init__(self, tensor, stream):
+        capsule = ctypes.py_object(tensor.__dlpack__(stream=stream.ptr or 1))
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+        self._managed = pointer_of(capsule, b"dltensor")
+        ctypes.pythonapi.PyCapsule_SetName(capsule, self._USED)
+        address = ctypes.c_uint64.from_address(self._managed).value
+        self.__cuda_array_interface__ = {"data": (address, False)}
+
+    def __del__(self):
+        deleter = ctypes.c_void_p.from_address(self._managed + self._DELETER_OFFSET).value
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(deleter)(self._managed)
+
+
 class TorchTensor(DlpackArray):
     def is_neg(self):
         return False

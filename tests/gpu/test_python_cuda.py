@@ -2,6 +2,7 @@
 # ruff: noqa: PT009, PT027 (machines with a GPU may have no pytest)
 
 import contextlib
+import itertools
 import sys
 import unittest
 import weakref
@@ -16,6 +17,7 @@ from python_arrays import (
     InterfaceArray,
     Stream,
     TorchTensor,
+    View,
     address_of,
     fake_torch,
     numbers,
@@ -114,23 +116,15 @@ class PythonCuda(unittest.TestCase):
         self.assertIsNone(alive())
 
     def test_a_stream_waits_for_an_operation(self):
-        def export(op, y):
-            y.__dlpack__(stream=self.stream.ptr)
-
-        def interface(op, y):
-            self.assertEqual(y.__cuda_array_interface__["stream"], 1)
-
         for stream, make_wait in [
-            (self.stream, lambda op, _: op.hold_stream()),
-            (self.reader, lambda op, _: op.hold_stream(self.reader)),
-            (self.stream, export),
-            (self.default, interface),
+            (self.stream, lambda op: op.hold_stream()),
+            (self.reader, lambda op: op.hold_stream(self.reader)),
         ]:
             x, y = self.alloc(), self.alloc()
             place = SimpleNamespace(__cuda_array_interface__=y.__cuda_array_interface__)
             self.stream.fill(x, 9)
             op = self.worker.push_pull_async(x, y, stream=self.stream)
-            make_wait(op, y)
+            make_wait(op)
             stream.start_reading(place)
             self.assertRaises(TimeoutError, stream.synchronize, A_WHILE)
             self.echo()
@@ -139,6 +133,85 @@ class PythonCuda(unittest.TestCase):
             self.assertIsNone(y.__cuda_array_interface__["stream"])
             self.assertTrue(op.paths)
             self.assertEqual({reply.paths, reply.trace.paths}, {op.paths})
+
+    def consumers(self):
+        """The ways to use a Tensor, and the stream of each."""
+        return [
+            (self.stream, lambda y: y.__dlpack__(stream=self.stream.ptr)),
+            (self.default, lambda y: y.__cuda_array_interface__),
+            (self.stream, lambda y: self.worker.send_async(y, 1, 9, stream=self.stream).cancel()),
+        ]
+
+    def test_the_host_waits_for_a_tensor_that_is_being_filled(self):
+        for stream, consume in self.consumers():
+            x, y = self.alloc(), self.alloc()
+            self.reader.fill(x, 9)
+            self.worker.push_pull_async(x, y, stream=self.reader)
+            consuming = self.pool.submit(consume, y)
+            self.assertRaises(TimeoutError, consuming.result, A_WHILE)
+            stream.synchronize()  # It is not held.
+            self.echo()
+            consuming.result(DEADLINE)
+            self.assertEqual(stream.read(y), {9})
+
+    def test_a_consumer_learns_that_the_filling_failed(self):
+        for (_, consume), fate in itertools.product(self.consumers(), ["held", "done", "dropped"]):
+            y = self.alloc()
+            op = self.worker.push_pull_async([], y, stream=False)
+            self.server.receive(DEADLINE).fail("no model")
+            if fate != "held":
+                self.assertTrue(pushmesh.wait_any([op]).done())
+            if fate == "dropped":
+                del op
+            self.assertRaisesRegex(pushmesh.RemoteError, "no model", consume, y)
+            consume(y)  # It can be used anew.
+
+    def test_memory_is_not_reused_before_the_work_of_its_consumer(self):
+        def allocated(source):
+            tensor = self.worker.alloc(COUNT, "uint8", "cuda:0")
+            self.reader.fill(tensor, *self.reader.read(source))
+            self.reader.synchronize()
+            return tensor
+
+        def gathered(source):
+            return self.worker.allgather(source, group=self.worker.group([0]), stream=False)
+
+        def pushed(source):
+            op = self.worker.push_pull_async(source, stream=False)
+            request = self.server.receive(DEADLINE)
+            request.respond(stream=False)
+            op.wait()
+            return request.tensors[0]
+
+        def by_interface(tensor, stream):
+            cupy = SimpleNamespace(cuda=SimpleNamespace(get_current_stream=lambda: stream))
+            with mock.patch.dict(sys.modules, cupy=cupy):
+                interface = tensor.__cuda_array_interface__
+            return SimpleNamespace(__cuda_array_interface__=interface, base=tensor)
+
+        old, new = self.alloc(), self.alloc()
+        self.reader.fill(old, 1)
+        self.reader.fill(new, 2)
+        self.reader.synchronize()
+        makers, streams = [allocated, gathered, pushed], [self.stream, self.default]
+        for make, take, stream in itertools.product(makers, [View, by_interface], streams):
+            with self.subTest(make=make.__name__, take=take.__name__, stream=stream.ptr):
+                view = take(make(old), stream)
+                with cuda.Hold(stream):
+                    stream.start_reading(view)
+                    del view
+                    later = [make(new) for _ in range(4)]
+                self.assertEqual(stream.finish_reading(), {1})
+                del later
+
+    def test_memory_is_reused_after_the_work_of_its_consumer(self):
+        addresses = set()
+        for _ in range(20):
+            view = View(self.worker.alloc(COUNT, "uint8", "cuda:0"), self.stream)
+            addresses.add(address_of(view))
+            del view
+            self.stream.synchronize()
+        self.assertEqual(len(addresses), 1)
 
     def test_an_answer_follows_the_work_on_what_was_pushed(self):
         op = self.worker.push_pull_async(self.alloc(), stream=False)

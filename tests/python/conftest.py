@@ -3,9 +3,15 @@ from functools import partial
 
 import pytest
 
-from pushmesh import Server, Worker
+from pushmesh import Server, Worker, _delivery
 from python_jobs import ECHO_SERVER, Job
 from python_teams import LAYOUTS, Team
+
+
+@pytest.fixture(autouse=True)
+def brief_linger(monkeypatch):
+    """Many tests leave a request unanswered, for which a node that closes would wait."""
+    monkeypatch.setattr(_delivery, "LINGER_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="module", params=["shm", "tcp"])

@@ -168,7 +168,10 @@ def test_exit_with_operations_in_flight_and_daemon_threads_at_work(job):
     worker = nodes.run(f"""
     worker = pushmesh.Worker()
     for op in [worker.push_pull_async([b"x"], server=1) for _ in range(2)]:
-        pushmesh.wait_any([op])
+        try:
+            op.wait()
+        except pushmesh.RemoteError:
+            pass
     busy = threading.Event()
     def work():
         while True:

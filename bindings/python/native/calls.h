@@ -41,6 +41,16 @@ PyObject* pmpy_op_stream(PmpyOp* op);
 /// Frees every operation that was dropped in flight and has ended since.
 void pmpy_free_orphans(void);
 
+/// Makes a new operation one of the node's deliveries; see delivery.h.
+void pmpy_op_mark_delivery(PmpyOp* op, const pushmesh_node* node);
+
+/// Waits for the node's deliveries that were dropped, or with `held` for all, until none has ended
+/// for `timeout` seconds. It logs those that fail or are left.
+PyObject* pmpy_finish_deliveries(const pushmesh_node* node, double timeout, bool held);
+
+/// For a forked child, since the deliveries are its parent's.
+void pmpy_forget_deliveries(void);
+
 /// Submits a tuple of (server, push, pull, meta), and returns the operation; see pmpy_op_adopt().
 PyObject* pmpy_push_pull(pushmesh_worker* worker, PyObject* requests, PmpyOptions* options);
 

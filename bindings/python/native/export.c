@@ -5,8 +5,8 @@
 #include "stream.h"
 #include "tensor.h"
 
-// How both DLPack and the CUDA Array Interface number the legacy default stream.
-enum { DEFAULT_STREAM = 1 };
+// In DLPack's numbering.
+enum { NO_STREAM = -1, DEFAULT_STREAM = 1 };
 
 static bool on_gpu(const PmpyTensor* tensor) {
   return tensor->view.device.type == PUSHMESH_DEVICE_CUDA;
@@ -32,49 +32,67 @@ static bool check_on_host(const PmpyTensor* tensor, PyObject* error_type) {
   return !on_gpu(tensor);
 }
 
+typedef struct Export {
+  union {
+    PmpyDlpackLegacy legacy;
+    PmpyDlpackVersioned versioned;
+  } managed;
+  PmpyTensor* tensor;
+  PmpyConsumer consumer;
+} Export;
+
+static void free_export(Export* export) {
+  Py_XDECREF(export->consumer.keeper);
+  Py_DECREF((PyObject*)export->tensor);
+  PyMem_Free(export);
+}
+
 // A consumer may let go on any thread, and even after the interpreter has ended.
-static void let_go(PyObject* tensor, void* managed) {
+static void let_go(Export* export) {
   if (Py_IsInitialized()) {
     const PyGILState_STATE state = PyGILState_Ensure();
-    Py_DECREF(tensor);
-    PyMem_Free(managed);
+    if (export->consumer.keeper) {
+      pmpy_consumer_end(&export->consumer, export->tensor);
+    }
+    free_export(export);
     PyGILState_Release(state);
   }
 }
 
-static void delete_legacy(PmpyDlpackLegacy* managed) { let_go(managed->context, managed); }
+static void delete_legacy(PmpyDlpackLegacy* managed) { let_go((Export*)managed); }
 
-static void delete_versioned(PmpyDlpackVersioned* managed) { let_go(managed->context, managed); }
+static void delete_versioned(PmpyDlpackVersioned* managed) { let_go((Export*)managed); }
 
 // A consumer renames the capsule when it takes over.
 static void destroy_unconsumed(PyObject* capsule) {
-  if (PyCapsule_IsValid(capsule, PMPY_DLPACK_VERSIONED)) {
-    delete_versioned(PyCapsule_GetPointer(capsule, PMPY_DLPACK_VERSIONED));
-  } else if (PyCapsule_IsValid(capsule, PMPY_DLPACK_LEGACY)) {
-    delete_legacy(PyCapsule_GetPointer(capsule, PMPY_DLPACK_LEGACY));
+  if (PyCapsule_IsValid(capsule, PMPY_DLPACK_VERSIONED) ||
+      PyCapsule_IsValid(capsule, PMPY_DLPACK_LEGACY)) {
+    free_export(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
   }
 }
 
-static PyObject* to_capsule(PmpyTensor* tensor, bool versioned, uint64_t flags) {
-  void* managed = PyMem_Malloc(sizeof(PmpyDlpackVersioned));  // The larger of the two.
-  if (!managed) {
+static PyObject* to_capsule(PmpyTensor* tensor, bool versioned, uint64_t flags, long long stream) {
+  Export* export = PyMem_Malloc(sizeof *export);
+  if (!export) {
     return PyErr_NoMemory();
   }
+  Py_INCREF((PyObject*)tensor);
+  export->tensor = tensor;
+  export->consumer = (PmpyConsumer){0};
   pushmesh_tensor view = tensor->view;
   view.data = data_of(tensor);
   view.device = pmpy_export_device(tensor);
   if (versioned) {
-    *(PmpyDlpackVersioned*)managed = (PmpyDlpackVersioned){
+    export->managed.versioned = (PmpyDlpackVersioned){
         PMPY_DLPACK_MAJOR, PMPY_DLPACK_MINOR, tensor, delete_versioned, flags, view};
   } else {
-    *(PmpyDlpackLegacy*)managed = (PmpyDlpackLegacy){view, tensor, delete_legacy};
+    export->managed.legacy = (PmpyDlpackLegacy){view, tensor, delete_legacy};
   }
-  PyObject* capsule = PyCapsule_New(managed, versioned ? PMPY_DLPACK_VERSIONED : PMPY_DLPACK_LEGACY,
-                                    destroy_unconsumed);
-  if (capsule) {
-    Py_INCREF((PyObject*)tensor);
-  } else {
-    PyMem_Free(managed);
+  const char* name = versioned ? PMPY_DLPACK_VERSIONED : PMPY_DLPACK_LEGACY;
+  const bool ready = !on_gpu(tensor) || pmpy_consumer_begin(&export->consumer, tensor, stream);
+  PyObject* capsule = ready ? PyCapsule_New(export, name, destroy_unconsumed) : NULL;
+  if (!capsule) {
+    free_export(export);
   }
   return capsule;
 }
@@ -90,7 +108,7 @@ static PyObject* copy_to_capsule(PmpyTensor* tensor, bool versioned) {
   pushmesh_tensor view = tensor->view;
   view.data = PyByteArray_AsString(bytes);
   PmpyTensor* copy = pmpy_tensor_new(&view, bytes);
-  PyObject* capsule = copy ? to_capsule(copy, versioned, PMPY_DLPACK_COPIED) : NULL;
+  PyObject* capsule = copy ? to_capsule(copy, versioned, PMPY_DLPACK_COPIED, NO_STREAM) : NULL;
   Py_XDECREF((PyObject*)copy);
   Py_DECREF(bytes);
   return capsule;
@@ -154,11 +172,11 @@ PyObject* pmpy_export_dlpack(PyObject* self, PyObject* const* arguments, Py_ssiz
       return NULL;
     }
   }
-  if (wishes.stream != -1 && !pmpy_ready_for_stream(tensor, (uint64_t)wishes.stream)) {
+  if (wishes.stream != NO_STREAM && !pmpy_await_filled(tensor)) {
     return NULL;
   }
   return wishes.copy ? copy_to_capsule(tensor, wishes.versioned)
-                     : to_capsule(tensor, wishes.versioned, 0);
+                     : to_capsule(tensor, wishes.versioned, 0, wishes.stream);
 }
 
 // The struct module's format for `dtype`. A type that it lacks, such as bfloat16, appears as
@@ -255,20 +273,20 @@ static char kind_of(pushmesh_dtype dtype) {
 }
 
 PyObject* pmpy_export_cuda_array(PyObject* self, void* Py_UNUSED(closure)) {
-  const PmpyTensor* tensor = (PmpyTensor*)self;
+  PmpyTensor* tensor = (PmpyTensor*)self;
   const pushmesh_tensor* view = &tensor->view;
   if (!on_gpu(tensor) || !format_of(view->dtype)) {
     return PyErr_Format(PyExc_AttributeError, "%R has no __cuda_array_interface__", self);
   }
-  if (!pmpy_ready_for_stream(tensor, DEFAULT_STREAM)) {
+  if (!pmpy_await_filled(tensor) ||
+      !pmpy_consumer_begin(&tensor->interface_user, tensor, NO_STREAM)) {
     return NULL;
   }
-  PyObject* stream = tensor->filler ? PyLong_FromLong(DEFAULT_STREAM) : Py_NewRef(Py_None);
   PyObject* type =
       PyUnicode_FromFormat("%c%c%d", PY_LITTLE_ENDIAN ? '<' : '>', kind_of(view->dtype),
                            view->dtype.bits * view->dtype.lanes / 8);
   void* data = pmpy_tensor_bytes(tensor) > 0 ? view->data : NULL;
-  return Py_BuildValue("{sisNsNs(NO)sOsN}", "version", 3, "shape", pmpy_shape_tuple(view),
+  return Py_BuildValue("{sisNsNs(NO)sOsO}", "version", 3, "shape", pmpy_shape_tuple(view),
                        "typestr", type, "data", PyLong_FromVoidPtr(data), Py_False, "strides",
-                       Py_None, "stream", stream);
+                       Py_None, "stream", Py_None);
 }

@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "borrow.h"
 #include "calls.h"
+#include "delivery.h"
 #include "error.h"
 #include "handle.h"
 #include "tensor.h"
@@ -88,14 +89,23 @@ static void mark_filled(PmpyOp* op, PmpyTensor* loan) {
   PmpyTensor* filled = filled_through(loan);
   if (filled) {
     filled->filler = op;
+    op->fills = true;
+  }
+}
+
+// A failure that nobody has been told of is left for the tensor's next consumer.
+static void unmark_filled(PmpyOp* op, PmpyTensor* loan) {
+  PmpyTensor* filled = filled_through(loan);
+  if (filled && filled->filler == op) {
+    filled->filler = NULL;
+    if (!op->told && filled->fill_status == PUSHMESH_OK) {
+      filled->fill_status = pushmesh_op_wait(op->handle, 0, &filled->fill_error);
+    }
   }
 }
 
 static void return_loan(PmpyOp* op, PmpyTensor* loan) {
-  PmpyTensor* filled = filled_through(loan);
-  if (filled && filled->filler == op) {
-    filled->filler = NULL;
-  }
+  (void)op;
   Py_CLEAR(loan->source);
   Py_CLEAR(loan->owner);
 }
@@ -104,22 +114,32 @@ static void return_loan(PmpyOp* op, PmpyTensor* loan) {
 static void return_loans(PmpyOp* op) {
   if (!op->returned) {
     op->returned = true;
+    if (op->fills) {
+      for_each_loan(op, unmark_filled);  // First, since returning a loan lets other threads run.
+    }
     for_each_loan(op, return_loan);
   }
 }
 
-static void free_or_orphan(PmpyOp* op, bool done) {
-  if (done) {
+// Returns whether it was freed.
+static bool free_or_orphan(PmpyOp* op) {
+  if (op->waiters == 0 && pushmesh_op_done(op->handle) != 0) {
+    const bool unreported = pmpy_delivery_unlist(op);
     return_loans(op);
+    if (unreported) {
+      pmpy_delivery_report(op);
+    }
     pushmesh_op_release(op->handle);
     Py_XDECREF(op->loans);
     PyMem_Free(op);
-    return;
+    return true;
   }
+  op->dropped = true;
   op->next_orphan = NULL;
   *(first_orphan ? &last_orphan->next_orphan : &first_orphan) = op;
   last_orphan = op;
   ++orphan_count;
+  return false;
 }
 
 // Frees the orphans that have ended, and stops after passing `patience` that have not.
@@ -128,23 +148,18 @@ static void sweep(size_t patience) {
     PmpyOp* op = first_orphan;
     first_orphan = op->next_orphan;
     --orphan_count;
-    const bool done = pushmesh_op_done(op->handle) != 0;
-    patience -= done ? 0 : 1;
-    free_or_orphan(op, done);
+    patience -= free_or_orphan(op) ? 0 : 1;
   }
 }
 
 void pmpy_free_orphans(void) { sweep(orphan_count); }
 
-static void destroy(PyObject* capsule) {
-  PmpyOp* op = pmpy_op_get(capsule);
-  free_or_orphan(op, pushmesh_op_done(op->handle) != 0);
-}
+static void destroy(PyObject* capsule) { free_or_orphan(pmpy_op_get(capsule)); }
 
 PmpyOp* pmpy_op_get(PyObject* capsule) { return PyCapsule_GetPointer(capsule, capsule_name); }
 
-// Returns false with an exception set if the operation failed or has not ended.
-static bool wait_for(PmpyOp* op, double timeout) {
+bool pmpy_op_succeeds(PmpyOp* op, double timeout) {
+  ++op->waiters;
   pushmesh_error* error = NULL;
   pushmesh_status status = PUSHMESH_OK;
   bool done = false;
@@ -161,8 +176,10 @@ static bool wait_for(PmpyOp* op, double timeout) {
     PyEval_RestoreThread(thread);
   } while (!done && pmpy_wait_again(&wait, status, &error));
   if (done) {
+    op->told = true;
     return_loans(op);
   }
+  --op->waiters;
   if (status != PUSHMESH_OK) {
     pmpy_raise(status, error);
   }
@@ -191,7 +208,7 @@ PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObjec
   if (pmpy_borrowed_from_gpu && !(flags & PUSHMESH_OP_WILL_WAIT)) {
     for_each_loan(op, mark_filled);
   }
-  if ((flags & PUSHMESH_OP_WILL_WAIT) && !wait_for(op, -1)) {
+  if ((flags & PUSHMESH_OP_WILL_WAIT) && !pmpy_op_succeeds(op, -1)) {
     cancel(handle);
     Py_DECREF(capsule);
     return NULL;
@@ -202,12 +219,13 @@ PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObjec
 }
 
 PyObject* pmpy_op_wait(PmpyOp* op, double timeout) {
-  return wait_for(op, timeout) ? Py_NewRef(Py_None) : NULL;
+  return pmpy_op_succeeds(op, timeout) ? Py_NewRef(Py_None) : NULL;
 }
 
 bool pmpy_op_done(PmpyOp* op) {
   const bool done = pushmesh_op_done(op->handle) != 0;
-  if (done) {
+  // One that failed stays the filler of its tensors, until someone has been told.
+  if (done && (!op->fills || pushmesh_op_wait(op->handle, 0, NULL) == PUSHMESH_OK)) {
     return_loans(op);
   }
   return done;
@@ -215,5 +233,6 @@ bool pmpy_op_done(PmpyOp* op) {
 
 void pmpy_op_cancel(PmpyOp* op) {
   cancel(op->handle);
+  op->told = true;
   return_loans(op);
 }

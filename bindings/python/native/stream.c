@@ -6,10 +6,12 @@
 #include "error.h"
 
 static PyObject* choose_stream;
+static PyObject* choose_consumer;
 
 int pmpy_stream_init(void) {
   choose_stream = pmpy_import("pushmesh._streams", "for_operation");
-  return choose_stream ? 0 : -1;
+  choose_consumer = choose_stream ? pmpy_import("pushmesh._streams", "for_consumer") : NULL;
+  return choose_consumer ? 0 : -1;
 }
 
 bool pmpy_read_stream(PyObject* pair, pushmesh_stream* stream) {
@@ -62,19 +64,38 @@ bool pmpy_follow_stream(PmpyOptions* options, PyObject* loans, const pushmesh_te
   return good;
 }
 
-bool pmpy_ready_for_stream(const PmpyTensor* tensor, uint64_t handle) {
-  if (!tensor->filler) {
-    return true;
+bool pmpy_await_filled(PmpyTensor* tensor) {
+  if (tensor->fill_status == PUSHMESH_OK) {
+    return !tensor->filler || pmpy_op_succeeds(tensor->filler, -1);
   }
-  // The GIL stays held, since another thread could free the operation.
-  const pushmesh_stream stream = {.handle = handle == 1 ? 0 : handle,
-                                  .device = tensor->view.device.id};
-  pushmesh_error* error = NULL;
-  const pushmesh_status status = pushmesh_op_hold_stream(tensor->filler->handle, &stream, &error);
-  if (status != PUSHMESH_OK) {
-    pmpy_raise(status, error);
+  const pushmesh_status status = tensor->fill_status;
+  pushmesh_error* error = tensor->fill_error;
+  tensor->fill_status = PUSHMESH_OK;
+  tensor->fill_error = NULL;
+  pmpy_raise(status, error);
+  return false;
+}
+
+bool pmpy_consumer_begin(PmpyConsumer* consumer, const PmpyTensor* tensor, long long stream) {
+  PyObject* pair = PyObject_CallFunction(choose_consumer, "Li", stream, tensor->view.device.id);
+  const bool good =
+      pair && pmpy_read_uint64(PyTuple_GetItem(pair, 0), "a stream's handle", &consumer->stream);
+  if (good) {
+    PyObject* earlier = consumer->keeper;
+    consumer->keeper = Py_NewRef(PyTuple_GetItem(pair, 1));
+    Py_XDECREF(earlier);
   }
-  return status == PUSHMESH_OK;
+  Py_XDECREF(pair);
+  return good;
+}
+
+// Nobody could act on a failure, which means that the stream is being captured or CUDA has failed.
+void pmpy_consumer_end(PmpyConsumer* consumer, const PmpyTensor* tensor) {
+  const pushmesh_stream stream = {.handle = consumer->stream, .device = tensor->view.device.id};
+  PyThreadState* thread = PyEval_SaveThread();
+  pushmesh_stream_record_use(&stream, tensor->view.data, NULL);
+  PyEval_RestoreThread(thread);
+  Py_CLEAR(consumer->keeper);
 }
 
 PyObject* pmpy_op_stream(PmpyOp* op) {

@@ -15,8 +15,14 @@ bool pmpy_read_stream(PyObject* pair, pushmesh_stream* stream);
 /// of the GPU tensors in `loans`. Work on `also`, which may be NULL, comes first too.
 bool pmpy_follow_stream(PmpyOptions* options, PyObject* loans, const pushmesh_tensor* also);
 
-/// Makes a consumer's stream, in DLPack's numbering, wait for the operation that is filling
-/// `tensor`, if there is one.
-bool pmpy_ready_for_stream(const PmpyTensor* tensor, uint64_t handle);
+/// Waits for the operation that is filling `tensor`, if there is one, and raises its error. The
+/// host waits, since a held stream can deadlock, and would go on after a failure.
+bool pmpy_await_filled(PmpyTensor* tensor);
+
+/// Notes a consumer of a GPU tensor. `stream` is in DLPack's numbering, or negative if unknown.
+bool pmpy_consumer_begin(PmpyConsumer* consumer, const PmpyTensor* tensor, long long stream);
+
+/// Keeps the tensor's memory from being reused before the work that the consumer has queued.
+void pmpy_consumer_end(PmpyConsumer* consumer, const PmpyTensor* tensor);
 
 #endif

@@ -3,6 +3,7 @@
 #include <stddef.h>
 
 #include "error.h"
+#include "stream.h"
 
 static PyTypeObject* tensor_type;
 
@@ -114,8 +115,15 @@ static PyObject* describe(PyObject* self) {
 }
 
 static void destroy(PyObject* self) {
-  Py_XDECREF(((PmpyTensor*)self)->owner);
-  Py_XDECREF(((PmpyTensor*)self)->source);
+  PmpyTensor* tensor = (PmpyTensor*)self;
+  if (tensor->interface_user.keeper) {
+    pmpy_consumer_end(&tensor->interface_user, tensor);
+  }
+  if (tensor->fill_error) {
+    pushmesh_error_release(tensor->fill_error);
+  }
+  Py_XDECREF(tensor->owner);
+  Py_XDECREF(tensor->source);
   PyObject_Free(self);
   Py_DECREF((PyObject*)tensor_type);
 }

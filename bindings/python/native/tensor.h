@@ -8,9 +8,16 @@
 #include <Python.h>
 #include <stdbool.h>
 
+#include "pushmesh/status.h"
 #include "pushmesh/tensor.h"
 
 enum { PMPY_MAX_DIMENSIONS = 64 };
+
+/// The stream on which another library uses a GPU tensor.
+typedef struct PmpyConsumer {
+  uint64_t stream;
+  PyObject* keeper;  ///< Keeps the stream alive, or is None. NULL if there is no consumer.
+} PmpyConsumer;
 
 typedef struct PmpyTensor {
   PyVarObject base;
@@ -18,6 +25,9 @@ typedef struct PmpyTensor {
   PyObject* owner;
   PyObject* source;       ///< For a loan of GPU memory, the argument, which knows its stream.
   struct PmpyOp* filler;  ///< For GPU memory, the operation in flight that it is a destination of.
+  pushmesh_status fill_status;  ///< Of a filler that was dropped, for the next consumer.
+  pushmesh_error* fill_error;
+  PmpyConsumer interface_user;  ///< The last to read its CUDA Array Interface.
   bool read_only;
   bool destination;   ///< For a loan, whether the operation fills it.
   int64_t extents[];  ///< The shape, the strides, and room for the strides in bytes.

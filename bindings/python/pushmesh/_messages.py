@@ -54,9 +54,8 @@ class Messages(Node):
     ) -> Op[None]:
         """Like `send`, but returns at once."""
         start = partial(_native.send, self._handle, tensor, dst)
-        return submit(
-            self, start, (0, priority, timeout, tag, name, group, stream), no_result, queue
-        )
+        options = (0, priority, timeout, tag, name, group, stream)
+        return submit(self, start, options, no_result, queue, delivers=True)
 
     @overload
     def recv(

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
-from . import _native
+from . import _delivery, _native
 from ._adapt import dtype_name
 from ._callbacks import Callbacks
 from ._choices import choose
@@ -45,6 +45,7 @@ class Node:
             raise
         self._callbacks = Callbacks(handle)
         self._bells: WeakKeyDictionary[object, Bell] = WeakKeyDictionary()  # By event loop.
+        self._finisher = _delivery.Finisher(handle)
 
     @property
     def role(self) -> str:
@@ -107,10 +108,15 @@ class Node:
         return choose("scope", self._own_scope if scope is None else scope, _SCOPES)
 
     def close(self) -> None:
-        """Leaves the job. Pending operations and later calls raise Closed. It may be repeated."""
+        """Leaves the job. Pending operations and later calls raise Closed. It may be repeated.
+
+        It first finishes the sends, pushes and answers whose Op was dropped. The end of a `with`
+        block finishes those whose Op is still held too.
+        """
         with contextlib.ExitStack() as steps:
             steps.callback(_native.free_orphans)
             steps.callback(self._close, self._handle)
+            steps.callback(_delivery.finish_dropped, self._handle)
             hooks, self._before_close = self._before_close, []
             for hook in hooks:
                 steps.callback(hook)
@@ -124,7 +130,10 @@ class Node:
         exception: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        try:
+            _delivery.finish_all(self._handle, exception)
+        finally:
+            self.close()
 
     def __repr__(self) -> str:
         return (

@@ -25,6 +25,7 @@ class Op(Generic[T]):
     """An operation in flight, or its result.
 
     Leave its tensors alone until it has ended. If it is dropped it runs on, and keeps them alive.
+    A node finishes a dropped send, push or answer before it closes, and logs one that fails.
     """
 
     __slots__ = ("__weakref__", "_handle", "_make_result", "_node", "_results")
@@ -155,13 +156,20 @@ def submit(
     options: OpOptions,
     make_result: Callable[["_native.Handle"], T],
     queue: CompletionQueue | None,
+    delivers: bool = False,
 ) -> Op[T]:
-    """Starts an asynchronous operation, and files it with `queue` if there is one."""
+    """Starts an asynchronous operation, and files it with `queue` if there is one.
+
+    One that `delivers` is there for its effect on another node, so nobody need wait for it.
+    """
     if queue is None:
-        return Op(node, start(options), make_result)
-    if not isinstance(queue, CompletionQueue):
+        op = Op(node, start(options), make_result)
+    elif isinstance(queue, CompletionQueue):
+        with queue._filing:
+            tag = next(queue._tags)
+            op = queue._ops[tag] = Op(node, start((*options, queue._handle, tag)), make_result)
+    else:
         raise InvalidArgument(f"queue must come from completion_queue(), not {queue!r:.80}")
-    with queue._filing:
-        tag = next(queue._tags)
-        op = queue._ops[tag] = Op(node, start((*options, queue._handle, tag)), make_result)
+    if delivers:
+        _native.op_mark_delivery(op._handle, node._handle)
     return op

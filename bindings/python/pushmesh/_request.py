@@ -131,7 +131,8 @@ class Request:
     ) -> Op[None]:
         """Like `respond`, but returns at once."""
         start = partial(_native.respond, self._handle, self._in_pull_order(tensors), meta)
-        op = submit(self._server, start, (0, 0, timeout, 0, None, None, stream), no_result, queue)
+        options = (0, 0, timeout, 0, None, None, stream)
+        op = submit(self._server, start, options, no_result, queue, delivers=True)
         self._server._unanswered.discard(self._handle)
         return op
 

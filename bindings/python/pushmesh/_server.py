@@ -146,4 +146,4 @@ class Server(Node):
         if exception is not None:
             for handle in self._unanswered.copy():
                 abandon(handle, exception)
-        self.close()
+        super().__exit__(kind, exception, traceback)

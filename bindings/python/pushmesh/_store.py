@@ -95,7 +95,8 @@ class Store(Node):
     ) -> Op[None]:
         """Like `drop_table`, but returns at once."""
         start = partial(_native.worker_drop_table, self._handle, name)
-        return submit(self, start, (0, 0, timeout, 0, None, None, None), no_result, queue)
+        options = (0, 0, timeout, 0, None, None, None)
+        return submit(self, start, options, no_result, queue, delivers=True)
 
     def save_tables(self, name: str, *, timeout: float | None = None) -> None:
         """Has the servers write all tables, with their optimizers' state. One worker calls it.
@@ -113,7 +114,8 @@ class Store(Node):
     ) -> Op[None]:
         """Like `save_tables`, but returns at once."""
         start = partial(_native.worker_save_tables, self._handle, name)
-        return submit(self, start, (0, 0, timeout, 0, None, None, None), no_result, queue)
+        options = (0, 0, timeout, 0, None, None, None)
+        return submit(self, start, options, no_result, queue, delivers=True)
 
     def restore_tables(self, name: str, *, timeout: float | None = None) -> None:
         """Has the servers read a snapshot, which any number of servers may have written.
@@ -130,4 +132,5 @@ class Store(Node):
     ) -> Op[None]:
         """Like `restore_tables`, but returns at once."""
         start = partial(_native.worker_restore_tables, self._handle, name)
-        return submit(self, start, (0, 0, timeout, 0, None, None, None), no_result, queue)
+        options = (0, 0, timeout, 0, None, None, None)
+        return submit(self, start, options, no_result, queue, delivers=True)

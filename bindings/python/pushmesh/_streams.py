@@ -11,6 +11,8 @@ from ._types import StreamLike, TensorLike
 
 #: How CUDA, DLPack and the CUDA Array Interface spell the legacy default stream, besides 0.
 _LEGACY = 1
+#: The per-thread default stream. An event on the legacy one follows its work too.
+_PER_THREAD = 2
 
 
 class Stream(NamedTuple):
@@ -103,6 +105,18 @@ def for_operation(given: StreamLike, tensors: Sequence[tuple[TensorLike, int]] =
         if device == stream.device and _orders_on_request(type(tensor)):
             tensor.__dlpack__(stream=stream.handle or _LEGACY)
     return stream
+
+
+def for_consumer(handle: int, device: int) -> tuple[int, object]:
+    """Returns the stream on which a Tensor's consumer works, and what keeps that stream alive.
+
+    A negative `handle` stands for the current stream of CuPy or torch. Only CuPy destroys streams.
+    """
+    cupy = sys.modules.get("cupy")
+    keeper = cupy.cuda.get_current_stream() if cupy else None
+    if handle < 0:
+        handle = (keeper and keeper.ptr) or read_stream(None, device).handle
+    return (handle if handle > _PER_THREAD else 0), keeper
 
 
 def _orders_on_request(cls: type) -> bool:

@@ -252,7 +252,8 @@ class Table:
     ) -> Op[Any]:
         options = (0, 0, timeout, 0, None, None, stream)
         start = partial(call, self._handle, *tensors)
-        return submit(self._worker, start, options, make_result, queue)
+        delivers = call is not _native.table_pull and call is not _native.table_query
+        return submit(self._worker, start, options, make_result, queue, delivers)
 
     def __deepcopy__(self, memo: object) -> "Table":
         """A copy of a model shares the table, whose values are not in this process."""

@@ -21,6 +21,9 @@ from ._types import Meta, Option, StreamLike, Tensors
 Requests: TypeAlias = Mapping[int, tuple[Tensors, Tensors] | tuple[Tensors, Tensors, Meta]]
 _Exchanges: TypeAlias = tuple[tuple[int, Tensors, Tensors, Meta], ...]
 
+#: The types of `Tensors` that are false if they hold none. A tensor's own truth is not that.
+_COLLECTIONS = frozenset({list, tuple, dict, type(None)})
+
 
 def _exchanges(requests: Requests, meta: Meta) -> _Exchanges:
     if not isinstance(requests, Mapping):
@@ -36,6 +39,12 @@ def _exchanges(requests: Requests, meta: Meta) -> _Exchanges:
             )
         exchanges.append((server, request[0], request[1], (*request, meta)[2]))
     return tuple(exchanges)
+
+
+def _only_sends(push: Tensors, pull: Tensors, meta: Meta) -> bool:
+    if type(pull) not in _COLLECTIONS or pull:
+        return False
+    return type(push) not in _COLLECTIONS or bool(push) or type(meta) is not bytes or bool(meta)
 
 
 def _replies(called: int, servers: list[int], op: "_native.Handle") -> dict[int, Reply]:
@@ -114,7 +123,8 @@ class Worker(Reductions, Distribution, Messages, Membership, Store):
         """Like `push_pull`, but returns at once. `queue` is told when the operation ends."""
         start = partial(_native.push_pull, self._handle, ((server, push, pull, meta),))
         options = (OP_ALLOW_SHORT if allow_short else 0, priority, timeout, tag, name, None, stream)
-        return submit(self, start, options, partial(Reply, clock_ns()), queue)
+        delivers = not (type(pull) is list and pull) and _only_sends(push, pull, meta)
+        return submit(self, start, options, partial(Reply, clock_ns()), queue, delivers)
 
     def push_pull_many(
         self,
@@ -159,4 +169,5 @@ class Worker(Reductions, Distribution, Messages, Membership, Store):
         start = partial(_native.push_pull, self._handle, exchanges)
         options = (OP_ALLOW_SHORT if allow_short else 0, priority, timeout, tag, name, None, stream)
         replies = partial(_replies, called, [exchange[0] for exchange in exchanges])
-        return submit(self, start, options, replies, queue)
+        delivers = any(_only_sends(*exchange[1:]) for exchange in exchanges)
+        return submit(self, start, options, replies, queue, delivers)
