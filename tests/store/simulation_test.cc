@@ -180,6 +180,19 @@ TEST(StoreFaults, AFrozenWorkerFailsThoseThatWaitForIt) {
   }
 }
 
+TEST(StoreFaults, AWorkerThatClosesAfterALossIsNotBlamedForIt) {
+  SimulatedNetwork network(1);
+  Rig rig(3, 2, Team::anywhere(connector_of(network)));
+  Team& team = rig.team();
+  rig.open(PUSHMESH_CONSISTENCY_SYNC);
+  Team::kill(team.worker(2));
+  ASSERT_THAT(rig.wait(rig.start(1, {1}, 1).operation), FailsWith(Code::peer_lost, "worker 2"));
+  team.close(team.worker(1));
+  team.settle();
+  const Status& status = rig.wait(rig.start(0, {1}, 1).operation);
+  EXPECT_EQ(status.peer(), (NodeId{Role::worker, 2})) << status;
+}
+
 TEST(StoreFaults, ACancelledCallIsAppliedWholeOrNotAtAll) {
   SimulatedNetwork network(1);
   Rig rig(1, 2, Team::anywhere(connector_of(network)));
