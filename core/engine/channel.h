@@ -24,7 +24,7 @@ class Mesh;
 /// This node's dealings with one peer: messages of any size in order, transfers, heartbeats and
 /// the goodbye. Protocols may call it at any time. What goes wrong with the link never throws at
 /// them; they hear of it later, through Protocol::on_departure().
-class Channel final : LinkEvents, Immovable {
+class Channel final : public std::enable_shared_from_this<Channel>, LinkEvents, Immovable {
  public:
   /// Bounds what a peer can make us buffer for one message.
   static constexpr std::size_t max_message = std::size_t{128} << 20;
@@ -191,6 +191,28 @@ class Channel final : LinkEvents, Immovable {
   std::uint64_t landed_ = 0;
   std::optional<std::uint64_t> final_landed_;  ///< From the peer's goodbye.
   Liveness liveness_;
+};
+
+/// A pointer for whatever may outlast the peer. The mesh frees the channel of a peer that has been
+/// replaced once none of these is left.
+class ChannelRef {
+ public:
+  ChannelRef() = default;
+  ChannelRef(Channel* channel) { *this = channel; }
+
+  /// Objects that are recycled mostly keep their peers, and then this costs nothing.
+  ChannelRef& operator=(Channel* channel) {
+    if (channel != held_.get()) {
+      held_ = channel != nullptr ? channel->shared_from_this() : nullptr;
+    }
+    return *this;
+  }
+
+  operator Channel*() const { return held_.get(); }
+  Channel* operator->() const { return held_.get(); }
+
+ private:
+  std::shared_ptr<Channel> held_;
 };
 
 }  // namespace pushmesh

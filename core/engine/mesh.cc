@@ -44,9 +44,9 @@ void Mesh::assemble(Roster roster, NodeId self) {
 }
 
 Channel& Mesh::channel(NodeId peer) {
-  std::unique_ptr<Channel>& channel = channels_[index_of(peer)];
+  std::shared_ptr<Channel>& channel = channels_[index_of(peer)];
   if (!channel) {
-    channel = std::make_unique<Channel>(*this, member(peer));
+    channel = std::make_shared<Channel>(*this, member(peer));
   }
   return *channel;
 }
@@ -95,6 +95,7 @@ void Mesh::admit(const Member& newcomer, std::unique_ptr<Link> link, const Statu
   } else if (!predecessor.gone()) {
     predecessor.abandon(replaced);
   }
+  free_former();
   former_.push_back(std::move(channels_[index]));
   roster_.members[index] = newcomer;
   Channel& peer = channel(newcomer.id);
@@ -270,6 +271,13 @@ Time Mesh::run_timers() {
   return now_;
 }
 
+void Mesh::free_former() {
+  std::erase_if(former_, [&](const std::shared_ptr<Channel>& peer) {
+    return peer.use_count() == 1 && std::ranges::count(armed_, peer.get()) == 0 &&
+           std::ranges::count(unflushed_, peer.get()) == 0;
+  });
+}
+
 void Mesh::tick() {
   const Duration elapsed = std::min(now_ - last_tick_, 2 * tick_interval_);
   last_tick_ = now_;
@@ -282,6 +290,7 @@ void Mesh::tick() {
       protocol->on_tick();
     }
   }
+  free_former();
   log_stalls();
   journal_.tick(now_);
   memory_.trim(static_cast<unsigned>(segment_patience / tick_interval_));

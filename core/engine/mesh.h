@@ -140,6 +140,7 @@ class Mesh : Immovable {
   void connect(Channel& target, std::unique_ptr<Link> link);
   bool poll_by_descriptor();
   void watch_devices();
+  void free_former();
   void tick();
   void log_stalls();
   void expire_operations();
@@ -155,8 +156,8 @@ class Mesh : Immovable {
   bool cut_off_ = false;
   FirstLoss first_loss_;
 
-  std::vector<std::unique_ptr<Channel>> channels_;  ///< Parallel to the roster; made on demand.
-  std::vector<std::unique_ptr<Channel>> former_;    ///< Requests and results may still name them.
+  std::vector<std::shared_ptr<Channel>> channels_;  ///< Parallel to the roster; made on demand.
+  std::vector<std::shared_ptr<Channel>> former_;    ///< Those of peers that have been replaced.
   std::vector<Channel*> linked_;
   std::vector<Channel*> armed_;
   std::vector<Channel*> unflushed_;

@@ -24,7 +24,8 @@ class Company {
 
   /// Servers are in no epoch, and to them neither are workers.
   [[nodiscard]] Channel& channel(NodeId peer) const {
-    Channel* own = peer.role == Role::worker ? seats_[peer.rank].channel : nullptr;
+    Channel* own =
+        peer.role == Role::worker ? static_cast<Channel*>(seats_[peer.rank].channel) : nullptr;
     return own != nullptr ? *own : mesh_.channel(peer);
   }
   [[nodiscard]] Channel& worker(std::int32_t rank) const { return channel({Role::worker, rank}); }
@@ -67,7 +68,7 @@ class Company {
 
  private:
   struct Seat {
-    Channel* channel = nullptr;  ///< Null unless it is a member's.
+    ChannelRef channel;  ///< Null unless it is a member's.
     bool regrouping = false;
     Status loss;
   };

@@ -87,7 +87,7 @@ class Epochs final : Task {
   enum class Stage : std::uint8_t { settled, outside, draining, asking, answered };
 
   struct Held {
-    Channel* from;
+    ChannelRef from;
     Message type;
     std::vector<std::byte> body;
   };

@@ -118,7 +118,7 @@ class Execution final : Task, Immovable {
   };
 
   struct Party {
-    Channel* channel = nullptr;  ///< Null for this node.
+    ChannelRef channel;  ///< Null for this node.
     std::vector<int> sends;
     std::vector<int> receives;
     std::optional<std::uint64_t> promised;  ///< From its abort: all that it has written to us.

@@ -28,7 +28,7 @@ struct Post {
     visit(from->id(), description.ticket);
   }
 
-  Channel* from = nullptr;
+  ChannelRef from;
   MatchKey key;
   Description description;
   IndexEntry index_entry;

@@ -75,7 +75,7 @@ inline Ticket read_ticket(Reader& in) { return static_cast<Ticket>(in.varint(UIN
 
 /// Also a loan, or its return.
 struct Grant {
-  Channel* from = nullptr;
+  ChannelRef from;
   Ticket theirs = 0;
   Ticket ours = 0;
   std::uint64_t number = 0;

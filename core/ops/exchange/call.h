@@ -72,7 +72,7 @@ class Call final : public Task, Immovable {
   Client& client_;
   PushPull& operation_;
   Mesh& mesh_;
-  Channel* server_ = nullptr;
+  ChannelRef server_;
   std::uint32_t id_ = 0;
   Stage stage_ = Stage::ended;
   std::uint8_t flags_ = 0;

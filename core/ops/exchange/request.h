@@ -64,7 +64,7 @@ struct Request final : Task, Immovable {
   void advance() override;
 
   Server& server;
-  Channel* worker = nullptr;
+  ChannelRef worker;
   std::uint32_t id = 0;
   std::uint8_t flags = 0;
   Stage stage = Stage::over;

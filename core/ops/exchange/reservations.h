@@ -29,7 +29,7 @@ class Reservations {
     void write(Writer& out, std::uint64_t requests_seen) const;
 
     std::uint64_t id = 0;
-    Channel* worker = nullptr;
+    ChannelRef worker;
     Charge charge;
     bool exclusive = false;
     bool recalled = false;

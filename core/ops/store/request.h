@@ -12,7 +12,7 @@ namespace pushmesh::store {
 /// A parcel for a table, whose payload has the size that its head implies unless it was refused.
 struct Request : Parcel {
   std::int32_t worker = 0;
-  const Channel* from = nullptr;
+  ChannelRef from;
   Payload answer;        ///< Room for the rows to pull.
   Charge backlog;        ///< For small payloads, once many requests are waiting.
   bool stepped = false;  ///< A push has had its step.

@@ -26,9 +26,8 @@ struct Snapshots::Session {
     swept
   };
 
-  Session(const Channel& from, const Head& head, const std::string& directory,
-          std::string_view given)
-      : worker(from), id(head.id), kind(head.kind), name(given) {
+  Session(Channel& from, const Head& head, const std::string& directory, std::string_view given)
+      : worker(&from), id(head.id), kind(head.kind), name(given) {
     if (kind == Kind::drop) {
       check_table_name(name);
     } else {
@@ -36,7 +35,7 @@ struct Snapshots::Session {
     }
   }
 
-  const Channel& worker;
+  ChannelRef worker;
   std::uint32_t id;
   Kind kind;
   std::string name;
@@ -63,7 +62,7 @@ void Snapshots::reply(Session& session, Status outcome, const Make& make) {
   if (outcome.ok()) {
     outcome = attempt([&] { answer = server_.copy_of(make()); });
   }
-  server_.reply(session.worker, {.id = session.id}, outcome, std::move(answer));
+  server_.reply(*session.worker, {.id = session.id}, outcome, std::move(answer));
 }
 
 }  // namespace pushmesh::store

@@ -21,10 +21,10 @@ Snapshots::Snapshots(Server& server, const Enter& enter)
 Snapshots::~Snapshots() = default;
 
 void Snapshots::on_parcel(std::int32_t rank, const Parcel& parcel) {
-  const Channel& worker = server_.peer(rank);
+  Channel& worker = server_.peer(rank);
   const Head& head = parcel.head;
   const auto found = std::ranges::find_if(
-      sessions_, [&](const auto& each) { return &each->worker == &worker && each->id == head.id; });
+      sessions_, [&](const auto& each) { return each->worker == &worker && each->id == head.id; });
   Reader in(parcel.payload.bytes());
   if (head.kind == Kind::acknowledge) {
     while (in.left() != 0) {
@@ -85,7 +85,7 @@ void Snapshots::on_request(Session& session, const Head& head, Reader in) {
 
 void Snapshots::on_gone(std::int32_t worker) {
   for (const auto& session : sessions_) {
-    if (session->worker.id().rank == worker) {
+    if (session->worker->id().rank == worker) {
       session->released = true;
     }
   }
@@ -125,7 +125,7 @@ void Snapshots::lock(Session& session) {
           begin(session, outcome);
           return;
         }
-        server_.note(session.worker, session.id, "another job that uses a snapshot of this name");
+        server_.note(*session.worker, session.id, "another job that uses a snapshot of this name");
         const auto locked = [this, &session](const Status& waited) { begin(session, waited); };
         if (!start(session, [&session, exclusive] { session.folder->lock(exclusive); }, locked)) {
           locked({Code::unavailable, "another job is using a snapshot of this name"});
@@ -154,7 +154,7 @@ void Snapshots::notify(Session& session, Head head, Bytes payload) {
       server_.send_or_sever(worker, head, payload);
     }
   }
-  server_.note(session.worker, session.id, "the other workers to take notice");
+  server_.note(*session.worker, session.id, "the other workers to take notice");
 }
 
 void Snapshots::on_acknowledged(std::int32_t worker, std::uint32_t notice) {
@@ -184,7 +184,7 @@ void Snapshots::end(Session& session) {
   server_.gate().open();
   server_.advance_tables();
   if (std::exchange(session.stage, Stage::swept) == Stage::swept) {
-    server_.reply(session.worker, {.id = session.id}, {});
+    server_.reply(*session.worker, {.id = session.id}, {});
     sessions_.pop_front();
     return;
   }
