@@ -63,6 +63,20 @@ void await_dials(std::vector<pollfd>& watched, Time until, const Signal& stop) {
   }
 }
 
+/// Drops the dials that have failed. `watched` has poll()'s result for each.
+std::optional<Route> advance_dials(std::list<Dial>& dials, const std::vector<pollfd>& watched,
+                                   std::string_view beacon_of) {
+  auto result = watched.begin();
+  for (auto dial = dials.begin(); dial != dials.end(); ++result) {
+    const auto port = result->revents != 0 ? dial->advance(beacon_of) : std::nullopt;
+    if (port && *port != 0) {
+      return Route{{dial->target.host, *port}, local_host(dial->socket.get())};
+    }
+    dial = port || Clock::now() >= dial->expiry ? dials.erase(dial) : std::next(dial);
+  }
+  return std::nullopt;
+}
+
 std::vector<Endpoint> list_targets(const Settings& settings, const std::vector<std::string>& hosts,
                                    std::uint16_t port) {
   std::vector<std::uint16_t> ports{port};
@@ -104,18 +118,12 @@ std::optional<Route> dial_any(const std::vector<Endpoint>& targets, std::string_
                 std::min({deadline, next == targets.end() ? never : next_start,
                           dials.empty() ? never : dials.front().expiry}),
                 stop);
-    auto result = watched.begin();
-    for (auto dial = dials.begin(); dial != dials.end(); ++result) {
-      const auto port = result->revents != 0 ? dial->advance(beacon_of) : std::nullopt;
-      if (port && *port != 0) {
-        return Route{{dial->target.host, *port}, local_host(dial->socket.get())};
-      }
-      if (port || Clock::now() >= dial->expiry) {
-        dial = dials.erase(dial);
-        next_start = Time::min();
-      } else {
-        ++dial;
-      }
+    const std::size_t before = dials.size();
+    if (auto route = advance_dials(dials, watched, beacon_of)) {
+      return route;
+    }
+    if (dials.size() < before) {
+      next_start = Time::min();
     }
     if (Clock::now() >= deadline) {
       break;

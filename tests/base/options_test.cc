@@ -158,8 +158,9 @@ TEST(Launchers, TheOneThatStartedTheProcessWins) {
   for (const std::string& stale :
        {torchrun, std::string("RANK=0 WORLD_SIZE=1"), std::string("RANK=x WORLD_SIZE=9"),
         std::string("DMLC_NUM_WORKER=1 DMLC_NUM_SERVER=0"), std::string("PMI_RANK=0 PMI_SIZE=1")}) {
-    EXPECT_EQ(layout(Role::worker, stale + " |" + mpi), "3/4+?") << stale;
-    EXPECT_EQ(layout(Role::worker, stale + " |" + srun + "| A=wrapper"), "5/6+?") << stale;
+    EXPECT_EQ(layout(Role::worker, fmt::format("{} |{}", stale, mpi)), "3/4+?") << stale;
+    EXPECT_EQ(layout(Role::worker, fmt::format("{} |{}| A=wrapper", stale, srun)), "5/6+?")
+        << stale;
   }
   EXPECT_EQ(layout(Role::worker, mpi + "|" + srun), "5/6+?");
   EXPECT_EQ(layout(Role::worker, srun + "|" + mpi), "3/4+?");

@@ -132,7 +132,9 @@ TEST(Live, ReplacementsLeaveNothingInTheScheduler) {
   };
   const std::int64_t before = heap_after(50);
   // The slack is for connections that ZeroMQ has yet to free.
-  EXPECT_LT(heap_after(1000) - before, 200'000);
+  const std::int64_t growth = heap_after(1000) - before;
+  RecordProperty("bytes", std::to_string(growth));
+  EXPECT_LT(growth, 200'000);
 }
 
 TEST(Live, AnotherJobsNodesAreRefusedByName) {

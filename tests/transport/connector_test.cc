@@ -1,6 +1,7 @@
 #include "transport/connector.h"
 
 #include <gmock/gmock.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -140,6 +141,26 @@ TEST(Connector, GoesOnToAPeersOtherAddresses) {
   expect_failure(Code::unavailable, AllOf(HasSubstr(closed), HasSubstr("another job")), [&] {
     dial(with("tcp"), {{"tcp", closed + "," + stranger.addresses().at("tcp")}});
   });
+}
+
+TEST(Connector, KeepsNothingOfTheLinksThatItMade) {
+  Connector acceptor(with("auto"), loopback);
+  acceptor.accept(server, [](const auto&, auto) {});
+  Connector dialer(with("auto"), loopback);
+  const auto heap_after = [&](int links) {
+    for (int count = 0; count < links; ++count) {
+      const Identity newcomer{worker.job, worker.node, static_cast<std::uint64_t>(count)};
+      const Addresses addresses = acceptor.addresses();
+      dialer.dial(newcomer, server, count % 2 == 0 ? addresses : Addresses{*addresses.find("tcp")},
+                  deadline_in(patience), Signal());
+    }
+    return static_cast<std::int64_t>(mallinfo2().uordblks);
+  };
+  const std::int64_t before = heap_after(50);
+  const std::int64_t growth = heap_after(2000) - before;
+  RecordProperty("bytes", std::to_string(growth));
+  // The slack is for a link that the other thread still holds.
+  EXPECT_LT(growth, 100'000);
 }
 
 TEST(Connector, NamesBadAddresses) {
