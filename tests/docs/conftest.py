@@ -74,6 +74,7 @@ def _readers_folder(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))  # `pushmesh status` sees only our jobs.
+    monkeypatch.setenv("PUSHMESH_TOKEN_FILE", str(tmp_path / ".pushmesh-token"))
     monkeypatch.chdir(tmp_path)
     for folder in ("build", "examples"):
         Path(folder).symlink_to(ROOT / folder)
