@@ -1,6 +1,7 @@
 #include "engine/channel.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "engine/device_receiver.h"
@@ -69,7 +70,15 @@ void Channel::sever(std::string why) {
 void Channel::abandon(const Status& why) {
   left_cleanly_ = why.ok();
   fault_ = fmt::format("it went before it was linked ({})", why.message());
+  phase_ = Phase::closing;
   tear_down();
+}
+
+void Channel::close_now(std::string why) {
+  sever(std::move(why));
+  while (!wind_down()) {
+    std::this_thread::yield();
+  }
 }
 
 /// Returns false if the peer could still write to our memory.
@@ -91,8 +100,7 @@ bool Channel::close_link() {
   return false;
 }
 
-void Channel::tear_down() {
-  usable_ = false;
+void Channel::settle_fate() {
   std::string message =
       left_cleanly_ ? name_ + " has closed" : fmt::format("{} was lost: {}", name_, fault_);
   NodeId culprit = id_;
@@ -109,15 +117,58 @@ void Channel::tear_down() {
     mesh_.amend_failures(warning);
   }
   fate_ = Status(Code::peer_lost, std::move(message), culprit);
+  phase_ = Phase::gone;
   outbox_.clear();
   fragments_ = {};
+}
+
+/// If memory runs out in the middle of this, the next call goes on from there.
+void Channel::tear_down() {
+  if (phase_ != Phase::gone) {
+    settle_fate();
+  }
   // The link stays until the protocols have let go, so that it sees their regions revoked.
-  mesh_.announce_departure(*this);
+  mesh_.announce_departure(*this, told_);
   for (const Destination& destination : destinations_.values()) {
     revoke(*destination.landing);
   }
   device_ends_.reset();
   link_.reset();
+  mesh_.note_unlinked(*this);
+}
+
+/// Returns whether the last bytes have landed, whatever has become of the link, or never will.
+bool Channel::flush_devices() {
+  usable_ = silenced_ = true;
+  guarded([&] { device_ends_->receiver.poll(); });
+  const bool healthy = std::exchange(usable_, false);
+  if (healthy && device_ends_->receiver.watching()) {
+    return false;
+  }
+  left_cleanly_ = healthy;
+  return true;
+}
+
+/// Takes the steps of the end that need no waiting, and returns whether they were the last.
+bool Channel::wind_down() {
+  if (phase_ == Phase::open) {
+    usable_ = false;
+    phase_ = heard_goodbye() && device_ends_ ? Phase::flushing : Phase::closing;
+    left_cleanly_ = heard_goodbye() && !device_ends_;
+  }
+  if (phase_ == Phase::flushing) {
+    if (!flush_devices()) {
+      return false;
+    }
+    phase_ = Phase::closing;
+  }
+  // Devices first: a peer that sees the link closed takes back the memory that they copy to.
+  if ((device_ends_ && !(device_ends_->sender.quiet() && device_ends_->receiver.quiet())) ||
+      !link_->try_close()) {
+    return false;
+  }
+  tear_down();
+  return true;
 }
 
 bool Channel::poll(bool readable) {
@@ -131,19 +182,18 @@ bool Channel::poll(bool readable) {
       moved = poll_devices() || moved;
     }
   });
-  if (final_landed_ && landed_ >= *final_landed_) {
-    left_cleanly_ = true;
-    if (device_ends_) {
-      // Its last bytes may have yet to reach their device, whatever has become of the link.
-      usable_ = silenced_ = true;
-      guarded([&] { device_ends_->receiver.poll(true); });
-      left_cleanly_ = usable_;
-    }
-  } else if (usable_) {
+  if (usable_ && !heard_goodbye()) {
     return moved;
   }
-  tear_down();
-  return true;
+  try {
+    if (wind_down()) {
+      return true;
+    }
+  } catch (const std::bad_alloc&) {
+    ++pulse_.news;  // Some operations may have ended.
+  }
+  pulse_.watching = true;
+  return moved;
 }
 
 bool Channel::pump() {
@@ -169,7 +219,7 @@ Channel::DeviceEnds& Channel::device_ends() {
 
 bool Channel::poll_devices() {
   auto& [sender, receiver] = *device_ends_;
-  const bool received = usable_ && receiver.poll(false);
+  const bool received = usable_ && receiver.poll();
   const bool moved = (usable_ && sender.poll()) || received;
   pulse_.traffic += moved ? 1 : 0;
   pulse_.watching = pulse_.watching || sender.watching() || receiver.watching();
@@ -222,7 +272,7 @@ void Channel::say_goodbye() {
 }
 
 bool Channel::arm() {
-  bool idle = false;
+  bool idle = phase_ != Phase::open;
   guarded([&] { idle = link_->arm(); });
   return idle;
 }

@@ -121,6 +121,8 @@ class Channel final : public std::enable_shared_from_this<Channel>, LinkEvents, 
   void attach(std::unique_ptr<Link> link);
   /// For a peer that went before it was linked. `why` is ok if it left cleanly.
   void abandon(const Status& why);
+  /// Severs it, and waits until it has gone.
+  void close_now(std::string why);
   /// `readable` is false if the link is known to have nothing. Returns whether anything moved.
   bool poll(bool readable);
   /// Sends what send_soon() has gathered.
@@ -128,12 +130,21 @@ class Channel final : public std::enable_shared_from_this<Channel>, LinkEvents, 
   void tick(Duration elapsed);
   /// Tells the peer that nothing more will come. It answers by closing the link.
   void say_goodbye();
-  [[nodiscard]] pollfd interest() const { return link_->interest(); }
+  [[nodiscard]] pollfd interest() const {
+    return phase_ == Phase::open ? link_->interest() : pollfd{.fd = -1};
+  }
   bool arm();
   void disarm(bool ready);
 
  private:
   enum class Type : std::uint8_t { heartbeat, goodbye, fragment, last_fragment, batch };
+  /// Each phase of the end is polled until it is over, so that none holds up other peers.
+  enum class Phase : std::uint8_t {
+    open,
+    flushing,  ///< The peer has said goodbye, and its last bytes are on their way to a device.
+    closing,   ///< Our devices and the link are letting go of buffers.
+    gone,      ///< Protocols are being told.
+  };
   using BatchedSize = std::uint32_t;
   struct DeviceEnds;
   struct Destination {
@@ -160,6 +171,10 @@ class Channel final : public std::enable_shared_from_this<Channel>, LinkEvents, 
   bool poll_devices();
   bool close_link();
   bool pump();
+  [[nodiscard]] bool heard_goodbye() const { return final_landed_ && landed_ >= *final_landed_; }
+  bool wind_down();
+  bool flush_devices();
+  void settle_fate();
   void tear_down();
   template <typename Call>
   void guarded(const Call& call);
@@ -170,6 +185,8 @@ class Channel final : public std::enable_shared_from_this<Channel>, LinkEvents, 
   std::string name_;
   std::unique_ptr<Link> link_;
   Capabilities capabilities_;
+  Phase phase_ = Phase::open;
+  std::size_t told_ = 0;   ///< How many protocols have dealt with the departure.
   bool usable_ = false;    ///< Linked, and nothing has gone wrong.
   bool silenced_ = false;  ///< We have said goodbye.
   bool greeted_ = false;

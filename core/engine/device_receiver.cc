@@ -103,16 +103,15 @@ void DeviceReceiver::on_docking(Reader& body) {
   berth.expected += berth.size;
 }
 
-bool DeviceReceiver::poll(bool block) {
+bool DeviceReceiver::poll() {
   bool moved = false;
   for (Berth& berth : berths_) {
-    moved = (berth.size != 0 && berth.landing.landed() >= berth.expected && empty(berth, block)) ||
-            moved;
+    moved = (berth.size != 0 && berth.landing.landed() >= berth.expected && empty(berth)) || moved;
   }
   return moved;
 }
 
-bool DeviceReceiver::empty(Berth& berth, bool block) {
+bool DeviceReceiver::empty(Berth& berth) {
   const bool fresh = berth.device == nullptr;
   if (fresh) {
     // What is for a region that has been revoked is dropped.
@@ -121,9 +120,6 @@ bool DeviceReceiver::empty(Berth& berth, bool block) {
       berth.device = to.device;
       berth.work = to.device->copy(to, berth.block.buffer().slice(0, berth.size));
     }
-  }
-  if (block) {
-    berth.work.wait();
   }
   const bool running = berth.work.running();
   if (berth.device != nullptr && !berth.device->failure().ok()) {
@@ -137,6 +133,10 @@ bool DeviceReceiver::empty(Berth& berth, bool block) {
                         {static_cast<std::uint64_t>(&berth - berths_.data())});
   channel_.count_landed(berth.region, std::exchange(berth.size, 0), PUSHMESH_PATH_STAGED);
   return true;
+}
+
+bool DeviceReceiver::quiet() {
+  return std::ranges::all_of(berths_, [](Berth& berth) { return berth.work.ended(); });
 }
 
 bool DeviceReceiver::watching() const {

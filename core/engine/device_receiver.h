@@ -20,15 +20,16 @@ class DeviceReceiver : Immovable {
 
   /// A ferried region for `buffer`.
   Region expose(RegionId id, const Buffer& buffer);
-  /// Blocks until this side no longer writes to the region.
+  /// Waits for the copies from berths to the region that are under way, if there are any.
   void revoke(RegionId id);
 
   void on_message(DeviceMessage type, Reader& body);
-  /// Returns whether anything moved. With `block`, all that has arrived lands. Throws if a device
-  /// has failed.
-  bool poll(bool block);
+  /// Returns whether anything moved. Throws if a device has failed.
+  bool poll();
   /// Whether it waits for a device, which signals nothing.
   [[nodiscard]] bool watching() const;
+  /// Whether no device of ours writes to a region. It starts nothing.
+  bool quiet();
   void tick();
 
   /// Whether a device of the peer's may write to our memory, which breaking the link cannot stop.
@@ -52,7 +53,7 @@ class DeviceReceiver : Immovable {
   bool share(const Buffer& buffer);
   void open_berths();
   void on_docking(Reader& body);
-  bool empty(Berth& berth, bool block);
+  bool empty(Berth& berth);
 
   Channel& channel_;
   DeviceMemory* last_device_ = nullptr;

@@ -222,12 +222,15 @@ void DeviceSender::tick() {
   });
 }
 
+bool DeviceSender::quiet() {
+  return std::ranges::all_of(chunks_, [](Chunk& chunk) { return chunk.work.ended(); });
+}
+
 void DeviceSender::halt() {
   for (Transfer* transfer : std::exchange(waiting_, {})) {
     transfer->state_ = Transfer::State::idle;
   }
   for (Chunk& chunk : chunks_) {
-    chunk.work.wait();
     if (chunk.cargo != nullptr) {
       std::exchange(chunk.cargo, nullptr)->state_ = Transfer::State::idle;
     }

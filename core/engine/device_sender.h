@@ -32,7 +32,9 @@ class DeviceSender : Immovable {
   [[nodiscard]] bool watching() const;
   void tick();
 
-  /// Blocks until no device touches a source or the peer's memory. No owner is advanced.
+  /// Whether no device touches a source or the peer's memory. It starts nothing.
+  bool quiet();
+  /// Drops all transfers, once it is quiet(). No owner is advanced.
   void halt();
 
  private:

@@ -16,6 +16,8 @@ constexpr Duration shortest_tick = 5ms;
 /// Unused segments are kept this long, since faulting fresh pages in costs more than filling them.
 constexpr Duration segment_patience = 30s;
 
+constexpr const char* rank_taken = "another node has taken its rank";
+
 }  // namespace
 
 Mesh::Mesh(Settings settings, Memory memory, ClockSource clock)
@@ -81,19 +83,19 @@ void Mesh::connect(Channel& target, std::unique_ptr<Link> link) {
        target.capabilities().transport);
 }
 
+void Mesh::evict(NodeId id) { channel(id).sever(rank_taken); }
+
 void Mesh::admit(const Member& newcomer, std::unique_ptr<Link> link, const Status& failure) {
   if (closed_) {
     return;
   }
   const std::size_t index = index_of(newcomer.id);
   Channel& predecessor = channel(newcomer.id);
-  const Status replaced(Code::peer_lost, "another node has taken its rank");
   if (predecessor.linked()) {
-    predecessor.sever(replaced.message());
-    predecessor.poll(false);
+    predecessor.close_now(rank_taken);
     std::erase(linked_, &predecessor);
   } else if (!predecessor.gone()) {
-    predecessor.abandon(replaced);
+    predecessor.abandon({Code::peer_lost, rank_taken});
   }
   free_former();
   former_.push_back(std::move(channels_[index]));
@@ -114,15 +116,20 @@ void Mesh::admit(const Member& newcomer, std::unique_ptr<Link> link, const Statu
   ++pulse_.news;
 }
 
-void Mesh::announce_departure(Channel& peer) {
-  log_(peer.left_cleanly() || closed_ ? LogLevel::debug : LogLevel::info, "{}: {}",
-       to_string(self_), peer.fate().message());
-  descriptor_driven_ -= peer.capabilities().descriptor_driven ? 1 : 0;
-  for (Protocol* protocol : protocols_) {
-    if (protocol != nullptr) {
-      protocol->on_departure(peer);
+void Mesh::announce_departure(Channel& peer, std::size_t& told) {
+  if (told == 0) {
+    log_(peer.left_cleanly() || closed_ ? LogLevel::debug : LogLevel::info, "{}: {}",
+         to_string(self_), peer.fate().message());
+  }
+  for (; told < protocols_.size(); ++told) {
+    if (protocols_[told] != nullptr) {
+      protocols_[told]->on_departure(peer);
     }
   }
+}
+
+void Mesh::note_unlinked(const Channel& peer) noexcept {
+  descriptor_driven_ -= peer.capabilities().descriptor_driven ? 1 : 0;
   if (!peer.left_cleanly() && !closed_) {
     journal_.log_last(self_, Code::peer_lost, now_);
   }
@@ -157,16 +164,21 @@ void Mesh::announce_room(Channel& peer) {
 bool Mesh::poll() {
   pulse_.stirred = pulse_.watching = false;
   bool moved = false;
-  // For a few sockets, trying each is quicker than asking first which are ready.
-  if (descriptor_driven_ > 2) {
-    moved = poll_by_descriptor();
-  } else {
-    for (Channel* peer : linked_) {
-      moved = peer->poll(true) || moved;
+  try {
+    // For a few sockets, trying each is quicker than asking first which are ready.
+    if (descriptor_driven_ > 2) {
+      moved = poll_by_descriptor();
+    } else {
+      for (Channel* peer : linked_) {
+        moved = peer->poll(true) || moved;
+      }
     }
+  } catch (const std::exception&) {
+    forget_unlinked();
+    throw;
   }
   if (moved) {
-    std::erase_if(linked_, [](const Channel* peer) { return !peer->linked(); });
+    forget_unlinked();
   }
   if (!revisits_.empty() || !gated_.empty()) {
     watch_devices();
@@ -176,6 +188,10 @@ bool Mesh::poll() {
   }
   unflushed_.clear();
   return moved;
+}
+
+void Mesh::forget_unlinked() {
+  std::erase_if(linked_, [](const Channel* peer) { return !peer->linked(); });
 }
 
 void Mesh::watch_devices() {

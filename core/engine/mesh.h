@@ -61,6 +61,8 @@ class Mesh : Immovable {
   /// Gives a rank to `newcomer`, breaking the link to its predecessor if that still stands. `link`
   /// is null for a node that needs none to this one, or for one that `failure` kept it from.
   void admit(const Member& newcomer, std::unique_ptr<Link> link, const Status& failure = {});
+  /// Gives up the holder of a rank. admit() waits for a link that has not gone by then.
+  void evict(NodeId id);
   void announce_regrouping(const Status& why);
   void announce_epoch(const Lineup& lineup);
   /// Whether newcomers may yet come.
@@ -116,7 +118,9 @@ class Mesh : Immovable {
   // For channels.
 
   Protocol& protocol(Service service);
-  void announce_departure(Channel& peer);
+  /// Tells the protocols from the `told`th on, and counts those that do not throw.
+  void announce_departure(Channel& peer, std::size_t& told);
+  void note_unlinked(const Channel& peer) noexcept;
   void announce_room(Channel& peer);
   /// Has Channel::flush() called before the end of the next poll.
   void flush_soon(Channel& peer);
@@ -139,6 +143,7 @@ class Mesh : Immovable {
   }
   void connect(Channel& target, std::unique_ptr<Link> link);
   bool poll_by_descriptor();
+  void forget_unlinked();
   void watch_devices();
   void free_former();
   void tick();

@@ -53,7 +53,12 @@ void Operation::check_gate() {
 void Operation::note_failure(const Status& cause) {
   if (status_.ok()) {
     mesh_.note_loss(cause);
-    status_ = {cause.code(), fmt::format("{} failed: {}", title(), cause.message()), cause.peer()};
+    try {
+      status_ = {cause.code(), fmt::format("{} failed: {}", title(), cause.message()),
+                 cause.peer()};
+    } catch (const std::bad_alloc&) {
+      status_ = cause;
+    }
   }
 }
 
@@ -102,11 +107,20 @@ void Operation::cancel(Code code, std::string_view why) {
   if (done() || cancelled_) {
     return;
   }
+  if (!failed()) {
+    note_failure({code, std::string(why)});
+  }
   cancelled_ = true;
   start_.reset();
-  note_failure({code, std::string(why)});
   deadline_ = mesh_.schedule(mesh_.settings().cancel_timeout);
-  abort();
+  try {
+    abort();
+  } catch (const std::bad_alloc&) {
+    // The timers cancel it again, and its first cause stands.
+    cancelled_ = false;
+    deadline_ = mesh_.schedule({});
+    throw;
+  }
 }
 
 /// Some peers may have heard of it and others not, and would pair it with their next calls.

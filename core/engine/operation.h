@@ -114,7 +114,8 @@ class Operation : Immovable {
 
   void finish();
 
-  /// Stops what can be stopped, and calls finish() now or when the buffers are free.
+  /// Stops what can be stopped, and calls finish() now or when the buffers are free. If it runs out
+  /// of memory, it is called again.
   virtual void abort() = 0;
 
   /// Calls give_up_on() for each peer that still holds buffers after abort().

@@ -22,7 +22,8 @@ class Protocol : Immovable {
 
   virtual void on_message(Channel& from, std::uint8_t type, Reader& body) = 0;
 
-  /// The peer has gone. Its link is closed, and touches no buffer any more.
+  /// The peer has gone. Its link is closed, and touches no buffer any more. If this runs out of
+  /// memory, it is called again at the next poll, and must then do just what is left.
   virtual void on_departure(Channel& peer) = 0;
 
   /// A newcomer has the rank of a peer that has gone, or a spare one. It has a channel of its own,

@@ -12,7 +12,7 @@ struct Pulse {
   std::uint64_t news = 0;
   /// There is work or a timer that a poller which is already asleep does not know about.
   bool stirred = false;
-  /// The last poll left something waiting for a device, which signals nothing.
+  /// The last poll left something waiting for what signals nothing: a device, or a closing link.
   bool watching = false;
   /// How many things are under way, or likely to come, that move only while someone polls.
   int bulk = 0;

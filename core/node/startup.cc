@@ -322,6 +322,8 @@ void Startup::welcome(const Member& newcomer) {
                to_string(newcomer), failure.message());
   }
   const Engine::Lock lock(engine_);
+  mesh.evict(newcomer.id);
+  engine_.wait(forever, [&] { return !mesh.channel(newcomer.id).linked(); });
   mesh.admit(newcomer, std::move(link), failure);
 }
 

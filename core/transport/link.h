@@ -71,10 +71,11 @@ class LinkEvents {
 /// A connection to one peer: small frames, in order, and bulk writes into regions that the receiver
 /// exported. Writes are ordered neither with frames nor with each other; a receiver counts bytes.
 ///
-/// No call blocks, and none does more than a bounded amount of work. One thread at a time uses a
-/// link. Any call but close() may throw an Error whose message completes "the peer was lost: ...",
-/// after which only close() may be called. progress() delivers what the peer sent before it went,
-/// and only then throws; until then, sending to a peer that has gone is silently useless.
+/// No call but close() blocks, and none does more than a bounded amount of work. One thread at a
+/// time uses a link. Any call but the two that close may throw an Error whose message completes
+/// "the peer was lost: ...", after which only those may be called. progress() delivers what the
+/// peer sent before it went, and only then throws; until then, sending to a peer that has gone is
+/// silently useless.
 class Link : Immovable {
  public:
   virtual ~Link() = default;
@@ -142,9 +143,14 @@ class Link : Immovable {
   /// long enough to see, and forgets segments that are gone.
   virtual void maintain() = 0;
 
-  /// Breaks the link at once; the peer sees it go. Afterwards this side touches no source and no
-  /// region. Returns false in the one case that cannot be helped: the peer is stopped in the middle
-  /// of a direct write, and will finish that piece if it ever wakes.
+  /// Starts to break the link, which may take a bounded time, and returns whether close() has
+  /// nothing left to wait for. Nothing signals that, so the caller asks again; until then, sources
+  /// and regions may still be touched. Only these two and revoke() may follow it.
+  virtual bool try_close() noexcept { return true; }
+
+  /// Breaks the link, waiting if need be; the peer sees it go. Afterwards this side touches no
+  /// source and no region. Returns false in the one case that cannot be helped: the peer is stopped
+  /// in the middle of a direct write, and will finish that piece if it ever wakes.
   virtual bool close() noexcept = 0;
 
  protected:

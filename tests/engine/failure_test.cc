@@ -117,6 +117,31 @@ TEST_F(Failure, ALostServerEndsAnOperationThatOthersHaveNotAnswered) {
   EXPECT_THAT(team.wait(other), IsOk());
 }
 
+TEST_F(Failure, LinksThatAreSlowToCloseKeepTheirBuffersAndHoldUpNoOther) {
+  Team& team = start(1, 3);
+  Mesh& mesh = team.worker().mesh;
+  std::vector<Operation*> calls;
+  network().delay_closing(true);
+  for (const int server : {0, 1}) {
+    calls.push_back(&team.push_pull({{}, {bytes(40'000)}}, {}, 0, server));
+    team.respond(team.receive({}, server), {bytes(40'000)});
+    mesh.channel({Role::server, server}).sever("it is in the way");
+  }
+  Operation& other = team.push_pull({{bytes(40'000)}}, {}, 0, 2);
+  team.respond(team.receive({}, 2), {});
+  EXPECT_THAT(team.wait(other), IsOk());
+  team.settle();
+  EXPECT_FALSE(calls[0]->done() || calls[1]->done());
+
+  std::vector<pollfd> interests;
+  EXPECT_TRUE(mesh.arm(interests) && mesh.pulse().watching) << "the poller is to nap meanwhile";
+  mesh.disarm({});
+  network().delay_closing(false);
+  for (Operation* call : calls) {
+    EXPECT_THAT(team.wait(*call), FailsWith(Code::peer_lost, "it is in the way"));
+  }
+}
+
 TEST_F(Failure, BarriersWaitForAllAndNameWhoIsMissingOrGone) {
   Team& team = start(3, 2);
   const auto enter = [&](Actor& actor, Scope scope, const Submission& submission = {}) {

@@ -32,6 +32,8 @@ class TeamTest : public testing::Test {
     return sample(pattern(size, size), dtype).tensor();
   }
 
+  SimulatedNetwork& network() { return network_; }
+
  private:
   SimulatedNetwork network_{1};
   Memory memory_;

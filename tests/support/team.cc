@@ -59,7 +59,9 @@ Team::~Team() {
 
 void Team::kill(Actor& actor) {
   actor.mesh.end_close();
-  actor.mesh.poll();
+  while (!actor.mesh.unlinked()) {
+    actor.mesh.poll();
+  }
   actor.mesh.begin_close();
   while (!actor.mesh.quiet()) {
     actor.mesh.poll();

@@ -189,6 +189,7 @@ TEST(MidWrite, CloseReportsAPeerThatIsFrozenButNotOneThatIsDead) {
     const Patch destination(mib, Backing::shareable);
     peer.offer(destination);
     ASSERT_TRUE(peer.stops());
+    EXPECT_FALSE(peer.end.link->try_close());
     if (dead) {
       peer.kill();
     }

@@ -113,6 +113,7 @@ struct SimulatedNetwork::Fabric {
   std::mt19937_64 random;
   std::vector<Route> active;  ///< Includes all that can move, so that idle links cost nothing.
   std::uint64_t last_key = 0;
+  bool closing_delayed = false;
 };
 
 namespace {
@@ -240,6 +241,11 @@ class SimulatedLink final : public Link {
   /// Failures arrive like everything else, and nothing is cached.
   void maintain() override {}
 
+  bool try_close() noexcept override {
+    const std::scoped_lock lock(fabric_->mutex);
+    return !fabric_->closing_delayed && ++attempts_to_close_ >= 3;
+  }
+
   bool close() noexcept override {
     const std::scoped_lock lock(fabric_->mutex);
     port_.closed = true;
@@ -260,6 +266,7 @@ class SimulatedLink final : public Link {
   Port& port_;
   std::vector<std::byte> draft_;
   std::uint64_t released_ = 0;
+  int attempts_to_close_ = 0;
 };
 
 }  // namespace
@@ -271,6 +278,11 @@ std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> SimulatedNetwork::connec
   const auto second = std::make_shared<Port>();
   return {std::make_unique<SimulatedLink>(fabric_, Route{first, second}),
           std::make_unique<SimulatedLink>(fabric_, Route{second, first})};
+}
+
+void SimulatedNetwork::delay_closing(bool delayed) {
+  const std::scoped_lock lock(fabric_->mutex);
+  fabric_->closing_delayed = delayed;
 }
 
 bool SimulatedNetwork::step() {

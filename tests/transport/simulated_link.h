@@ -10,8 +10,8 @@ namespace pushmesh {
 
 /// Links that take every liberty that an RDMA card may take. All regions are direct; a source is
 /// read long after write(), and its destination written without the receiver's progress(); writes
-/// overtake frames and each other; queues and chunks are small; and a write to a revoked region
-/// breaks the link.
+/// overtake frames and each other; queues and chunks are small; a write to a revoked region
+/// breaks the link; and closing takes several tries, during which writes go on landing.
 ///
 /// Nothing moves except in step(), so on one thread a seed replays a run. Other threads may use the
 /// links while one steps. A link opens a descriptor only if asked for interest(), and may outlive
@@ -25,6 +25,9 @@ class SimulatedNetwork {
   /// Moves one item that is in flight, chosen by the seed. False if none can move before some link
   /// is used again.
   bool step();
+
+  /// While this is on, no try_close() succeeds.
+  void delay_closing(bool delayed);
 
   struct Fabric;
 

@@ -52,6 +52,7 @@ class WatchedLink final : public Link, LinkEvents {
   bool arm() override { return link_->arm(); }
   void disarm(bool ready) override { link_->disarm(ready); }
   void maintain() override { link_->maintain(); }
+  bool try_close() noexcept override { return link_->try_close(); }
   bool close() noexcept override { return link_->close(); }
 
  private:

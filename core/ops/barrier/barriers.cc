@@ -263,8 +263,8 @@ void Barriers::settle(Scope scope) {
 
 /// Only the home fails a barrier for another member's sake: that member may have been released.
 void Barriers::break_up(Scope scope, const Status& why) {
-  if (Gathering& state = gathering(scope); state.home == mesh_.self() && state.broken.ok()) {
-    state.broken = why;
+  if (Gathering& state = gathering(scope); state.home == mesh_.self()) {
+    state.broken = state.broken.ok() ? why : state.broken;
     settle(scope);
   }
 }
@@ -308,8 +308,8 @@ void Barriers::on_departure(Channel& peer) {
   for (const Scope scope : scopes) {
     Gathering& state = gathering(scope);
     if (state.home == peer.id() && state.broken.ok()) {
+      end_entries(scope, peer.fate());
       state.broken = peer.fate();
-      end_entries(scope, state.broken);
     } else if (std::ranges::binary_search(state.members, peer.id())) {
       break_up(scope, peer.fate());
     }

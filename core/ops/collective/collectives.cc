@@ -374,17 +374,27 @@ void Collectives::on_abort(Channel& from, const Abort& abort) {
 }
 
 void Collectives::on_departure(Channel& peer) {
-  const auto [role, rank] = peer.id();
-  if (role == Role::worker && company_.includes(rank) && &company_.worker(rank) == &peer) {
-    mailbox_.drop_all(peer);
-    on_absence(rank);
-  } else if (role == Role::server && mesh_.roster().elastic) {
-    host_ = -1;
+  try {
+    const auto [role, rank] = peer.id();
+    if (role == Role::worker && company_.includes(rank) && &company_.worker(rank) == &peer) {
+      mailbox_.drop_all(peer);
+      on_absence(rank);
+    } else if (role == Role::server && mesh_.roster().elastic) {
+      host_ = -1;
+    }
+    for (Job* job : jobs_.values()) {
+      job->on_departure(peer);
+    }
+    on_room(peer);
+  } catch (const std::bad_alloc&) {
+    // Some members may have had a verdict or an abort, and the others would wait for theirs.
+    try {
+      mesh_.sever_all("this node left its job when it ran out of memory");
+    } catch (const std::bad_alloc&) {
+      mesh_.sever_all("out of memory");  // Short enough to need none.
+    }
+    throw;
   }
-  for (Job* job : jobs_.values()) {
-    job->on_departure(peer);
-  }
-  on_room(peer);
 }
 
 void Collectives::on_absence(std::int32_t rank) {

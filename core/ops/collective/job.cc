@@ -220,6 +220,8 @@ void Job::abort() {
       send_abort(*grant.from, {ticket_, grant.theirs, 0, cause});
     }
     advance();
+  } else if (stage_ == Stage::ending) {
+    advance();
   }
 }
 

@@ -21,6 +21,7 @@ Server::Server(Mesh& mesh)
   for (std::int32_t rank = 0; rank < mesh.roster().workers; ++rank) {
     const Member& worker = mesh.member({Role::worker, rank});
     peers_[rank].expected = !worker.vacant && !worker.newcomer();
+    peers_[rank].present = !worker.vacant;
     present_ += worker.vacant ? 0 : 1;
     expected_ += peers_[rank].expected ? 1 : 0;
   }
@@ -93,21 +94,31 @@ void Server::on_departure(Channel& peer) {
   Peer& worker = peers_[static_cast<std::size_t>(peer.id().rank)];
   expected_ -= std::exchange(worker.expected, false) ? 1 : 0;
   reservations_.on_departure(peer);
-  --present_;
-  deserted_at_ = mesh_.now();
-  last_loss_ = {};
-  if (!peer.left_cleanly() && mesh_.roster().elastic) {
-    last_loss_ = peer.fate();
-    mesh_.log()(LogLevel::warning, "{} goes on: {}", to_string(mesh_.self()), last_loss_.message());
-  } else if (!peer.left_cleanly()) {
-    notices_.push_back(peer.fate());
+  const std::vector<Request*> open = worker.open;
+  if (worker.present) {
+    last_loss_ = {};
+    if (!peer.left_cleanly() && mesh_.roster().elastic) {
+      last_loss_ = peer.fate();
+      mesh_.log()(LogLevel::warning, "{} goes on: {}", to_string(mesh_.self()),
+                  last_loss_.message());
+    } else if (!peer.left_cleanly()) {
+      notices_.push_back(peer.fate());
+    }
+    worker.present = false;
+    --present_;
+    deserted_at_ = mesh_.now();
   }
   // The intake could refuse and recycle requests of this list.
   running_intake_ = true;
-  for (Request* request : std::vector(worker.open)) {
-    if (request->worker == &peer) {
-      abandon(*request, 0);
+  try {
+    for (Request* request : open) {
+      if (request->worker == &peer) {
+        abandon(*request, 0);
+      }
     }
+  } catch (const std::exception&) {
+    running_intake_ = false;
+    throw;
   }
   running_intake_ = false;
   run_intake();
@@ -116,7 +127,7 @@ void Server::on_departure(Channel& peer) {
 void Server::on_arrival(Channel& peer) {
   if (peer.id().role == Role::worker) {
     Peer& worker = peers_[static_cast<std::size_t>(peer.id().rank)];
-    worker = {.open = std::move(worker.open)};
+    worker = {.present = true, .open = std::move(worker.open)};
     ++present_;
   }
 }

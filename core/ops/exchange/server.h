@@ -105,6 +105,7 @@ class Server final : public Protocol {
   struct Peer {
     /// Batches wait for it. A newcomer may be in regroup(), so not before its first request.
     bool expected = false;
+    bool present = false;
     std::uint64_t requests_seen = 0;
     ReceiveWindow window;
     Inbox inbox;

@@ -11,7 +11,7 @@
 namespace pushmesh::rdma {
 namespace {
 
-/// How long close() waits for the peer's card to take the last frames. The peer's process plays no
+/// How long closing waits for the peer's card to take the last frames. The peer's process plays no
 /// part in that, so it is one round trip unless the network is broken.
 constexpr Duration linger = std::chrono::milliseconds(250);
 
@@ -88,15 +88,28 @@ class RdmaLink final : public Link {
   void disarm(bool ready) override { hub_.disarm(ready); }
   void maintain() override { hub_.survey(); }
 
-  bool close() noexcept override {
-    if (socket_) {
+  bool try_close() noexcept override {
+    if (!socket_) {
+      return true;
+    }
+    if (linger_deadline_ == never) {
       std::for_each(std::next(lanes_.begin()), lanes_.end(), [](Lane& lane) { lane.close(); });
-      see_off_frames();
-      connection_->record_lane().close();
-      sender_.drop_loans();
-      connection_->registrar.revoke_all();
-      hub_.unwatch(socket_.get());
-      socket_.reset();
+      linger_deadline_ = deadline_in(linger);
+    }
+    if (!frames_are_through()) {
+      return false;
+    }
+    connection_->record_lane().close();
+    sender_.drop_loans();
+    connection_->registrar.revoke_all();
+    hub_.unwatch(socket_.get());
+    socket_.reset();
+    return true;
+  }
+
+  bool close() noexcept override {
+    while (!try_close()) {
+      sched_yield();
     }
     return true;
   }
@@ -149,21 +162,20 @@ class RdmaLink final : public Link {
     sender_.owe(padded(size));
   }
 
-  /// Destroying a queue pair discards what it has not sent.
-  void see_off_frames() {
+  /// Or never will be. Destroying a queue pair discards what it has not sent.
+  bool frames_are_through() {
     Lane& lane = connection_->record_lane();
-    const Time deadline = deadline_in(linger);
-    std::optional<Ticket> farewell;
-    while (!ended_ && !lane.failed()) {
-      farewell = farewell ? farewell : sender_.say_farewell();
-      lane.flush();
-      lane.collect();
-      if ((farewell && lane.done(*farewell)) || Clock::now() >= deadline) {
-        return;
-      }
-      hub_.survey();
-      sched_yield();
+    if (ended_ || lane.failed()) {
+      return true;
     }
+    farewell_ = farewell_ ? farewell_ : sender_.say_farewell();
+    lane.flush();
+    lane.collect();
+    if ((farewell_ && lane.done(*farewell_)) || Clock::now() >= linger_deadline_) {
+      return true;
+    }
+    hub_.survey();
+    return false;
   }
 
   std::unique_ptr<Connection> connection_;
@@ -174,6 +186,8 @@ class RdmaLink final : public Link {
   RingSpace inbox_;
   std::atomic<bool> ended_ = false;  ///< The peer has closed its end, or died.
   bool delivering_ = false;
+  Time linger_deadline_ = never;
+  std::optional<Ticket> farewell_;
 };
 
 }  // namespace

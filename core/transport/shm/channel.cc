@@ -98,18 +98,31 @@ void Channel::sweep() {
   });
 }
 
-bool Channel::close() noexcept {
-  if (socket_) {
+bool Channel::try_close() noexcept {
+  if (!socket_) {
+    return true;
+  }
+  if (closing_deadline_ == never) {
     own_.closed.store(1);
-    const Time deadline = deadline_in(patience_for_a_piece);
-    // With no events asked for, poll() reports only that the peer's end has closed.
-    pollfd death{socket(), 0, 0};
-    while (peer_.writing.load() != 0 && poll(&death, 1, 1) <= 0 && !peer_stuck_) {
-      peer_stuck_ = Clock::now() >= deadline && peer_.writing.load() != 0;
+    closing_deadline_ = deadline_in(patience_for_a_piece);
+  }
+  // With no events asked for, poll() reports only that the peer's end has closed.
+  pollfd death{socket(), 0, 0};
+  if (peer_.writing.load() != 0 && poll(&death, 1, 0) <= 0) {
+    if (Clock::now() < closing_deadline_) {
+      return false;
     }
-    socket_.reset();
-    mapped_.clear();
-    offered_.clear();
+    peer_stuck_ = peer_.writing.load() != 0;
+  }
+  socket_.reset();
+  mapped_.clear();
+  offered_.clear();
+  return true;
+}
+
+bool Channel::close() noexcept {
+  while (!try_close()) {
+    poll(nullptr, 0, 1);
   }
   return !peer_stuck_;
 }

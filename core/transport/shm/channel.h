@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "base/clock.h"
 #include "base/descriptor.h"
 #include "memory/buffer.h"
 #include "memory/segment.h"
@@ -66,7 +67,8 @@ class Channel {
   /// Has the peer unmap the segments that have died here.
   void sweep();
 
-  /// As Link::close().
+  /// As those of Link.
+  bool try_close() noexcept;
   bool close() noexcept;
 
  private:
@@ -83,6 +85,7 @@ class Channel {
   /// By the peer's id. Null where mapping failed.
   std::unordered_map<std::uint64_t, std::shared_ptr<Segment>> mapped_;
   std::string mapping_failure_ = "it was never sent";
+  Time closing_deadline_ = never;
   bool peer_stuck_ = false;
 };
 

@@ -95,6 +95,7 @@ class ShmLink final : public Link {
     channel_.sweep();
   }
 
+  bool try_close() noexcept override { return channel_.try_close(); }
   bool close() noexcept override { return channel_.close(); }
 
  private:

@@ -65,7 +65,13 @@ void Stripe::maintain(Duration patience) {
   }
 }
 
+bool Stripe::stop() noexcept {
+  stopped_ = true;
+  return !busy_;
+}
+
 void Stripe::close() noexcept {
+  stop();
   if (!std::exchange(closed_, true)) {
     ledger_->let_go.wait(ledger_->mutex, [&] { return !busy_; });
     carriers_.remove(socket_);
@@ -75,7 +81,7 @@ void Stripe::close() noexcept {
 
 void Stripe::serve() noexcept {
   std::unique_lock lock(ledger_->mutex);
-  if (busy_ || closed_ || ended_) {
+  if (busy_ || stopped_ || ended_) {
     return;
   }
   busy_ = true;
@@ -123,7 +129,7 @@ bool Stripe::take_turn() {
   if (std::exchange(released_, connection_->released()) != connection_->released()) {
     ledger_->announce();
   }
-  return (taken || moved) && !closed_;
+  return (taken || moved) && !stopped_;
 }
 
 void Stripe::leave_region() {

@@ -67,6 +67,8 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
 
   /// Throws peer_lost if its packets have gone unanswered for `patience`.
   void maintain(Duration patience);
+  /// Starts no further system call, and returns whether none is under way.
+  bool stop() noexcept;
   /// Waits for the system call that is under way.
   void close() noexcept;
 
@@ -94,6 +96,7 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
   Time unanswered_since_ = never;
   bool ended_ = false;
   bool busy_ = false;
+  bool stopped_ = false;
   bool closed_ = false;
 };
 

@@ -108,6 +108,15 @@ class StripedLink final : public Link {
     }
   }
 
+  bool try_close() noexcept override {
+    const std::scoped_lock lock(ledger_->mutex);
+    bool idle = true;
+    for (const auto& stripe : stripes_) {
+      idle = stripe->stop() && idle;
+    }
+    return idle;
+  }
+
   bool close() noexcept override {
     const std::scoped_lock lock(ledger_->mutex);
     for (const auto& stripe : stripes_) {
