@@ -149,9 +149,9 @@ TEST_F(Streams, ASubmissionThatFindsItsStreamFullDoesNotStopTheNode) {
 TEST_F(Streams, ThreadsThatShareAStreamSubmitInItsOrder) {
   job.echo();
   const pushmesh_op_options options = stream.options(after | hold);
-  std::vector<std::jthread> threads;
-  for (int thread = 0; thread < 4; ++thread) {
-    threads.emplace_back([&] {
+  std::vector<std::jthread> threads(4);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
       for (int round = 0; round < 200; ++round) {
         ASSERT_THAT(finish(job.submit({}, &options)), Succeeds());
       }

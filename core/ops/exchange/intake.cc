@@ -75,7 +75,8 @@ void Intake::run(std::vector<Refusal>& refusals) {
     for (Request* request : arriving_) {
       Status outcome = attempt([&] { advance(*request); });
       // A worker that is writing has been promised the room, so it hears when it has finished.
-      if (!outcome.ok() && !(request->granted && request->landing.landed() < request->expected)) {
+      const bool writing = request->granted && request->landing.landed() < request->expected;
+      if (!outcome.ok() && !writing) {
         refusals.push_back({request, std::move(outcome)});
       }
       if (!request->bound) {
