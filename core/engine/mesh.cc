@@ -1,6 +1,7 @@
 #include "engine/mesh.h"
 
 #include <algorithm>
+#include <exception>
 #include <utility>
 
 #include "memory/capacity.h"
@@ -211,9 +212,15 @@ void Mesh::watch_devices() {
   }
   std::erase_if(gated_, [](const Operation* operation) { return !operation->gated(); });
   revisiting_.swap(revisits_);
+  // A task that runs out of memory must not cost the others their turn, or give any a second one.
+  std::exception_ptr failure;
   for (Task* task : revisiting_) {
     task->revisit_due_ = false;
-    task->advance();
+    try {
+      task->advance();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
   }
   revisiting_.clear();
   const std::size_t left = gated_.size() + revisits_.size();
@@ -221,6 +228,9 @@ void Mesh::watch_devices() {
   if (left != before) {
     ++pulse_.traffic;
     ++pulse_.news;
+  }
+  if (failure) {
+    std::rethrow_exception(failure);
   }
 }
 
