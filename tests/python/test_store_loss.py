@@ -159,8 +159,9 @@ def test_when_no_node_remembers_the_tables_each_name_must_be_dropped(service):
     worker.save_tables("latest")
 
 
-def test_synchronous_training_goes_on_from_the_snapshot(service):
-    job = service(3, 2)
+@pytest.mark.parametrize("servers", [1, 2])
+def test_synchronous_training_goes_on_from_the_snapshot(service, servers):
+    job = service(3, servers)
     declared = {"update": "sgd", "lr": 1, "consistency": "sync"}
     *trainers, reader = [worker.table("t", 2, **declared) for worker in job.workers]
     reader.leave()
@@ -176,8 +177,22 @@ def test_synchronous_training_goes_on_from_the_snapshot(service):
     for table in trainers:
         table.lr = 8
     step()
-    job.replace(1)
+    job.replace(0)
     job.workers[0].restore_tables("latest")
     assert [table.lr for table in (*trainers, reader)] == [0.25] * 3
     step()
     assert values(reader) == {-2.5}
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_steps_go_on_without_a_worker_that_left_and_closed_before(service, victim):
+    job = service(2, 2)
+    table, other = [worker.table("t", **DECLARED, consistency="sync") for worker in job.workers]
+    other.leave()
+    job.workers.pop().close()
+    table.push(KEYS, ONES)
+    job.workers[0].save_tables("latest")
+    job.replace(victim)
+    job.workers[0].restore_tables("latest")
+    table.push(KEYS, ONES)
+    assert values(table) == {2}

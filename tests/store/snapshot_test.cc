@@ -174,6 +174,8 @@ TEST_F(Snapshot, TheLearningRateAndAllThatIsOmittedAreTheSnapshots) {
   full.weight_decay = 0.25;
   const Job original(2, 2, options());
   const std::vector<Table> tables = open_all(original, "t", full);
+  ASSERT_THAT(call(pushmesh_table_set_learning_rate, tables[0].get(), 0.75), Succeeds());
+  ASSERT_THAT(Table(original.workers[0], "t").push({}, {}), Succeeds()) << "it outdates that rate";
   ASSERT_THAT(call(pushmesh_table_set_learning_rate, tables[1].get(), 0.125), Succeeds());
   ASSERT_THAT(tables[1].push({1}, {1, 2}), Succeeds());
   ASSERT_THAT(save(original, "s"), Succeeds());

@@ -119,7 +119,7 @@ void Catalog::on_gone(std::int32_t worker) {
 
 void Catalog::add_lost(const std::vector<Listing>& tables) {
   for (const Listing& table : tables) {
-    find_or_add(table).recall(table.declaration);
+    find_or_add(table).recall(table);
   }
 }
 
@@ -130,7 +130,7 @@ void Catalog::answer_surveys() {
   std::vector<Listing> lost;
   for (const auto& [id, table] : tables_) {
     if (table->lost()) {
-      lost.push_back({table->name(), table->declaration()});
+      lost.push_back(table->listing());
     }
   }
   for (const auto& [worker, generation] : std::exchange(surveys_, {})) {

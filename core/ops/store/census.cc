@@ -39,14 +39,16 @@ void Census::on_losses(Reader in) {
   }
   complete_ = in.varint(1) != 0 || complete_;
   for (Listing& table : read_listings(in)) {
-    if (Declaration& known = lost_[std::move(table.name)]; !is_declared(known)) {
-      known = table.declaration;
+    Listing& known = lost_.try_emplace(table.name, table).first->second;
+    known.left.merge(table.left);
+    if (!is_declared(known.declaration)) {
+      known.declaration = table.declaration;
     }
   }
   if (--awaited_ == 0) {
     std::vector<Listing> tables;
-    for (const auto& [name, declaration] : std::exchange(lost_, {})) {
-      tables.push_back({name, declaration});
+    for (auto& [name, table] : std::exchange(lost_, {})) {
+      tables.push_back(std::move(table));
     }
     tell_all(Kind::settle, encode_listings({generation_, complete_ ? 1U : 0U}, tables));
     due_ = false;

@@ -38,7 +38,7 @@ class Census : Immovable {
   bool due_ = false;
   std::int32_t awaited_ = 0;
   bool complete_ = false;
-  std::map<std::string, Declaration> lost_;
+  std::map<std::string, Listing> lost_;
   std::int32_t newest_ = 0;  ///< The server that began the generation.
 };
 

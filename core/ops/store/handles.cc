@@ -32,12 +32,12 @@ void Handle::set_learning_rate(double rate) {
   }
   check_learning_rate(rate);
   learning_rate_ = rate;
-  rate_unsent_ = true;
+  *unsent_ = rate;
 }
 
 double Handle::take_learning_rate() {
-  if (rate_unsent_) {
-    rate_unsent_ = false;
+  if (*unsent_ >= 0) {
+    *unsent_ = -1;
   }
   return learning_rate_;
 }
@@ -47,7 +47,6 @@ void Handle::adopt(const Declaration& declaration) {
     declaration_.store(&declarations_.emplace_front(declaration), std::memory_order_release);
   }
   learning_rate_ = declaration.learning_rate;
-  rate_unsent_ = false;
 }
 
 void Handles::add(const std::shared_ptr<Handle>& handle, const Declaration& declaration) {
@@ -57,12 +56,14 @@ void Handles::add(const std::shared_ptr<Handle>& handle, const Declaration& decl
     std::erase_if(known.handles, [](const auto& each) { return each.expired(); });
   }
   known.handles.push_back(handle);
+  handle->unsent_ = known.unsent;
   handle->adopt(declaration);
 }
 
 void Handles::on_restored(const Listing& table) {
   Known& known = tables_[hash_of(table.name)];
   known.listing = table;
+  *known.unsent = -1;
   for (const auto& each : known.handles) {
     if (const auto handle = each.lock()) {
       handle->adopt(table.declaration);
@@ -108,10 +109,8 @@ std::vector<std::uint64_t> Handles::left() const {
 std::map<std::uint64_t, double> Handles::unsent_rates() const {
   std::map<std::uint64_t, double> rates;
   for (const auto& [id, known] : tables_) {
-    for (const auto& each : known.handles) {
-      if (const auto handle = each.lock(); handle && handle->rate_unsent_) {
-        rates[id] = handle->learning_rate();
-      }
+    if (const double rate = *known.unsent; rate >= 0) {
+      rates[id] = rate;
     }
   }
   return rates;

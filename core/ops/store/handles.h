@@ -14,6 +14,10 @@
 
 namespace pushmesh::store {
 
+/// The learning rate that a worker has set for a table since its last push, through whichever
+/// handles. It is negative if there is none.
+using UnsentRate = std::atomic<double>;
+
 /// One opening of a table. The application's threads may call what is const, and
 /// set_learning_rate(); the rest needs the engine's lock.
 class Handle : Immovable {
@@ -55,7 +59,7 @@ class Handle : Immovable {
   std::forward_list<Declaration> declarations_;
   std::atomic<const Declaration*> declaration_{nullptr};
   std::atomic<double> learning_rate_{0};
-  std::atomic<bool> rate_unsent_{false};
+  std::shared_ptr<UnsentRate> unsent_;
 };
 
 /// The tables that a worker has opened or has seen restored, and its handles of them. It remembers
@@ -78,6 +82,7 @@ class Handles {
   struct Known {
     Listing listing;
     bool left = false;
+    std::shared_ptr<UnsentRate> unsent = std::make_shared<UnsentRate>(-1);
     std::vector<std::weak_ptr<Handle>> handles;
   };
 

@@ -19,8 +19,12 @@ Declaration read_stated_declaration(Reader& in) {
 
 std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> numbers,
                                        const std::vector<Listing>& tables) {
-  constexpr std::size_t each = max_varint_size + max_table_name + stated_declaration_size;
-  return encode((numbers.size() + 1) * max_varint_size + tables.size() * each, [&](Writer& out) {
+  std::size_t bound = (numbers.size() + 1) * max_varint_size;
+  for (const Listing& table : tables) {
+    bound +=
+        table.name.size() + stated_declaration_size + (2 + table.left.size()) * max_varint_size;
+  }
+  return encode(bound, [&](Writer& out) {
     for (const std::uint64_t number : numbers) {
       out.varint(number);
     }
@@ -28,6 +32,10 @@ std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> numb
     for (const Listing& table : tables) {
       out.sized(as_bytes(table.name));
       write_stated_declaration(out, table.declaration);
+      out.varint(table.left.size());
+      for (const std::int32_t worker : table.left) {
+        out.varint(static_cast<std::uint64_t>(worker));
+      }
     }
   });
 }
@@ -38,6 +46,9 @@ std::vector<Listing> read_listings(Reader& in) {
     table.name = in.text();
     check_table_name(table.name);
     table.declaration = read_stated_declaration(in);
+    for (std::uint64_t count = in.varint(max_nodes); count > 0; --count) {
+      table.left.insert(static_cast<std::int32_t>(in.varint(max_nodes)));
+    }
   }
   return tables;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@ namespace pushmesh::store {
 struct Listing {
   std::string name;
   Declaration declaration;
+  std::set<std::int32_t> left;  ///< The workers that are known to have left it.
 };
 
 /// Unlike a snapshot, these keep which fields were stated.

@@ -45,6 +45,16 @@ Table::Table(Server& server, Listing listing, std::shared_ptr<Shard> shard)
       learning_rate_(declaration_.learning_rate),
       seats_(server.peers()) {}
 
+Listing Table::listing() const {
+  Listing listing{name_, declaration_};
+  for (std::int32_t worker = 0; worker < std::ssize(seats_); ++worker) {
+    if (seats_[worker].left) {
+      listing.left.insert(worker);
+    }
+  }
+  return listing;
+}
+
 bool Table::stranded() const {
   if (!synchronous() || busy_) {
     return false;
@@ -72,9 +82,18 @@ void Table::lose(const Status& why) {
   advance();
 }
 
-void Table::recall(const Declaration& declaration) {
-  if (lost() && !is_declared(declaration_)) {
-    layout_ = Layout(declaration_ = declaration);
+void Table::recall(const Listing& known) {
+  if (!lost()) {
+    return;
+  }
+  if (!is_declared(declaration_)) {
+    layout_ = Layout(declaration_ = known.declaration);
+  }
+  for (const std::int32_t worker : known.left) {
+    if (worker >= std::ssize(seats_)) {
+      fail_malformed("a table was left by a worker that does not exist");
+    }
+    seats_[worker].left = true;
   }
 }
 
@@ -85,7 +104,7 @@ void Table::unwind() {
     while (!seat.queue.empty()) {
       finish(seat.queue.front(), why);
     }
-    seat = {};
+    seat.pushes = 0;
   }
   server_.clock().set_waiting(straggling_, false);
   if (shard_) {

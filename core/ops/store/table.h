@@ -25,6 +25,7 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const Declaration& declaration() const { return declaration_; }
+  [[nodiscard]] Listing listing() const;
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] std::uint32_t lineage() const { return lineage_; }
   /// That of the last step.
@@ -46,8 +47,8 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
   /// Gives up the rows, and refuses all requests with `why` until replace().
   void lose(const Status& why);
 
-  /// Another node knows this table, which is lost, to have been declared so.
-  void recall(const Declaration& declaration);
+  /// Takes in what another node knows of this table, if it is lost.
+  void recall(const Listing& known);
 
   /// For a worker that opens the table, with a declaration or without. Throws mismatch.
   void declare(const Declaration* wanted);
