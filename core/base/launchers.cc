@@ -1,5 +1,7 @@
 #include "base/launchers.h"
 
+#include <utility>
+
 #include "base/network.h"
 #include "base/parse.h"
 #include "base/status.h"
@@ -101,11 +103,9 @@ bool takes_newcomers(const Settings& settings) {
 
 /// A launcher's variables give a host, but no port that is sure to be free. A beacon tells nodes
 /// which one the scheduler got, under a name that they can all work out.
-void announce(std::string name, Settings& settings) {
+void announce(std::string_view name, Settings& settings) {
   settings.beacon = true;
-  if (settings.job_name.empty()) {
-    settings.job_name = std::move(name);
-  }
+  add_to_job_name(name, settings);
 }
 
 /// Servers that are started apart from the workers know the port, but not the run.
@@ -174,8 +174,16 @@ void seat_first_process(Role role, const Environment& environment, const char* p
 }  // namespace
 
 bool same_job(std::string_view one, std::string_view other) {
-  const auto stem = [](std::string_view name) { return name.substr(0, name.find('/')); };
-  return one.empty() || other.empty() || one == other || stem(one) == other || one == stem(other);
+  if (one.size() > other.size()) {
+    std::swap(one, other);
+  }
+  return one.empty() || one == other || (other.starts_with(one) && other[one.size()] == '/');
+}
+
+void add_to_job_name(std::string_view part, Settings& settings) {
+  if (!settings.job_name.ends_with(part)) {
+    settings.job_name += fmt::format("{}{}", settings.job_name.empty() ? "" : "/", part);
+  }
 }
 
 std::uint16_t port_for(std::uint64_t seed) {
@@ -187,7 +195,7 @@ Launch read_launch(Role role, const Settings& own, const Environment& environmen
   Launch dmlc;
   if (has(environment, "DMLC_NUM_WORKER") || has(environment, "DMLC_NUM_SERVER")) {
     dmlc = read_dmlc(role, environment);
-    if (role != Role::worker || dmlc.workers != 1 || dmlc.servers.value_or(0) != 0) {
+    if (role != Role::worker || dmlc.workers.value_or(1) != 1 || dmlc.servers.value_or(0) != 0) {
       return dmlc;
     }
   }

@@ -41,9 +41,12 @@ void place_scheduler(Role role, const Launch& launch, const Environment& environ
 /// after that run, so that those of another run stay out.
 void name_job(Role role, const Launch& launch, const Environment& environment, Settings& settings);
 
-/// Whether two names can be one job's. A node that knows only the part before a '/', or no name at
-/// all, fits any job that agrees with what it knows.
+/// Whether two names can be one job's. A node that knows only the part before some '/', or no name
+/// at all, fits any job that agrees with what it knows.
 bool same_job(std::string_view one, std::string_view other);
+
+/// Keeps apart the runs of a launcher, even if the user has given them one name.
+void add_to_job_name(std::string_view part, Settings& settings);
 
 /// One of 20,000 ports below those that Linux hands to outgoing connections.
 std::uint16_t port_for(std::uint64_t seed);

@@ -43,6 +43,9 @@ std::string_view short_name(std::string_view text) {
   if (text.size() > longest) {
     fail(Code::invalid_argument, "the name has {} bytes, and may have {}", text.size(), longest);
   }
+  if (text.find('/') != std::string_view::npos) {
+    fail(Code::invalid_argument, "the name \"{}\" has a slash, and may have none", text);
+  }
   return text;
 }
 

@@ -80,7 +80,7 @@ void sort_by_age(std::vector<Claim>& claims, const Environment& environment,
 /// the order settles a tie. A job of one needs the most proof, since nothing would show the
 /// mistake.
 bool outranks(const Claim& first, const Claim& other) {
-  if ((first.rank == other.rank && first.size == other.size) || first.numbering->mark == nullptr) {
+  if (first.rank == other.rank && first.size == other.size) {
     return true;
   }
   const bool later = first.age < other.age;

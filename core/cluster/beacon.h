@@ -23,7 +23,7 @@ std::uint16_t read_beacon(std::string_view line, std::string_view job_name);
 /// a node can tell another job, which it passes by, from its own job refusing its token.
 class Beacon : Immovable {
  public:
-  static constexpr std::size_t longest_line = 512;
+  static constexpr std::size_t longest_line = 1024;
 
   /// Listens on `host` as a scheduler would. Throws if a job of this name has a beacon there.
   Beacon(const std::string& host, const std::string& job_name, std::uint16_t scheduler_port);

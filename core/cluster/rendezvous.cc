@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/interfaces.h"
+#include "base/launchers.h"
 #include "base/network.h"
 #include "base/text.h"
 #include "base/token_file.h"
@@ -76,8 +77,9 @@ std::unique_ptr<Scheduler> meet_through_mpirun(const Environment& environment, S
                                                const Signal& stop) {
   const auto board = open_noticeboard(environment);
   settings.beacon = board->guesses_port();
-  if (settings.beacon && settings.job_name.empty()) {
-    settings.job_name = fmt::format("mpirun {:.128}", variable(environment, "PMIX_NAMESPACE"));
+  if (settings.beacon) {
+    add_to_job_name(fmt::format("mpirun {:.128}", variable(environment, "PMIX_NAMESPACE")),
+                    settings);
   }
   if (!settings.host_scheduler) {
     follow(await_notice(*board, settings.join_timeout, stop), environment, settings);

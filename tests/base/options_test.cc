@@ -210,8 +210,16 @@ TEST(Launchers, NameTheJobAfterTheRun) {
     EXPECT_FALSE(same_job(ours, name(torchrun + meeting + "TORCHELASTIC_RUN_ID=y")));
     EXPECT_TRUE(same_job(ours, name(meeting + "MASTER_ADDR=a MASTER_PORT=35000", Role::server)));
     EXPECT_TRUE(same_job(ours, name(torchrun + meeting + "TORCHELASTIC_RUN_ID=y elastic=1")));
-    EXPECT_EQ(name(torchrun + meeting + "job_name=mine"), "mine");
+    EXPECT_TRUE(same_job(name(torchrun + meeting + "job_name=mine"), "mine"));
+    EXPECT_FALSE(same_job(name(torchrun + meeting + "job_name=mine"), "min"));
   }
+  const std::string mine = torchrun + "RANK=0 job_name=mine ";
+  EXPECT_FALSE(same_job(name(mine), name(mine + "MASTER_PORT=36000")));
+  EXPECT_TRUE(
+      same_job(name(mine), name("MASTER_ADDR=a MASTER_PORT=35000 job_name=mine", Role::server)));
+  EXPECT_THROW(name("job_name=mine/2"), Error);
+  EXPECT_THROW(name(srun + "SLURM_STEP_ID=0 PMI_RANK=0 PMI_SIZE=1"), Error) << "one is stale";
+  EXPECT_EQ(resolve(Role::worker, mine + "DMLC_NUM_SERVER=0").workers, 2);
   EXPECT_FALSE(same_job(name(srun + "SLURM_STEP_ID=0"), name(srun + "SLURM_STEP_ID=1")));
 }
 
