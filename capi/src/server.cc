@@ -185,7 +185,8 @@ pushmesh_status pushmesh_request_fail(pushmesh_request* request, const char* mes
   return guarded(error, [&] {
     Request& target = from_handle(request);
     const Engine::Lock lock(*target.holder);
-    target.server.fail_request(target, &require(message, "message"));
+    target.server.fail_request(
+        target, message != nullptr ? std::optional<std::string_view>(message) : std::nullopt);
   });
 }
 

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from pushmesh import RemoteError, Worker
+from pushmesh import PeerLost, RemoteError, Server, Worker
 from python_jobs import DEADLINE, in_thread
 
 
@@ -152,3 +152,28 @@ def test_a_program_that_does_not_answer(job, code, text, status):
     with nodes.join(Worker) as worker, pytest.raises(RemoteError, match=text):
         worker.push_pull([b"x"])
     server.finish(status)
+
+
+@pytest.mark.parametrize("ending", ["raises", "drops", "fails"])
+def test_requests_that_a_loss_leaves_unanswered_name_the_lost_worker(job, ending):
+    nodes = job(2, 1)
+    victim = nodes.run("pushmesh.Worker().push_pull([], [bytearray(100_000)])", rank=1)
+    worker, server = nodes.join(Worker, Server)
+    op = worker.push_pull_async()
+    batch = server.get_batch()
+    victim.close()
+    with pytest.raises(PeerLost):
+        server.receive()
+    with pytest.raises(PeerLost, match="worker 1") as loss:
+        batch[1].respond([bytes(100_000)])
+    if ending == "raises":
+        with pytest.raises(PeerLost), batch[0]:
+            raise loss.value
+    elif ending == "drops":
+        batch.clear()
+    else:
+        batch[0].fail("its own fault")
+    with pytest.raises(RemoteError if ending == "fails" else PeerLost) as error:
+        op.wait()
+    culprit = ("server", 0) if ending == "fails" else ("worker", 1)
+    assert (error.value.role, error.value.rank) == culprit

@@ -128,8 +128,6 @@ PyObject* pmpy_request_header(pushmesh_request* request);
 /// Submits the answer to `request`, a capsule, and returns the operation.
 PyObject* pmpy_respond(PyObject* request, PyObject* tensors, PyObject* meta, PmpyOptions* options);
 
-#define PMPY_DROPPED "the request was dropped without an answer"
-
 /// Adds `request`, a capsule, to the set `unanswered`. Returns an object whose destruction fails
 /// the request if it is still there.
 PyObject* pmpy_request_guard(PyObject* request, PyObject* unanswered);

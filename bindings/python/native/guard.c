@@ -7,7 +7,7 @@ static void fail_if_unanswered(PyObject* capsule) {
   PyObject* request = PyCapsule_GetPointer(capsule, NULL);
   PyObject* unanswered = PyCapsule_GetContext(capsule);
   if (PySet_Discard(unanswered, request) > 0) {
-    pushmesh_request_fail(pmpy_handle_get(PMPY_REQUEST, request), PMPY_DROPPED, NULL);
+    pushmesh_request_fail(pmpy_handle_get(PMPY_REQUEST, request), NULL, NULL);
   }
   Py_DECREF(unanswered);
   Py_DECREF(request);

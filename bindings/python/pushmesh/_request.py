@@ -26,9 +26,9 @@ def _printable(message: str) -> str:
 
 def abandon(handle: "_native.Handle", cause: BaseException | None) -> None:
     """Tells the worker that its request will get no answer, unless it has had one."""
-    message = _native.DROPPED if cause is None else _describe(cause)
+    message = None if cause is None else _printable(_describe(cause))
     with contextlib.suppress(Error):
-        _native.request_fail(handle, _printable(message))
+        _native.request_fail(handle, message)
 
 
 class Pull(NamedTuple):

@@ -45,7 +45,11 @@ OUTPUT(char*, report, PyUnicode_FromString(*$1); pushmesh_string_release(*$1))
 %typemap(in) const char* {
   if (!pmpy_read_text($input, "$1_name", (const char**)&$1)) SWIG_fail;
 }
-%typemap(freearg) const char* "";
+%typemap(in) const char* message {
+  $1 = NULL;
+  if ($input != Py_None && !pmpy_read_text($input, "message", (const char**)&$1)) SWIG_fail;
+}
+%typemap(freearg) const char*, const char* message "";
 
 %typemap(in) const pushmesh_op_options* options (PmpyOptions _global_options) {
   if (!pmpy_read_op_options($input, &_global_options)) SWIG_fail;

@@ -151,14 +151,17 @@ pushmesh_status pushmesh_request_respond(pushmesh_request* request, const pushme
 
 /**
  * Answers with PUSHMESH_REMOTE_ERROR and `message`. It does not block, and succeeds even if the
- * worker is gone. Errors: PUSHMESH_INVALID_ARGUMENT if already answered, PUSHMESH_CLOSED.
+ * worker is gone. If `message` is NULL, or quotes the error by which this server learnt of a loss,
+ * the worker hears the same as for a request that is released without an answer.
+ * Errors: PUSHMESH_INVALID_ARGUMENT if already answered, PUSHMESH_CLOSED.
  */
 pushmesh_status pushmesh_request_fail(pushmesh_request* request, const char* message,
                                       pushmesh_error** error);
 
 /**
  * Frees `request` and its tensors, after any answer in flight has ended. If it has no answer, its
- * worker gets PUSHMESH_REMOTE_ERROR.
+ * worker gets PUSHMESH_REMOTE_ERROR, or PUSHMESH_PEER_LOST if this server has just been told of a
+ * loss. That error names the lost node.
  */
 void pushmesh_request_release(pushmesh_request* request);
 

@@ -419,13 +419,25 @@ Response& Server::respond(Request& request, std::span<const Tensor> tensors, Byt
   return *response.release();
 }
 
-void Server::fail_request(Request& request, std::string_view message) {
+void Server::fail_request(Request& request, std::optional<std::string_view> message) {
   check_answerable(request);
-  if (message.size() > max_meta) {
-    fail(Code::invalid_argument, "a message of {} bytes; the limit is {}", message.size(),
+  if (message && message->size() > max_meta) {
+    fail(Code::invalid_argument, "a message of {} bytes; the limit is {}", message->size(),
          max_meta);
   }
-  send_failure(request, Code::remote_error, fmt::format("reported: {}", message));
+  // A handler that passes on the error of a loss has not failed by a fault of its own.
+  const Status& loss = mesh_.first_loss();
+  if (!message || (!loss.ok() && message->find(loss.message()) != std::string_view::npos)) {
+    drop_request(request);
+    return;
+  }
+  send_failure(request, Code::remote_error, fmt::format("reported: {}", *message));
+  conclude(request);
+}
+
+void Server::drop_request(Request& request) {
+  send_failure(request, mesh_.first_loss().ok() ? Code::remote_error : Code::peer_lost,
+               "dropped the request without answering it");
   conclude(request);
 }
 
@@ -441,8 +453,7 @@ void Server::send_failure(Request& request, Code code, std::string_view why,
 void Server::release(Request& request) {
   request.lent = false;
   if (request.stage == Stage::delivered) {
-    send_failure(request, Code::remote_error, "dropped the request without answering it");
-    conclude(request);
+    drop_request(request);
   } else if (request.stage == Stage::over) {
     recycle(request, true);
     run_intake();

@@ -50,7 +50,8 @@ class Server final : public Protocol {
   /// The caller recycles the operation once it has ended.
   Response& respond(Request& request, std::span<const Tensor> tensors, Bytes meta,
                     const Submission& submission);
-  void fail_request(Request& request, std::string_view message);
+  /// Without a message, the worker hears that the request was dropped.
+  void fail_request(Request& request, std::optional<std::string_view> message);
   void release(Request& request);
 
   void on_message(Channel& from, std::uint8_t type, Reader& body) override;
@@ -126,6 +127,7 @@ class Server final : public Protocol {
   void abandon(Request& request, std::uint64_t written);
   const Reservations::Reservation* make_offer(const Request& answered);
   void check_receivable();
+  void drop_request(Request& request);
   void check_answerable(const Request& request) const;
   void want(Request& request, Demand demand);
   Request* choose(const Peer& worker, const Selection& selection);

@@ -194,16 +194,19 @@ public final class Request implements AutoCloseable {
    * Answers with a {@link RemoteErrorException} that carries {@code message}. It does not block.
    */
   public void fail(String message) {
-    String text = Text.visible(Objects.requireNonNull(message, "message"));
+    refuse(Text.visible(Objects.requireNonNull(message, "message")));
+  }
+
+  private void refuse(String text) {
     read(() -> Native.request_fail(handle.address, text));
     answered = true;
   }
 
-  /** Fails the request, unless it has an answer or cannot get one. */
+  /** Fails the request, or with null drops it, unless it has an answer or cannot get one. */
   void abandon(String message) {
     if (!answered) {
       try {
-        fail(message);
+        refuse(message == null ? null : Text.visible(message));
       } catch (InvalidArgumentException | ClosedException tooLate) {
         // The worker knows already.
       }
@@ -218,7 +221,7 @@ public final class Request implements AutoCloseable {
   @Override
   public void close() {
     // Freeing it would tell the worker too, but whatever still uses its tensors puts that off.
-    abandon("it dropped the request without answering it");
+    abandon(null);
     handle.close();
   }
 
