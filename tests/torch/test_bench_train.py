@@ -241,6 +241,15 @@ def test_saved_results_are_drawn_by_transport(results, here, tmp_path):
         saved.write_text("\n".join(spaced), encoding, newline="\r\n")
         status, output, _ = here("--read", saved, "--json")
         assert (status, [json.loads(each) for each in output.splitlines()]) == (0, [one] * 7)
+    foreign = [
+        '{"step": 1, "batch_ms": 3.2}',
+        '{"step": 2, "batch_ms": {"mean": 3.2}}',
+        '{"step": 3, "trainer": "mine", "batch_ms": nan}',
+    ]
+    nested = [{"host": "a", "result": one}, {"runs": [{"n": one}]}, {"log": json.dumps(one)}]
+    saved.write_text("\n".join([*foreign, *map(json.dumps, nested)]))
+    status, output, _ = here("--read", saved, "--json")
+    assert (status, [json.loads(each) for each in output.splitlines()]) == (0, [one] * 3)
     for damaged in [*(whole[:200] for whole in spaced[:3]), spaced[0][30:]]:
         saved.write_text(f"{spaced[0]}\n{damaged}\n{spaced[0]}\n")
         status, output, errors = here("--read", saved)

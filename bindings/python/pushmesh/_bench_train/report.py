@@ -21,7 +21,10 @@ NO_TRANSPORT = "none"
 
 _OBJECT = re.compile(r'\{\s*"')
 #: Tells a broken result from other text with braces, whichever member has been sorted first.
-_MEMBER = re.compile(r'"benchmark"\s*:\s*"train"|"(trainer|by_worker|batch_ms|backward_ms)"\s*:')
+_MEMBER = re.compile(
+    r'"benchmark"\s*:\s*"train"|"by_worker"\s*:\s*\[|"transport"\s*:\s*"[^"]*"\s*,\s*"trainer"'
+    r'|"(batch|backward)_ms"\s*:\s*\{\s*"(min|max)"'
+)
 
 _WORKER_TIMES = ("forward", "backward", "communication", "update", "batch")
 _SERVER_TIMES = ("straggler", "summation")
@@ -98,21 +101,18 @@ def _table(role: str, nodes: Sequence[tuple[object, Result]], names: Sequence[st
 def read(file: str) -> Iterator[Result]:
     """The results in what --json printed, however it was spaced, sorted or saved since.
 
-    A launcher's prefixes, other benchmarks' results and other text are skipped.
+    They may be inside other objects. A launcher's prefixes, other benchmarks' results and other
+    text are skipped.
     """
     try:
         data = Path(file).read_bytes()
     except OSError as error:
         raise InvalidArgument(f"cannot read {file!r}: {error.strerror}") from None
     text, found = data.decode(json.detect_encoding(data), errors="replace"), False
-    for position, result in _objects(text):
+    for position, result in _results(text):
         try:
             if isinstance(result, ValueError):
                 raise result
-            if "batch_ms" in result:
-                raise ValueError("its beginning is missing")
-            if result.get("benchmark") != "train":
-                continue
             tables(result)
             if not 0 < result["all"]["batch_ms"]["mean"] < math.inf:
                 raise ValueError("a step has no duration")
@@ -123,6 +123,26 @@ def read(file: str) -> Iterator[Result]:
         yield result
     if not found:
         raise InvalidArgument(f"{file!r} has no output of `pushmesh bench train --json`")
+
+
+def _results(text: str) -> Iterator[tuple[int, Result | ValueError]]:
+    """Each result, or the error of a broken one, with where its outermost object begins."""
+    for position, outermost in _objects(text):
+        unread: list[object] = [outermost]
+        while unread:
+            match value := unread.pop():
+                case ValueError():
+                    yield position, value
+                case dict() if value.get("benchmark") == "train":
+                    yield position, value
+                case {"batch_ms": dict(times)} if times.keys() == _STATISTICS.keys():
+                    yield position, ValueError("its beginning is missing")
+                case dict():
+                    unread += reversed(value.values())
+                case list():
+                    unread += reversed(value)
+                case str():  # A log in JSON quotes the lines that a program printed.
+                    unread += reversed([each for _, each in _objects(value)])
 
 
 def _objects(text: str) -> Iterator[tuple[int, Result | ValueError]]:
