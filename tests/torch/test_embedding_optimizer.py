@@ -247,24 +247,102 @@ def test_without_an_optimizer_a_scaled_loss_raises_before_a_row_changes(rank):
         scaler.scale((cut := rows.detach().requires_grad_()).sum()).backward()
         rows.backward(cut.grad)
 
+    def cached(layer, scaler):
+        with torch.no_grad():
+            rows = layer(KEYS)
+        scaler.scale(rows.requires_grad_().sum()).backward()
+        layer(KEYS).backward(rows.grad)
+
+    def after_another_lookup(layer, scaler):
+        loss = scaler.scale(checkpoint(lambda x: layer(KEYS) * x, anchor, use_reentrant=True).sum())
+        with torch.no_grad():
+            layer(KEYS)
+        loss.backward()
+
+    def scaled_first(layer, scaler):
+        gradient = scaler.scale(torch.ones(len(KEYS), WIDTH))
+        layer(KEYS).backward(gradient)
+
     layers = Embedding(table), Embedding(table, auto_push=False)
 
     class Later(torch.amp.GradScaler):
         def scale(self, outputs):
             return tree_map(lambda each: each * 1024, outputs)
 
+    ways = plain, in_a_list, checkpointed, in_stages, cached, after_another_lookup, scaled_first
     for layer in layers:
-        for backward in (plain, in_a_list, checkpointed, in_stages):
+        for backward in ways:
             for scaler in (torch.amp.GradScaler("cpu"), ShardedGradScaler("cpu"), Later("cpu")):
                 with pytest.raises(InvalidArgument, match=r"GradScaler.*EmbeddingOptimizer"):
                     backward(layer, scaler)
                 layer.push_gradients()
     assert torch.equal(all_rows(table), start)
 
-    EmbeddingOptimizer(Embedding(table))  # It is for that layer alone.
+    # Neither a scaler that is gone nor one that has ended its step is in the way.
+    del scaler
+    gc.collect()
+    updated = torch.amp.GradScaler("cpu")
+    updated.scale(anchor)
+    updated.update(2.0)
+    EmbeddingOptimizer(Embedding(table))  # Nor is an optimizer that is gone.
     plain(Embedding(table), torch.amp.GradScaler("cpu", enabled=False))
     start[1:3] -= torch.tensor([[0.2], [0.1]], dtype=torch.float64)
     assert_close(all_rows(table), start)
+
+
+@on_workers(1, servers=1)
+def test_a_layer_outside_the_model_shares_the_tables_step(rank):
+    table = open_table("adagrad")
+    theirs = nn.Embedding.from_pretrained(all_rows(table), freeze=False)
+    before, inside = Embedding(table), Embedding(table)
+    optimizer, after = EmbeddingOptimizer(inside), Embedding(table, auto_push=False)
+    for layers in ([theirs] * 3, [before, inside, after]):
+        sum(layer(KEYS + i).sin().sum() for i, layer in enumerate(layers)).backward()
+    with pytest.raises(InvalidArgument, match="call its step"):
+        after.push_gradients()
+    assert table.stats().step == 0
+    optimizer.step()
+    torch.optim.Adagrad(theirs.parameters(), **RULES["adagrad"][1]).step()
+    assert table.stats().step == 1
+    assert_close(all_rows(table), theirs.weight.detach())
+
+
+@on_workers(1, servers=1)
+def test_a_gradient_without_keys_has_every_norm(rank):
+    used, idle = model = nn.ModuleList(Embedding(open_table(name=n, momentum=0)) for n in "ab")
+    optimizer = EmbeddingOptimizer(model)
+    (used(KEYS) + idle(KEYS)).sum().backward()
+    optimizer.step()
+    expected = all_rows(idle.table)
+    for empty_batch in (False, True):
+        optimizer.zero_grad(set_to_none=empty_batch)
+        used(KEYS).sum().backward()
+        if empty_batch:
+            idle(KEYS[:0]).sum().backward()
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad * 2
+        assert nn.utils.clip_grad_norm_(model.parameters(), 1, torch.inf) == 4
+        nn.utils.clip_grad_value_(model.parameters(), 1)
+        optimizer.step()
+    assert torch.equal(all_rows(idle.table), expected)
+
+
+@on_workers(1, servers=1)
+def test_schedulers_that_cycle_momentum_are_told_not_to(rank):
+    schedulers = (
+        partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.5, total_steps=10),
+        partial(torch.optim.lr_scheduler.CyclicLR, base_lr=0.02, max_lr=0.5),
+    )
+    for rule in RULES:
+        for dense in (torch.optim.AdamW, torch.optim.SGD):
+            for scheduler in schedulers:
+                model = Model(Embedding(open_table(rule, rule)))
+                optimizer = EmbeddingOptimizer(model, dense(model.parameters()))
+                with pytest.raises(InvalidArgument, match="cycle_momentum=False"):
+                    scheduler(optimizer)
+                scheduler(optimizer, cycle_momentum=False)
+                assert model.embedding.table.lr == pytest.approx(0.02)
+                assert optimizer.param_groups[-1].get("betas") is None
 
 
 @on_workers(1, servers=1)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -12,7 +12,7 @@ from .._errors import InvalidArgument
 from .._op import Op
 from .._table import Table
 from ._backward import BackwardEnd
-from ._loss_scaling import scalings, watch_scalers
+from ._loss_scaling import may_be_scaled, scalings, watch_scalers
 from ._table_parameter import Rows, TableParameter, join, no_rows
 
 #: What autograd passes from `forward` to `backward`, with any attributes.
@@ -27,6 +27,8 @@ _PARAMETER = "table_parameter"
 _gathered: WeakKeyDictionary[Table, list[Rows]] = WeakKeyDictionary()
 #: Where the gradients go instead, for layers that have an EmbeddingOptimizer.
 _parameters: WeakKeyDictionary[Table, TableParameter] = WeakKeyDictionary()
+#: While a table has one, even its layers outside that optimizer's model leave the push to it.
+_optimizers: WeakKeyDictionary[Table, WeakSet[torch.optim.Optimizer]] = WeakKeyDictionary()
 _gathering = threading.Lock()
 
 
@@ -80,7 +82,7 @@ class Layer(torch.nn.Module):
 
     def push_gradients(self) -> None:
         """Pushes what the table has gathered since its last push, even nothing, as one step."""
-        if _PARAMETER in self._parameters:
+        if self._table_parameter() is not None:
             raise InvalidArgument(
                 f"table {self.table.name!r} has an EmbeddingOptimizer: call its step() instead"
             )
@@ -88,6 +90,11 @@ class Layer(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
+
+    def _table_parameter(self) -> TableParameter | None:
+        """Where the gradients go, if an EmbeddingOptimizer pushes them."""
+        own: TableParameter | None = self._parameters.get(_PARAMETER)
+        return _parameters[self.table] if own is None and _optimizers.get(self.table) else own
 
     def _look_up(self, keys: torch.Tensor) -> torch.Tensor:
         # A checkpoint repeats its lookups in the backward pass, when the loss is scaled already.
@@ -99,7 +106,7 @@ class Layer(torch.nn.Module):
     def _take_gradient(
         self, keys: torch.Tensor, gradient: torch.Tensor, scaled_before: int
     ) -> None:
-        table, parameter = self.table, self._parameters.get(_PARAMETER)
+        table, parameter = self.table, self._table_parameter()
         kept = parameter is not None or not self.auto_push
         rows = keys, gradient.to("cpu", copy=kept).reshape(-1, table.width)
         if parameter is not None:
@@ -112,7 +119,7 @@ class Layer(torch.nn.Module):
                 parameter.grad_device = gradient.device if parameter.is_cpu else parameter.device
                 parameter.accumulate(rows)
             return
-        if scalings() != scaled_before:
+        if may_be_scaled(scaled_before):
             raise InvalidArgument(
                 "a GradScaler has scaled the loss, and would not unscale the gradients of table "
                 f"{table.name!r}: create a pushmesh.torch.EmbeddingOptimizer(model), and pass it "
@@ -130,7 +137,9 @@ class Layer(torch.nn.Module):
             yield True
             pushing.wait()
 
-    def _adopt_parameter(self, device: torch.device) -> TableParameter:
+    def _adopt_parameter(
+        self, optimizer: torch.optim.Optimizer, device: torch.device
+    ) -> TableParameter:
         """From now on the table's gradients go to its parameter, which is one of this layer's."""
         if self.table in _gathered:
             raise InvalidArgument(
@@ -140,6 +149,7 @@ class Layer(torch.nn.Module):
         if self.table not in _parameters:
             _parameters[self.table] = TableParameter(self.table, device)
         self._parameters[_PARAMETER] = _parameters[self.table]
+        _optimizers.setdefault(self.table, WeakSet()).add(optimizer)
         return _parameters[self.table]
 
     # The parameter has no values, so a checkpoint is the same with and without an optimizer.

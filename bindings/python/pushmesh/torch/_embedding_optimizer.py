@@ -23,6 +23,16 @@ from ._wrapper import Loss
 #: The hooks of each table's optimizer, which a later one removes.
 _hooks: weakref.WeakKeyDictionary[Table, list[RemovableHandle]] = weakref.WeakKeyDictionary()
 
+#: What schedulers read and set in every param group when they cycle momentum.
+_MOMENTUM_KEYS = ("momentum", "betas", "base_momentum", "max_momentum")
+
+
+class _FixedMomentum(InvalidArgument, KeyError):
+    """A KeyError too, so that a group's `get` returns its default."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote it.
+
 
 class _ParamGroup(UserDict[str, Any]):
     """Its "lr" is the table's own, which a restore or the program may set too."""
@@ -32,15 +42,24 @@ class _ParamGroup(UserDict[str, Any]):
         self.data = {"params": [parameter], "lr": table.lr}
 
     def __getitem__(self, key: str) -> Any:  # noqa: ANN401
+        self._refuse_momentum(key)
         return self._table.lr if key == "lr" else self.data[key]
 
     def __setitem__(self, key: str, value: Any) -> None:  # noqa: ANN401
+        self._refuse_momentum(key)
         if key == "lr":
             self._table.lr = float(value)
         elif key in self._table.declaration:
             raise InvalidArgument(f"{key} is part of the declaration of table {self._table.name!r}")
         else:
             self.data[key] = value
+
+    def _refuse_momentum(self, key: str) -> None:
+        if key in _MOMENTUM_KEYS:
+            raise _FixedMomentum(
+                f"momentum is part of the declaration of table {self._table.name!r}, so its param "
+                f"group has no {key!r}: pass cycle_momentum=False to OneCycleLR or CyclicLR"
+            )
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -84,7 +103,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         device = dense[0].device if dense else torch.device("cpu")
         self._parameters: dict[Table, TableParameter] = {}
         for layer in layers:
-            self._parameters[layer.table] = layer._adopt_parameter(device)
+            self._parameters[layer.table] = layer._adopt_parameter(self, device)
         self._table_groups = [_ParamGroup(*pair) for pair in self._parameters.items()]
         self.optimizer, self._dense = optimizer, dense
         # As when an optimizer is unpickled, this makes its hooks and leaves its groups alone.

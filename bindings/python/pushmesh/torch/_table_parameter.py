@@ -107,14 +107,21 @@ class TableParameter(torch.nn.Parameter):
     @property
     def grad(self) -> torch.Tensor | None:
         pending, self.was_read = self.rows(), not self._stepped
-        return pending[1] if pending else None
+        if not pending:
+            return None
+        keys, rows = pending
+        # Without keys it has one row of zeros, since an empty tensor has no maximum norm.
+        return rows if len(keys) else rows.new_zeros(1, rows.size(1))
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if value is None:
             self._sum, self._terms, self.local, self.was_read = None, [], [], False
             return
-        keys, rows = self.rows() or self._empty
+        pending = self.rows()
+        keys, rows = pending or self._empty
+        if pending and not len(keys) and value.shape == (1, rows.size(1)):
+            value = value[:0]
         if value.shape != rows.shape:
             raise InvalidArgument(
                 f"the gradient of table {self._name!r} has a row for each key that was used, so "
