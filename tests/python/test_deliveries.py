@@ -18,6 +18,9 @@ ENDINGS = {
     "held": "with pushmesh.Worker() as w: op = {}",
     "sys.exit": "with pushmesh.Worker() as w: {}; sys.exit()",
     "close": "w = pushmesh.Worker(); {}; w.close(); os._exit(0)",
+    "callback": (
+        "w = pushmesh.Worker(); op = {}; op.add_done_callback(id); del op; w.close(); os._exit(0)"
+    ),
     "collected": "w = pushmesh.Worker(); {}; del w; os._exit(0)",
     "exit": "w = pushmesh.Worker(); op = {}",
 }
@@ -45,6 +48,25 @@ def test_a_last_push_is_applied(plain_job, ending):
     worker, _ = nodes.join(Worker, Server)
     assert LOGGED not in program.finish()
     assert np.asarray(worker.table("t").pull(np.arange(ROWS))).min() == 1
+
+
+def test_close_finishes_a_send_that_only_a_queue_holds(plain_job):
+    nodes = plain_job(2, 0)
+    code = """
+        w = pushmesh.Worker()
+        queue = w.completion_queue()
+        w.send_async(b"last", dst=0, queue=queue)
+        w.recv_async(bytearray(1), name="no delivery", queue=queue)
+        print("sent")
+        w.close()
+        os._exit(0)
+    """
+    program, worker = without_a_limit(nodes, code)
+    program.expect("sent")
+    program.wait_asleep()
+    worker.recv(received := bytearray(4))
+    assert received == b"last"
+    assert LOGGED not in program.finish()
 
 
 def test_a_last_request_and_a_last_answer_arrive(job):
@@ -108,6 +130,69 @@ def without_a_limit(nodes, code):
 def test_a_program_that_fails_does_not_wait(plain_job, ending):
     program, _ = without_a_limit(plain_job(2, 0), ending.format("w.send_async(b'x', 0); 1 / 0"))
     assert program.finish(1).count(LOGGED) == 1
+
+
+#: Sends that never end: a dropped one, one with a callback, and one in a queue.
+STUCK = """
+w = pushmesh.Worker()
+queue = w.completion_queue()
+w.send_async(b"x", 0)
+w.send_async(b"x", 0).add_done_callback(id)
+op = w.send_async(b"x", 0, queue=queue)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        ("with w: 1 / 0", 1),
+        ("with w: raise KeyboardInterrupt", -signal.SIGINT),
+        ("try: raise KeyboardInterrupt\nfinally: w.close()", -signal.SIGINT),
+    ],
+    ids=["exception", "ctrl-c", "finally"],
+)
+def test_callbacks_and_queues_hold_up_no_failing_program(plain_job, code, status):
+    program, _ = without_a_limit(plain_job(2, 0), STUCK + code)
+    assert LOGGED in program.finish(status)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "w.barrier()",
+        "w.recv(bytearray(1))",
+        "w.send(b'x', 0)",
+        "w.allreduce(memoryview(bytearray(4)).cast('f'))",
+        "op.wait()",
+        "pushmesh.wait_any([op]).wait()",
+        "[each.wait() for each in queue.poll()]",
+    ],
+)
+def test_closing_from_another_thread_ends_a_blocked_call(plain_job, call):
+    code = f"""
+import signal, threading
+threading.Thread(target=lambda: (signal.sigwait([signal.SIGUSR2]), w.close())).start()
+try:
+    print("calling")
+    {call}
+except pushmesh.Closed:
+    print("it was closed")
+"""
+    prelude = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])"
+    program, _ = without_a_limit(plain_job(2, 0), prelude + STUCK + code)
+    program.expect("calling")
+    program.wait_asleep()
+    program.signal(signal.SIGUSR2)
+    program.expect("it was closed")
+    program.finish()
+
+
+def test_ctrl_c_ends_the_wait_for_a_callback(plain_job):
+    program, _ = without_a_limit(plain_job(2, 0), STUCK + "print('sent'); w.close()")
+    program.expect("sent")
+    program.wait_asleep()
+    program.signal(signal.SIGINT)
+    assert LOGGED in program.finish(-signal.SIGINT)
 
 
 def test_ctrl_c_ends_the_wait(plain_job):

@@ -3,10 +3,13 @@
 import itertools
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _native
 from ._errors import Closed
+
+if TYPE_CHECKING:
+    from ._op import Op
 
 T = TypeVar("T")
 
@@ -33,19 +36,23 @@ class Callbacks:
     def __init__(self, node: "_native.Handle") -> None:
         self._queue = _native.queue_create(node)
         self._tags = itertools.count()
-        self._pending: dict[int, Callable[[], None]] = {}
+        self._pending: dict[int, tuple[Callable[[Op[Any]], object], Op[Any]]] = {}
         self._filed = threading.Condition()
         self._running = False
 
-    def add(self, op: "_native.Handle", call: Callable[[], None]) -> None:
+    def add(self, op: "Op[T]", callback: Callable[["Op[T]"], object]) -> None:
         with self._filed:
             if not self._running:
                 threading.Thread(target=self._run, name="pushmesh callbacks", daemon=True).start()
                 self._running = True
             self._filed.notify()
             tag = next(self._tags)
-            _native.queue_watch(self._queue, op, tag)
-            self._pending[tag] = call
+            _native.queue_watch(self._queue, op._handle, tag)
+            self._pending[tag] = callback, op
+
+    def ops(self) -> list["Op[Any]"]:
+        """The operations whose callbacks have yet to be called."""
+        return [op for _, op in self._pending.copy().values()]
 
     def _run(self) -> None:
         while self._await_work():
@@ -63,5 +70,5 @@ class Callbacks:
             tags = list(self._pending)
         with self._filed:
             calls = [self._pending.pop(tag) for tag in tags if tag in self._pending]
-        for call in calls:
-            call()
+        for callback, op in calls:
+            call_back(callback, op)

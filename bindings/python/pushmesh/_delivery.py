@@ -2,34 +2,92 @@
 
 import os
 import sys
+import threading
 import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import Error
+from ._op import CompletionQueue, Op
+
+if TYPE_CHECKING:
+    from ._node import Node
 
 #: A node that is closing gives up on its deliveries when none has ended for this many seconds.
 LINGER_SECONDS = 30.0
+#: The same for a `close` that is to end another thread's call, or that follows Ctrl-C.
+ABORT_LINGER_SECONDS = 2.0
 
 os.register_at_fork(after_in_child=_native.forget_deliveries)
 
 
-def _finish(node: "_native.Handle", held: bool) -> None:
+def _finish(node: "_native.Handle", linger: float, held: bool, ops: Iterable[Op[Any]]) -> None:
     try:
-        _native.finish_deliveries(node, LINGER_SECONDS, held)
+        ended = all(_wait(op, linger) for op in ops)
+        _native.finish_deliveries(node, linger if ended else 0, held)
     except BaseException:  # After an interrupt, nothing waits for them again.
         _native.finish_deliveries(node, 0, held)
         raise
 
 
-def finish_dropped(node: "_native.Handle") -> None:
-    """For `close`, which ends the operations that the program still holds with Closed."""
-    _finish(node, held=False)
+def _wait(op: Op[Any], linger: float) -> bool:
+    """Returns whether it has ended. One that has not is logged when it is freed."""
+    if not op.done():
+        try:
+            _native.op_wait(op._handle, linger)
+        except Error as failure:
+            if not op.done():
+                return False
+            log_failure(failure)
+    return True
+
+
+def finish_unwaited(node: "Node") -> None:
+    """For `close`, which ends those that only the program holds with Closed."""
+    if node._pid != os.getpid():
+        return
+    ops = []
+    if not node._exited:
+        ops = node._callbacks.ops()
+        for queue in list(node._queues):
+            ops += queue._ops.copy().values()
+    aborting = isinstance(sys.exception(), KeyboardInterrupt) or _is_in_a_call(node)
+    linger = ABORT_LINGER_SECONDS if aborting else LINGER_SECONDS
+    _finish(node._handle, linger, False, (op for op in ops if op._delivers))
+
+
+def _is_in_a_call(node: "Node") -> bool:
+    """Whether another thread is in a call of the node, or of one of its tables, Ops and so on.
+
+    It looks at the threads' innermost frames, because counting the calls would slow each of them.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    for frame in frames.values():
+        if frame.f_globals.get("__package__") != __package__ or frame.f_globals is globals():
+            continue
+        if frame.f_code.co_name in ("close", "__exit__"):
+            continue
+        names = frame.f_locals
+        for subject in (names.get("self"), *names.get("candidates", ())):  # As in `wait_any`.
+            if _can_block(subject, node):
+                return True
+    return False
+
+
+def _can_block(subject: object, node: "Node") -> bool:
+    if isinstance(subject, Op):
+        return subject._node is node and not subject.done()
+    if isinstance(subject, CompletionQueue):
+        return subject in node._queues
+    return node in (subject, getattr(subject, "_worker", None), getattr(subject, "_server", None))
 
 
 def finish_all(node: "_native.Handle", cause: BaseException | None) -> None:
     """For the end of a node's use. A program that is failing or interrupted does not wait."""
     if cause is None or (isinstance(cause, SystemExit) and not cause.code):
-        _finish(node, held=True)
+        _finish(node, LINGER_SECONDS, True, ())
     else:
         _native.finish_deliveries(node, 0, False)
 

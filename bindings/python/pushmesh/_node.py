@@ -1,11 +1,12 @@
 """What workers and servers have in common."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from . import _delivery, _native
 from ._adapt import dtype_name
@@ -45,6 +46,9 @@ class Node:
             raise
         self._callbacks = Callbacks(handle)
         self._bells: WeakKeyDictionary[object, Bell] = WeakKeyDictionary()  # By event loop.
+        self._queues: WeakSet[CompletionQueue] = WeakSet()
+        self._pid = os.getpid()
+        self._exited = False  # Whether a `with` block has ended, and dealt with the deliveries.
         self._finisher = _delivery.Finisher(handle)
 
     @property
@@ -83,7 +87,9 @@ class Node:
 
     def completion_queue(self) -> CompletionQueue:
         """Returns a new queue, to pass as `queue` to this node's asynchronous calls."""
-        return CompletionQueue(_native.queue_create(self._handle))
+        queue = CompletionQueue(_native.queue_create(self._handle))
+        self._queues.add(queue)
+        return queue
 
     def barrier(
         self, scope: Scope | None = None, *, timeout: float | None = None, name: str | None = None
@@ -110,13 +116,13 @@ class Node:
     def close(self) -> None:
         """Leaves the job. Pending operations and later calls raise Closed. It may be repeated.
 
-        It first finishes the sends, pushes and answers whose Op was dropped. The end of a `with`
-        block finishes those whose Op is still held too.
+        It first finishes the sends, pushes and answers whose Op was dropped, has a callback or is
+        in a queue. The end of a `with` block finishes all of them.
         """
         with contextlib.ExitStack() as steps:
             steps.callback(_native.free_orphans)
             steps.callback(self._close, self._handle)
-            steps.callback(_delivery.finish_dropped, self._handle)
+            steps.callback(_delivery.finish_unwaited, self)
             hooks, self._before_close = self._before_close, []
             for hook in hooks:
                 steps.callback(hook)
@@ -133,6 +139,7 @@ class Node:
         try:
             _delivery.finish_all(self._handle, exception)
         finally:
+            self._exited = True
             self.close()
 
     def __repr__(self) -> str:

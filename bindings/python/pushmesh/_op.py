@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _native
@@ -28,7 +27,7 @@ class Op(Generic[T]):
     A node finishes a dropped send, push or answer before it closes, and logs one that fails.
     """
 
-    __slots__ = ("__weakref__", "_handle", "_make_result", "_node", "_results")
+    __slots__ = ("__weakref__", "_delivers", "_handle", "_make_result", "_node", "_results")
 
     def __init__(
         self, node: "Node", handle: "_native.Handle", make_result: Callable[["_native.Handle"], T]
@@ -37,6 +36,7 @@ class Op(Generic[T]):
         self._handle = handle
         self._make_result = make_result
         self._results: list[T] = []
+        self._delivers = False
 
     def done(self) -> bool:
         """Whether the operation has ended, well or badly. It does not block."""
@@ -84,7 +84,7 @@ class Op(Generic[T]):
         if self.done():
             call_back(callback, self)
         else:
-            self._node._callbacks.add(self._handle, partial(call_back, callback, self))
+            self._node._callbacks.add(self, callback)
 
     def __await__(self) -> Generator[Any, None, T]:
         """Like `wait`, for asyncio. Cancelling the task cancels the operation."""
@@ -171,5 +171,6 @@ def submit(
     else:
         raise InvalidArgument(f"queue must come from completion_queue(), not {queue!r:.80}")
     if delivers:
+        op._delivers = True
         _native.op_mark_delivery(op._handle, node._handle)
     return op
