@@ -41,6 +41,7 @@ def test_each_process_learns_its_place(cli, script):
             "PEER_TIMEOUT": "9",
             "SCHEDULER": first["PUSHMESH_SCHEDULER"],
             "TOKEN": first["PUSHMESH_TOKEN"],
+            "TOKEN_FILE": os.environ["PUSHMESH_TOKEN_FILE"],
         }
 
 
