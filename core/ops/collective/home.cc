@@ -156,7 +156,9 @@ bool Home::on_call(SeriesRef of, Round* round, int member, Ticket ticket, const 
   const bool join = of.join();
   bool waits = false;
   if (round == nullptr) {
-    verdicts_.on_refused(*table.group, rank, ticket, Status(of.series().failure));
+    const Series& series = of.series();
+    verdicts_.on_refused(*table.group, rank, ticket,
+                         Status(series.failure_of(series.callers[member].calls - 1)));
   } else if (cause.code() == Code::peer_lost) {
     end_round(*round, cause);
   } else {
@@ -226,7 +228,7 @@ void Home::end_round(Round& round, const Status& outcome) {
   Table& table = *round.of.table;
   Series& series = round.of.series();
   if (!outcome.ok()) {
-    note_failure(round.of, outcome);
+    note_failure(round.of, round.number, outcome);
   }
   for (Series::Caller& caller : series.callers) {
     caller.next = caller.next == &round ? round.later : caller.next;
@@ -254,7 +256,22 @@ void Home::end_round(Round& round, const Status& outcome) {
   }
 }
 
-void Home::note_failure(const SeriesRef& of, const Status& cause) {
+const Status& Home::Series::failure_of(std::uint64_t round) const {
+  const auto found =
+      std::ranges::find(earlier_failures, round, &std::pair<std::uint64_t, Status>::first);
+  return found != earlier_failures.end() ? found->second : failure;
+}
+
+void Home::Series::set_aside_failure() {
+  constexpr std::size_t most = 16;
+  const std::uint64_t passed = std::ranges::min(callers, {}, &Caller::calls).calls;
+  std::erase_if(earlier_failures, [&](const auto& each) { return each.first < passed; });
+  if (!failure.ok() && failed_round >= passed && earlier_failures.size() < most) {
+    earlier_failures.emplace_back(failed_round, failure);
+  }
+}
+
+void Home::note_failure(const SeriesRef& of, std::uint64_t round, const Status& cause) {
   // A full message is as large as all else that is kept of a name.
   constexpr std::size_t most_in_full = 1024;
   const bool in_full = abandoned_.size() < most_in_full || cause.code() == Code::peer_lost;
@@ -264,7 +281,12 @@ void Home::note_failure(const SeriesRef& of, const Status& cause) {
     brief_failure_ = {cause.code(), who + " gave it up before this call", cause.peer()};
   }
   Series& series = of.series();
+  if (abandoned_.size() < most_in_full) {
+    // Without the memory for it, a late call gets the newer cause.
+    attempt([&] { series.set_aside_failure(); });
+  }
   series.failure = in_full ? cause : brief_failure_;
+  series.failed_round = round;
   if (series.listed) {
     abandoned_.splice(abandoned_.end(), abandoned_, *series.listed);
   }
@@ -290,6 +312,7 @@ bool Home::forget_if_in_step(const SeriesRef& of) {
     recent_ = {};
   }
   series.failure = {};
+  series.earlier_failures.clear();
   spare_series_.give(table.series.extract(of.entry));
   return true;
 }
@@ -347,7 +370,7 @@ void Home::skip(const SeriesRef& of, int member, std::uint64_t count) {
     while (caller.next != nullptr && caller.next->number < end) {
       end_round(*caller.next, cause);
     }
-    note_failure(of, cause);
+    note_failure(of, end - 1, cause);
     series.opened = std::max(series.opened, end);
   }
   caller.calls = end;

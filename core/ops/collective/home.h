@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/recycling.h"
@@ -87,10 +88,16 @@ class Home {
       Round* next = nullptr;  ///< The first pending round that it has yet to call.
     };
 
+    [[nodiscard]] const Status& failure_of(std::uint64_t round) const;
+    void set_aside_failure();
+
     std::vector<Caller> callers;  ///< By member.
     std::uint64_t opened = 0;
     Round* last = nullptr;  ///< The newest pending round.
     Status failure;         ///< That of the round that failed last.
+    std::uint64_t failed_round = 0;
+    /// By round, a few causes from before `failure`, for members that have yet to call those.
+    std::vector<std::pair<std::uint64_t, Status>> earlier_failures;
     std::optional<Abandoned::iterator> listed;
   };
 
@@ -146,7 +153,7 @@ class Home {
   bool settle(Round& round);
   void settle_all(Table& table);
   void end_round(Round& round, const Status& outcome);
-  void note_failure(const SeriesRef& of, const Status& cause);
+  void note_failure(const SeriesRef& of, std::uint64_t round, const Status& cause);
   bool forget_if_in_step(const SeriesRef& of);
   void review(const SeriesRef& of) {
     if (!of.series().failure.ok()) {

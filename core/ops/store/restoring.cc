@@ -44,6 +44,7 @@ void Snapshots::install(Session& session, std::uint32_t lineage) {
 
 void Snapshots::publish(Session& session) {
   std::vector<Listing> tables;
+  tables.reserve(session.manifest.tables.size());
   for (const TableEntry& saved : session.manifest.tables) {
     tables.push_back({saved.name, server_.catalog().find(saved.name)->declaration()});
   }
