@@ -308,6 +308,21 @@ def test_a_layer_outside_the_model_shares_the_tables_step(rank):
 
 
 @on_workers(1, servers=1)
+def test_requires_grad_freezes_and_thaws_a_layer(rank):
+    table = open_table(momentum=0)
+    ours, start = Embedding(table), all_rows(table)
+    theirs = nn.Embedding.from_pretrained(start.clone(), freeze=False)
+    optimizer = torch.optim.SGD(theirs.parameters(), lr=0.1)
+    scale = torch.ones((), requires_grad=True)
+    for trains in (False, True):
+        for layer in (ours, theirs):
+            (layer.requires_grad_(trains)(KEYS) * scale).sum().backward()
+        optimizer.step()
+        assert_close(all_rows(table), theirs.weight.detach())
+        assert torch.equal(all_rows(table), start) != trains
+
+
+@on_workers(1, servers=1)
 def test_a_gradient_without_keys_has_every_norm(rank):
     used, idle = model = nn.ModuleList(Embedding(open_table(name=n, momentum=0)) for n in "ab")
     optimizer = EmbeddingOptimizer(model)

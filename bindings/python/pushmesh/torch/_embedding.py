@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -87,6 +87,12 @@ class Layer(torch.nn.Module):
                 f"table {self.table.name!r} has an EmbeddingOptimizer: call its step() instead"
             )
         _start_push(self.table).wait()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws the table, as it would torch.nn.Embedding's weight."""
+        # A table without an optimizer stays frozen, as a buffer would.
+        self.freeze = not requires_grad or self.table.lr is None
+        return self
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
