@@ -204,9 +204,12 @@ def test_names_that_no_peer_calls_take_bounded_memory(plain_job):
     w = pushmesh.Worker()
     names = itertools.count()
     while input():
-        for name in itertools.islice(names, 20_000):
-            w.allreduce_async(bytearray(1), name=f"{name:0200}").cancel()
-        print("sum", w.allreduce(bytearray([1]), name="total")[0])
+        for _ in range(40):
+            for name in itertools.islice(names, 500):
+                w.allreduce_async(bytearray(1), name=f"{name:0200}").cancel()
+            # Messages that wait for a peer that lags behind would count as well.
+            total = w.allreduce(bytearray([1]), name="total")
+        print("sum", total[0])
     """
     quitter = nodes.run(code, rank=0)
     peer = nodes.run(
