@@ -43,7 +43,11 @@ ADDITIONS = [
 # What the report must name, and the edits.
 BREAKS = {
     "hidden function": ("pushmesh_clock_ns", ("exports.map", "pushmesh_clock_ns;", "")),
-    "symbol version": ("pushmesh_version", ("exports.map", r"PUSHMESH_0\.1 ", "PUSHMESH_99 ")),
+    "symbol version": (
+        "pushmesh_version",
+        ("exports.map", r"PUSHMESH_0\.1 ", "PUSHMESH_99 "),
+        ("exports.map", r"PUSHMESH_0\.1;", "PUSHMESH_99;"),
+    ),
     "parameter": ("pushmesh_clock_ns", ("system.h", r"clock_ns\(void", "clock_ns(int clock")),
     "result": ("pushmesh_clock_ns", ("system.h", "uint64_t pushmesh_clock", "int pushmesh_clock")),
     "constant": ("PUSHMESH_ANY_RANK", ("collective.h", "ANY_RANK = -1", "ANY_RANK = -2")),
