@@ -112,6 +112,8 @@ TEST(Live, IPv6WorksWhereTheMachineHasIt) {
   }
 }
 
+// Sanitizers have allocators of their own, which mallinfo2 does not count.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 TEST(Live, ReplacementsLeaveNothingInTheScheduler) {
   const Scheduler scheduler({.scheduler = any_port,
                              .workers = 2,
@@ -136,6 +138,7 @@ TEST(Live, ReplacementsLeaveNothingInTheScheduler) {
   RecordProperty("bytes", std::to_string(growth));
   EXPECT_LT(growth, 200'000);
 }
+#endif
 
 TEST(Live, AnotherJobsNodesAreRefusedByName) {
   for (const char* told : {"ours/1", ""}) {

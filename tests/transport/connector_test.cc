@@ -143,6 +143,8 @@ TEST(Connector, GoesOnToAPeersOtherAddresses) {
   });
 }
 
+// Sanitizers have allocators of their own, which mallinfo2 does not count.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 TEST(Connector, KeepsNothingOfTheLinksThatItMade) {
   Connector acceptor(with("auto"), loopback);
   acceptor.accept(server, [](const auto&, auto) {});
@@ -162,6 +164,7 @@ TEST(Connector, KeepsNothingOfTheLinksThatItMade) {
   // The slack is for a link that the other thread still holds.
   EXPECT_LT(growth, 100'000);
 }
+#endif
 
 TEST(Connector, NamesBadAddresses) {
   expect_failure(Code::invalid_argument, HasSubstr("\"gpu-7\" is not a numeric"),
