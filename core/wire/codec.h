@@ -93,7 +93,7 @@ class Reader {
 
   template <typename T>
     requires std::has_unique_object_representations_v<T>
-  T fixed() {
+  [[gnu::always_inline]] T fixed() {
     T value;
     std::memcpy(&value, raw(sizeof value).data(), sizeof value);
     return value;
@@ -109,7 +109,7 @@ class Reader {
     return value;
   }
 
-  std::uint64_t varint(std::uint64_t most) {
+  [[gnu::always_inline]] std::uint64_t varint(std::uint64_t most) {
     const std::uint64_t value = varint();
     if (value > most) {
       fail_malformed("a number is out of range");
@@ -122,7 +122,7 @@ class Reader {
     return static_cast<std::int64_t>((value >> 1) ^ (0 - (value & 1)));
   }
 
-  Bytes raw(std::uint64_t size) {
+  [[gnu::always_inline]] Bytes raw(std::uint64_t size) {
     if (size > left()) {
       fail_malformed("a message ends too early");
     }

@@ -10,6 +10,9 @@ Home::Home(Mesh& mesh, Verdicts& verdicts, const Company& company)
     : mesh_(mesh), verdicts_(verdicts), company_(company) {}
 
 Home::Table& Home::table_of(const std::shared_ptr<const Group>& group) {
+  if (recent_.table != nullptr && recent_.table->group->id == group->id) {
+    return *recent_.table;
+  }
   Table& table = tables_[group->id];
   if (!table.group) {
     table.joins.resize(group->ranks.size());
