@@ -162,6 +162,11 @@ Settings Options::resolve(Role role, const Environment& environment,
     }
     host_chosen |= std::string_view(row.info.name) == "host_scheduler";
   }
+  // The variable's token is that of the job in the environment, and this is another.
+  if (values_.contains("scheduler") && values_.contains("token_file") &&
+      !values_.contains("token")) {
+    settings.token.clear();
+  }
   if (normalize(settings.interface) == "auto") {
     settings.interface.clear();
   }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/interfaces.h"
 #include "base/threads.h"
 #include "cluster/beacon.h"
 #include "cluster/channel.h"
@@ -30,6 +31,10 @@ std::string listening_host(const Settings& settings) {
 control::Listener open_listener(const Settings& settings) {
   const Endpoint named = parse_endpoint(settings.scheduler);
   Endpoint wanted{listening_host(settings), named.port};
+  // Nodes can have such an address only from this scheduler, so none will dial another interface.
+  if (wanted.host == "0.0.0.0" && wanted.port == 0 && !settings.interface.empty()) {
+    wanted.host = interface_address(settings.interface);
+  }
   std::optional<control::Listener> listener;
   if (settings.beacon) {
     listener = control::listen_if_free(wanted);
