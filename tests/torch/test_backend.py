@@ -232,8 +232,8 @@ def test_errors_leave_the_group_usable(rank):
         dist.all_gather([torch.ones(2)], torch.ones(2))
     with pytest.raises(pushmesh.InvalidArgument, match="rank -1 is not in this group"):
         dist.broadcast(torch.ones(1), -1)
-    with pytest.raises(pushmesh.InvalidArgument, match="BOR works only in all_reduce"):
-        dist.reduce(torch.ones(1, dtype=torch.int32), 0, ReduceOp.BOR)
+    with pytest.raises(pushmesh.InvalidArgument, match=r"BOR is not for torch\.float32"):
+        dist.reduce(torch.ones(1), 0, ReduceOp.BOR)
 
     impatient = dist.new_group(timeout=timedelta(milliseconds=50))
     if rank == 0:

@@ -5,12 +5,14 @@ The torch.distributed backend needs no import: call `init_process_group("pushmes
 
 import _pushmesh_torch
 
+from . import _overrides  # noqa: F401
 from ._cross_barrier import CrossBarrier
 from ._embedding import Embedding, EmbeddingBag
 from ._embedding_optimizer import EmbeddingOptimizer
 from ._hook import HookState, allreduce_hook
 from ._job import default_worker
 from ._optimizer import DistributedOptimizer
+from ._process_group import ProcessGroupPushmesh
 from ._state import (
     allgather_object,
     broadcast_object,
@@ -28,6 +30,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingOptimizer",
     "HookState",
+    "ProcessGroupPushmesh",
     "allgather_object",
     "allreduce_hook",
     "broadcast_object",

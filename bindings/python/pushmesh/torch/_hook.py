@@ -45,4 +45,6 @@ def allreduce_hook(
         done.value()
         return started.wait()
 
-    return Work([bucket.buffer()], started.ops, started.wait).get_future().then(result)
+    work = Work([bucket.buffer()], started.ops)
+    work.then(started.wait)
+    return work.get_future().then(result)

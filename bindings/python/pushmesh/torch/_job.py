@@ -1,13 +1,17 @@
 """The process's own worker, and how the ranks of torch.distributed come to be a job."""
 
+import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
+from multiprocessing import util
 from typing import NoReturn
 from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
+
+from _pushmesh_torch import NO_TIMEOUT_GIVEN
 
 from .._errors import InvalidArgument, Unavailable
 from .._worker import Worker
@@ -17,6 +21,8 @@ _lock = threading.RLock()
 _default: Worker | None = None
 # The process group of another backend whose ranks `_default` has, if it was made for one.
 _made_for: object = None
+# How many default groups `_default` has served.
+_worlds = 0
 
 
 def default_worker() -> Worker:
@@ -28,11 +34,7 @@ def default_worker() -> Worker:
     with _lock:
         if not (dist.is_available() and dist.is_initialized()):
             return _default or _keep(Worker())
-        rank, size = dist.get_rank(), dist.get_world_size()
-        if worker := running_worker(rank, size):
-            return worker
-        store = dist.PrefixStore("pushmesh/", dist.distributed_c10d._get_default_store())
-        return _keep(_join(store, rank, size, None), dist.group.WORLD)
+        return _worker_for_world(None)
 
 
 def worker_or_default(worker: Worker | None) -> Worker:
@@ -41,36 +43,71 @@ def worker_or_default(worker: Worker | None) -> Worker:
     return worker or default_worker()
 
 
-def running_worker(rank: int, size: int) -> Worker | None:
+def world_worker(
+    store: dist.Store, rank: int, size: int, timeout: float | None
+) -> tuple[Worker, bool]:
+    """The worker for a default group that is being made, and whether it ends with the group."""
+    global _worlds
+    with _lock:
+        worker = _running_worker(rank, size) or _keep(_join(store, rank, size, timeout))
+        _worlds += 1
+        return worker, not _scheduler_is_named()
+
+
+def subgroup_worker(has_everyone: bool, timeout: float | None) -> Worker | None:
+    """The default worker, unless making it would need ranks that are not in the new group."""
+    with _lock:
+        if has_everyone:
+            return _worker_for_world(timeout)
+        return _running_worker(dist.get_rank(), dist.get_world_size())
+
+
+def world_suffix() -> str:
+    """Keeps groups apart from those that had their names before the last `init_process_group`."""
+    return f" of world {_worlds}" if _worlds > 1 else ""
+
+
+def _worker_for_world(timeout: float | None) -> Worker:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if worker := _running_worker(rank, size):
+        return worker
+    store = dist.PrefixStore("pushmesh/", dist.distributed_c10d._get_default_store())
+    worker = _join(store, rank, size, timeout)
+    return _keep(worker, None if _scheduler_is_named() else dist.group.WORLD)
+
+
+def _running_worker(rank: int, size: int) -> Worker | None:
     """The default worker, if there is one and it fits the current torch.distributed job."""
     current = _made_for is None or _made_for is dist.group.WORLD
     fits = _default and current and (_default.rank, _default.num_workers) == (rank, size)
     return _default if fits else None
 
 
-def world_worker(store: dist.Store, rank: int, size: int, timeout: float | None) -> Worker:
-    """The worker for a default process group that is being made."""
-    with _lock:
-        return running_worker(rank, size) or _keep(_join(store, rank, size, timeout))
-
-
 def _keep(worker: Worker, made_for: object = None) -> Worker:
-    global _default, _made_for
+    global _default, _made_for, _worlds
 
     def forget() -> None:
         global _default
         if _default is worker:
             _default = None
 
-    _default, _made_for = worker, made_for
+    _default, _made_for, _worlds = worker, made_for, 0
     worker._before_close.append(forget)
+    # The children of multiprocessing end without the handlers that would leave the job.
+    if multiprocessing.parent_process():
+        worker._before_close.append(util.Finalize(None, worker.close, exitpriority=0).cancel)
     return worker
 
 
+def _scheduler_is_named() -> bool:
+    """Such a scheduler, and its servers, serve one job. So its worker stays until the exit."""
+    return bool(os.environ.get("PUSHMESH_SCHEDULER", "").strip())
+
+
 def _join(store: dist.Store, rank: int, size: int, timeout: float | None) -> Worker:
-    if os.environ.get("PUSHMESH_SCHEDULER", "").strip():
+    if _scheduler_is_named():
         return Worker(rank=rank, workers=size, join_timeout=timeout)
-    return new_job(store, rank, size, timeout)
+    return new_job(store, rank, size, timeout, {})
 
 
 class _NoStore(dist.Store):
@@ -105,7 +142,5 @@ def rendezvous(url: str, timeout: timedelta | None) -> Iterator[tuple[dist.Store
 
 
 def seconds(timeout: timedelta | None) -> float | None:
-    """A group's time-out. torch cannot say that none was given, so its default stands for that."""
-    if timeout is None or timeout == dist.constants.default_pg_timeout:
-        return None
-    return timeout.total_seconds()
+    """A group's time-out, or None for that of the options."""
+    return None if timeout is None or timeout == NO_TIMEOUT_GIVEN else timeout.total_seconds()

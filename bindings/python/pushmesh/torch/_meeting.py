@@ -1,5 +1,12 @@
 """How the ranks that share a store of torch's find their scheduler.
 
+A store can outlive a job, as torchrun's does when it restarts the workers, and then holds what ranks
+that have died left there. So nobody believes a key that it has not helped to name:
+
+1. Every other rank draws a number from a counter.
+2. Rank 0 answers each number with a random name for this meeting.
+3. Under that name the others say where they are, and rank 0 then says where the scheduler is.
+
 Others can often read such a store, so the token never goes into it.
 """
 
@@ -9,6 +16,8 @@ import json
 import os
 import secrets
 import socket
+from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
@@ -18,30 +27,31 @@ from .._scheduler import Scheduler
 from .._types import Option
 from .._worker import Worker
 
+Options = Mapping[str, Option]
 
-def new_job(store: dist.Store, rank: int, size: int, timeout: float | None) -> Worker:
+#: How much longer than rank 0 the others wait, since only it can tell who is missing.
+_GRACE_SECONDS = 5.0
+
+
+def new_job(
+    store: dist.Store, rank: int, size: int, timeout: float | None, options: Options
+) -> Worker:
     """Makes a job without servers of those who share `store`. Rank 0 runs its scheduler."""
-    # A store can outlive a job, as torchrun's does when it restarts the workers.
-    key = f"job{(store.add('arrivals', 1) - 1) // size}"
-    options: dict[str, Option] = {"workers": size, "servers": 0, "teams": 1}
-    options |= {"join_timeout": timeout, "host_scheduler": False}
+    fixed = {"workers": size, "servers": 0, "teams": 1, "host_scheduler": False}
+    options = {"join_timeout": timeout, **options, **fixed}
     if rank != 0:
-        store.set(f"{key}/{rank}", json.dumps([_network_namespace(), _store_host(store)]))
-        notice = json.loads(store.get(key))
-        if "error" in notice:
-            raise (PeerLost if notice["lost"] else Unavailable)(notice["error"])
-        return Worker(rank=rank, **notice, **options)
+        return Worker(**{**options, **_ask_rank_0(store, rank, timeout), "rank": rank})
     name = f"torch {secrets.token_hex(8)}"
+    options = {**options, "job_name": name}
     try:
-        scheduler = _start_scheduler(store, key, size, options | {"job_name": name})
+        scheduler = _start_scheduler(store, name, size, options)
     except Exception as error:
         reason = f"rank 0 could not start the scheduler: {error}"
-        store.set(key, json.dumps({"error": reason, "lost": isinstance(error, PeerLost)}))
+        store.set(name, json.dumps({"error": reason, "lost": isinstance(error, PeerLost)}))
         raise
     try:
-        notice = {"scheduler": scheduler.address, "job_name": name}
-        store.set(key, json.dumps(notice))
-        worker = Worker(rank=0, **notice, **options)
+        store.set(name, json.dumps({"scheduler": scheduler.address, "job_name": name}))
+        worker = Worker(**{**options, "scheduler": scheduler.address, "rank": 0})
     except BaseException:
         scheduler.close()
         raise
@@ -49,30 +59,84 @@ def new_job(store: dist.Store, rank: int, size: int, timeout: float | None) -> W
     return worker
 
 
-def _start_scheduler(
-    store: dist.Store, key: str, size: int, options: dict[str, Option]
-) -> Scheduler:
+def side_job(
+    store: dist.Store, rank: int, size: int, timeout: float | None, options: Options
+) -> Worker:
+    """Like `new_job`, for ranks whose environments describe other jobs, and maybe several."""
+    own: dict[str, Option] = {"team": "torch", "elastic": False, "max_workers": size}
+    if timeline := _variable("TIMELINE"):
+        own["timeline"] = f"{timeline}.{secrets.token_hex(4)}"
+    if _variable("METRICS"):
+        own["metrics"] = "127.0.0.1:0"
+    # `pushmesh run` gives each job a token that no other has.
+    if _variable("ROLE") and _variable("SCHEDULER").startswith("127.0.0.1:"):
+        own["token_file"] = _variable("TOKEN_FILE") or "~/.pushmesh-token"
+    return new_job(store, rank, size, timeout, {**own, **options})
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"PUSHMESH_{name}", "").strip()
+
+
+def _ask_rank_0(store: dist.Store, rank: int, timeout: float | None) -> Options:
+    name = _await_key(store, f"answer {store.add('asked', 1)}", timeout)
+    store.set(f"{name}/{rank}", json.dumps([_network_namespace(), _store_host(store)]))
+    notice: dict[str, str] = json.loads(
+        _await_key(store, name, timeout and timeout + _GRACE_SECONDS)
+    )
+    if "error" in notice:
+        raise (PeerLost if notice["lost"] else Unavailable)(notice["error"])
+    return notice
+
+
+def _await_key(store: dist.Store, key: str, timeout: float | None) -> str:
+    try:
+        if timeout:
+            store.wait([key], timedelta(seconds=timeout))
+        return bytes(store.get(key)).decode()
+    except RuntimeError as error:
+        raise _lost(0, f"worker 0 did not answer through torch's store: {error}") from None
+
+
+def _lost(rank: int, reason: str) -> PeerLost:
+    error = PeerLost(f"the job did not assemble: {reason}")
+    error.role, error.rank = "worker", rank
+    return error
+
+
+def _start_scheduler(store: dist.Store, name: str, size: int, options: Options) -> Scheduler:
     """On loopback, unless some rank turns out to be on another host."""
-    keys = {rank: f"{key}/{rank}" for rank in range(1, size)}
+    keys = {rank: f"{name}/{rank}" for rank in range(1, size)}
     with contextlib.ExitStack() as stack:
-        local = stack.enter_context(Scheduler(scheduler="127.0.0.1:0", **options))
-        _await_ranks(store, keys, local)
+        local = stack.enter_context(Scheduler(**{**options, "scheduler": "127.0.0.1:0"}))
+        _answer_ranks(store, name, keys, local)
         here, ranks = _network_namespace(), [json.loads(store.get(each)) for each in keys.values()]
         remote = [host for namespace, host in ranks if namespace != here]
         if not remote:
             stack.pop_all()
             return local
+    return Scheduler(**{**options, "scheduler": f"{_own_host(store, remote[0], options)}:0"})
+
+
+def _own_host(store: dist.Store, store_host_elsewhere: str, options: Options) -> str:
+    if str(options.get("interface") or _variable("INTERFACE") or "auto").lower() != "auto":
+        return "0.0.0.0"  # With port 0, that stands for the interface's address.
     host = _store_host(store)
     # Then the store is on this host, and the others have another name for it.
     if host == "localhost" or _is_loopback(host):
-        host = remote[0]
-    return Scheduler(scheduler=f"{host_towards(host or socket.gethostname())}:0", **options)
+        host = store_host_elsewhere
+    return host_towards(host or socket.gethostname())
 
 
-def _await_ranks(store: dist.Store, keys: dict[int, str], scheduler: Scheduler) -> None:
-    """Waits for as long as `scheduler` does, which is the job's join_timeout."""
-    pause = 0.001
+def _answer_ranks(store: dist.Store, name: str, keys: dict[int, str], scheduler: Scheduler) -> None:
+    """Waits for all `keys`, for as long as `scheduler` does, which is the job's join_timeout."""
+    pause, answered = 0.001, store.add("answered", 0)
     while keys and not store.check(list(keys.values())):
+        if (asked := store.add("asked", 0)) > answered:
+            for number in range(answered + 1, asked + 1):
+                store.set(f"answer {number}", name)
+            store.add("answered", asked - answered)
+            pause, answered = 0.001, asked
         try:
             scheduler.wait(pause)
         except Timeout:
@@ -80,12 +144,8 @@ def _await_ranks(store: dist.Store, keys: dict[int, str], scheduler: Scheduler) 
         except PeerLost:
             absent = [rank for rank, key in keys.items() if not store.check([key])] or list(keys)
             more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
-            error = PeerLost(
-                f"the job did not assemble within the join_timeout: worker {absent[0]}{more} "
-                "never came to torch's store"
-            )
-            error.role, error.rank = "worker", absent[0]
-            raise error from None
+            reason = f"worker {absent[0]}{more} never came to torch's store within the join_timeout"
+            raise _lost(absent[0], reason) from None
 
 
 def _network_namespace() -> str:
@@ -97,10 +157,15 @@ def _network_namespace() -> str:
     return " ".join(parts)
 
 
-def _store_host(store: dist.Store) -> str:
+def root_store(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else ""
+    return store
+
+
+def _store_host(store: dist.Store) -> str:
+    root = root_store(store)
+    return root.host if isinstance(root, dist.TCPStore) else ""
 
 
 def _is_loopback(host: str) -> bool:

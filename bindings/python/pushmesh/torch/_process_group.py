@@ -1,195 +1,164 @@
-"""A process group's life and identity, its barrier, and its messages."""
+"""The "pushmesh" backend of torch.distributed: its process groups, and how they are made."""
 
-import contextlib
-import inspect
-import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+import secrets
 from datetime import timedelta
-from typing import Any, TypeAlias, TypeVar
+from typing import Self
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
-from .._errors import Closed, Error, InvalidArgument
-from .._group import Group
-from .._op import Op
+from .._errors import InvalidArgument
+from .._types import Option
 from .._worker import Worker
-from ._work import Receipt, Work
-
-T = TypeVar("T")
-
-#: AllreduceOptions or one of its relatives, which have no common base; or None.
-Options: TypeAlias = Any
-
-_NO_TIME = timedelta(0)
-_TAGS = 2**64
-_SEND, _RECV = (inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
+from . import _dispatch, _job
+from ._collectives import Collectives
+from ._communicator import Options
+from ._eager import eager
+from ._meeting import root_store, side_job
+from ._point_to_point import PointToPoint
 
 
-def only(items: Sequence[T]) -> T:
-    if len(items) != 1:
-        raise InvalidArgument(f"a call takes one tensor from each process, not {len(items)}")
-    return items[0]
+class _Communicator(Collectives, PointToPoint):
+    pass
 
 
-class ProcessGroupBase(dist.ProcessGroup):
-    """Ranks in arguments are positions in `group`, which the worker calls by their own ranks."""
+class ProcessGroupPushmesh(dist.ProcessGroup):
+    """A process group of those who share `store`, apart from any other that they are in.
+
+    It returns when all `size` ranks have come. Pass it as `group` to torch.distributed's calls, and
+    end it with `shutdown`. `timeout` limits the meeting and each call, and `options` are a Worker's.
+    """
 
     # torch asks these of the backend behind a group. This group is its own.
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
     def __init__(
-        self, worker: Worker, group: Group, store: dist.Store, timeout: float | None, owner: bool
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta | None = None,
+        **options: Option,
     ) -> None:
-        super().__init__(group.index, group.size)
-        self._worker = worker
-        self._group = group
-        self._ranks = group.ranks
-        self._store = store
-        self._timeout = timeout
-        self._owner = owner
-        self._name = self._description = ""
-        self._closed = False
-        # Collectives that a barrier or a shutdown must wait for.
-        self._outstanding: deque[Work] = deque()
-        self._lock = threading.RLock()
+        if not isinstance(store, dist.Store):
+            raise InvalidArgument(f"store must be a torch.distributed.Store, not {store!r:.80}")
+        if not isinstance(timeout, timedelta | None):
+            raise InvalidArgument(f"timeout must be a timedelta, not {timeout!r:.80}")
+        if not 0 <= rank < size:
+            raise InvalidArgument(f"rank {rank} is not in a group of {size}")
+        seconds = _job.seconds(timeout)
+        worker = side_job(dist.PrefixStore("pushmesh/", store), rank, size, seconds, options)
+        self._attach(store, _Communicator(worker, worker.group(range(size)), seconds, True))
+        # Calls look ranks up in the one table, and functional collectives the name in the other.
+        self.setGroupName(f"pushmesh-{secrets.token_hex(4)}")
+        c10d._world.pg_group_ranks[self] = {each: each for each in range(size)}
+        c10d._register_process_group(self.getGroupName(), self)
 
+    def _attach(self, store: dist.Store, communicator: _Communicator) -> Self:
+        dist.ProcessGroup.__init__(self, communicator.group.index, communicator.group.size)
+        _dispatch.register_kernels(ProcessGroupPushmesh)
+        self.communicator = communicator
+        self._store = store
+        return self
+
+    @eager
     def getBackendName(self) -> str:
         return "pushmesh"
 
+    @eager
     def getGroupName(self) -> str:
-        return self._name
+        return self.communicator.label.name
 
     def setGroupName(self, name: str) -> None:
-        self._name = name
+        self.communicator.label.name = name
 
+    @eager
     def getGroupDesc(self) -> str:
-        return self._description
+        return self.communicator.label.description
 
     def setGroupDesc(self, description: str) -> None:
-        self._description = description
+        self.communicator.label.description = description
 
+    @eager
     def get_group_store(self) -> dist.Store:
         return self._store
 
+    @eager
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds()
+        self.communicator.timeout = timeout.total_seconds()
 
-    def _get_backend(self, device: torch.device) -> "ProcessGroupBase":
+    _set_default_timeout = set_timeout
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All members count from 0, so there is nothing to agree on."""
+
+    @eager
+    def _get_sequence_number_for_group(self) -> int:
+        return self.communicator.sequence
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    @eager
+    def _get_backend(self, device: torch.device) -> Self:
         return self
 
     @property
+    @eager
     def _device_types(self) -> list[torch.device]:
         # torch attaches its flight recorder to a new group that has any, and that needs a backend
         # in C++. It lists the group only afterwards.
-        if self not in dist.distributed_c10d._world.pg_map:
+        if self not in c10d._world.pg_group_ranks and self not in c10d._world.pg_map:
             return []
         return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 
-    def _begin(self, options: Options = None) -> float | None:
-        """Forgets the collectives that have ended, and returns the call's time-out."""
-        if self._closed:
-            raise Closed("the process group has been destroyed")
-        if self._outstanding:
-            with self._lock:
-                while self._outstanding and self._outstanding[0].ended():
-                    self._outstanding.popleft()
-        timeout = getattr(options, "timeout", _NO_TIME)
-        return timeout.total_seconds() if timeout > _NO_TIME else self._timeout
+    @eager
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Its error always names all who are missing."""
+        self.communicator.monitored_barrier(_job.seconds(timeout))
 
-    def _where(self, options: Options) -> dict[str, Any]:
-        return {"group": self._group, "timeout": self._begin(options)}
-
-    def _track(
-        self,
-        tensors: list[torch.Tensor],
-        ops: Sequence[Op[Any]],
-        finish: Callable[[], object] | None = None,
-    ) -> Work:
-        work = Work(tensors, ops, finish)
-        work.on_complete = self._forget
-        with self._lock:
-            self._outstanding.append(work)
-        return work
-
-    def _forget(self, work: Work) -> None:
-        with self._lock, contextlib.suppress(ValueError):
-            self._outstanding.remove(work)
-
-    def _member(self, index: int) -> int:
-        if not 0 <= index < len(self._ranks):
-            raise InvalidArgument(f"rank {index} is not in this group of {len(self._ranks)}")
-        return self._ranks[index]
-
-    def barrier(self, opts: Options = None) -> Work:
-        """Ends when all members have called it, and this one's earlier collectives have ended."""
-        where = self._where(opts)
-        if not getattr(opts, "asyncOp", True) and not self._outstanding:
-            self._worker.barrier(**where)
-            return Work([], ())
-        op = self._worker.barrier_async(**where)
-        with self._lock:
-            earlier = [each for work in self._outstanding for each in work.ops if not each.done()]
-        return self._track([], [*earlier, op])
-
-    def send(self, tensors: list[torch.Tensor], dstRank: int, tag: int) -> Work:
-        tensor, rank, timeout = only(tensors), self._member(dstRank), self._begin()
-        worker, tag = self._worker, tag % _TAGS
-        if tensor.is_cpu and _caller_blocks():
-            worker.send(tensor, rank, tag, group=self._group, timeout=timeout)
-            return Work(tensors, ())
-        op = worker.send_async(tensor, rank, tag, group=self._group, timeout=timeout)
-        return Work(tensors, (op,))
-
-    def recv(self, tensors: list[torch.Tensor], srcRank: int, tag: int) -> Work:
-        return self._receive(tensors, self._member(srcRank), tag, _caller_blocks())
-
-    def recv_anysource(self, tensors: list[torch.Tensor], tag: int) -> Work:
-        return self._receive(tensors, None, tag, _caller_blocks())
-
-    def _receive(
-        self, tensors: list[torch.Tensor], rank: int | None, tag: int, blocking: bool
-    ) -> Work:
-        tensor, timeout = only(tensors), self._begin()
-        worker, tag = self._worker, tag % _TAGS
-        if blocking and tensor.is_cpu:
-            sender = worker.recv(tensor, rank, tag, group=self._group, timeout=timeout)
-            return Receipt(tensors, (), lambda: self._ranks.index(sender))
-        op = worker.recv_async(tensor, rank, tag, group=self._group, timeout=timeout)
-        return Receipt(tensors, (op,), lambda: self._ranks.index(op.wait()))
-
+    @eager
     def shutdown(self) -> None:
-        """Lets collectives end first, since other members may be waiting for them."""
-        for work in self._take_outstanding():
-            with contextlib.suppress(Error):
-                work.complete()
-        self._leave()
+        self.communicator.shutdown()
+        self._unlist()
 
+    @eager
     def abort(self) -> None:
-        for work in self._take_outstanding():
-            for op in work.ops:
-                op.cancel()
-        self._leave()
+        self.communicator.abort()
+        self._unlist()
 
-    def _take_outstanding(self) -> list[Work]:
-        with self._lock:
-            works, self._outstanding = list(self._outstanding), deque()
-        return works
-
-    def _leave(self) -> None:
-        self._closed = True
-        if self._owner:
-            self._worker.close()
+    def _unlist(self) -> None:
+        """torch does this for the groups that it has made."""
+        if self not in c10d._world.pg_map and c10d._world.pg_group_ranks.pop(self, None):
+            c10d._unregister_process_group(self.getGroupName())
 
 
-def _caller_blocks() -> bool:
-    """Whether a group's method was reached from dist.send or dist.recv, and not their `i` forms.
+for _name in _dispatch.ROUTES:
+    setattr(
+        ProcessGroupPushmesh, _name, _dispatch.make_method(_name, getattr(_Communicator, _name))
+    )
+for _name in _dispatch.ALIASES:
+    setattr(ProcessGroupPushmesh, _name, _dispatch.make_alias(_name))
 
-    torch makes the former out of the latter, and passes nothing that tells them apart. An
-    asynchronous call wakes the background thread, which costs more than a small message does.
-    """
-    asynchronous_form = sys._getframe(1).f_back
-    caller = asynchronous_form and asynchronous_form.f_back
-    return caller is not None and (caller.f_code is _SEND or caller.f_code is _RECV)
+
+@eager
+def create_group(options: Options, is_default: bool) -> ProcessGroupPushmesh:
+    """Called by `init_process_group`, and by `new_group` on the new group's members."""
+    store, index, size = options.store, options.group_rank, options.group_size
+    ranks, timeout = options.global_ranks_in_group, _job.seconds(options.timeout)
+    worker: Worker | None = None
+    if is_default:
+        worker, owner = _job.world_worker(store, index, size, timeout)
+    elif ranks and root_store(store) is root_store(c10d._get_default_store()):
+        whole = size == dist.get_world_size()
+        worker, owner = _job.subgroup_worker(whole, timeout), False
+    if worker is None:
+        worker, owner = side_job(store, index, size, timeout, {}), True
+    name = f"torch {options.group_id}" + ("" if owner else _job.world_suffix())
+    group = worker.group(range(size) if owner or is_default else ranks, name)
+    communicator = _Communicator(worker, group, timeout, owner)
+    communicator.label.ranks = ranks or communicator.label.ranks
+    return ProcessGroupPushmesh.__new__(ProcessGroupPushmesh)._attach(store, communicator)

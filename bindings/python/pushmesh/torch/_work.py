@@ -2,16 +2,29 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from .._errors import Error, InvalidArgument
-from .._op import Op
-from ._sums import wait_all
+from ._eager import eager
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Operation(Protocol):
+    """What a Work needs of an Op."""
+
+    def done(self) -> bool: ...
+
+    def wait(self, timeout: float | None = None) -> Any: ...  # noqa: ANN401
+
+    def cancel(self) -> None: ...
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None: ...
 
 
 class _Thread(threading.local):
@@ -22,58 +35,54 @@ _thread = _Thread()
 
 
 class Work(dist.Work):
-    """Operations in flight, and the copies that then put their results into `tensors`."""
+    """Operations in flight, and the steps that then put their results into `tensors`.
 
-    on_complete: Callable[["Work"], None] | None = None
-    _finish: Callable[[], object] | None = None
-    _future: torch.futures.Future[list[torch.Tensor]] | None = None
+    Whichever thread first finds the operations ended takes the steps.
+    """
 
-    def __init__(
-        self,
-        tensors: list[torch.Tensor],
-        ops: Sequence[Op[Any]],
-        finish: Callable[[], object] | None = None,
-    ) -> None:
+    #: Whether the program has had the chance to see an error.
+    observed = False
+    #: For a recv, returns the sender's rank in the group.
+    source: Callable[[], int] | None = None
+    _steps: "_Steps | None" = None
+    _future: torch.futures.Future[Tensors] | None = None
+
+    def __init__(self, tensors: Tensors, ops: Sequence[Operation] = ()) -> None:
         dist.Work.__init__(self)
-        self.ops = ops
-        self._tensors = tensors
-        if finish:
-            self._finish = finish
-            self._finishing = threading.Lock()
+        self.tensors = tensors
+        self.ops = [*ops]
+        #: Each is called once, with whether the work succeeded.
+        self.on_end: list[Callable[[bool], object]] = []
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        """The host waits, also for CUDA tensors.
-
-        Holding the stream, as NCCL does, would deadlock: the operation needs the driver in order to
-        end, and the next kernel load or `x.cpu()` would lock the driver until the stream went on.
-        """
-        self.complete(timeout.total_seconds() if timeout else None)
-        return True
+    def then(self, step: Callable[[], object]) -> None:
+        if self._steps is None:
+            self._steps = _Steps(self.tensors)
+        self._steps.due.append(step)
 
     def complete(self, timeout: float | None = None) -> None:
         """Waits, and raises the error if there is one."""
-        if len(self.ops) == 1:
-            self.ops[0].wait(timeout)
-        elif self.ops:
-            wait_all(self.ops, timeout)
-        if self._finish:
-            self._run_finish()
-        if self.on_complete:
-            self.on_complete(self)
+        try:
+            if self.ops:
+                _wait_for_all(self.ops, timeout)
+            if self._steps:
+                self._steps.take()
+        except Exception:
+            if self.ended():
+                self.announce(False)
+            raise
+        if self.on_end:
+            self.announce(True)
 
-    def _run_finish(self) -> None:
-        if self._finish is None:
-            return
-        inference = any(tensor.is_inference() for tensor in self._tensors)
-        with self._finishing, torch.inference_mode(inference), torch.no_grad():
-            if self._finish is not None:
-                self._finish()
-                self._finish = None
+    def announce(self, succeeded: bool) -> None:
+        callbacks, self.on_end = self.on_end, []
+        for callback in callbacks:
+            callback(succeeded)
 
     def ended(self) -> bool:
         return all(op.done() for op in self.ops)
 
-    def exception(self) -> Exception | None:
+    def poll(self) -> Exception | None:
+        """Completes the work if that needs no wait, and returns its error."""
         try:
             if self.ended():
                 self.complete()
@@ -81,27 +90,58 @@ class Work(dist.Work):
             return error
         return None
 
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        """Calls back here and now, or else on the worker's thread for callbacks."""
+        pending = [op for op in self.ops if not op.done()]
+        if pending:
+            pending[-1].add_done_callback(lambda _: self.when_ended(callback))
+        else:
+            callback()
+
+    @eager
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """The host waits, also for CUDA tensors.
+
+        Holding the stream, as NCCL does, would deadlock: the operation needs the driver in order to
+        end, and the next kernel load or `x.cpu()` would lock the driver until the stream went on.
+        """
+        self.observed = True
+        self.complete(timeout.total_seconds() if timeout else None)
+        return True
+
+    @eager
+    def exception(self) -> Exception | None:
+        error = self.poll()
+        self.observed |= error is not None
+        return error
+
+    @eager
     def is_completed(self) -> bool:
         if not self.ended():
             return False
-        self.exception()  # Makes the copies.
+        self.poll()
         return True
 
+    @eager
     def is_success(self) -> bool:
         return self.exception() is None
 
+    @eager
     def synchronize(self) -> None:
         self.wait()
 
     block_current_stream = synchronize
 
+    @eager
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._tensors
+        return list(self.tensors)
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+    @eager
+    def get_future(self) -> torch.futures.Future[Tensors]:
         if self._future is None:
-            devices = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
+            self.observed = True
+            devices = list({tensor.device for tensor in self.tensors if tensor.is_cuda})
             source = torch.futures.Future(devices=devices)
             # C++ takes an exception that Python has set for a result, but not one from `then`.
             self._future = source.then(lambda done: done.value())
@@ -110,38 +150,92 @@ class Work(dist.Work):
             if _thread.completing_a_future:
                 with contextlib.suppress(Error):
                     self.complete()
-            self._resolve(source, 0)
+            self.when_ended(lambda: self._resolve(source))
         return self._future
 
-    def _resolve(self, future: torch.futures.Future[list[torch.Tensor]], index: int) -> None:
-        """Completes `future` when the operations from `index` on have ended."""
-        if index < len(self.ops):
-            self.ops[index].add_done_callback(lambda _: self._resolve(future, index + 1))
-            return
+    def _resolve(self, future: torch.futures.Future[Tensors]) -> None:
         before, _thread.completing_a_future = _thread.completing_a_future, True
         try:
-            if error := self.exception():
+            if error := self.poll():
                 future.set_exception(error)
             else:
-                future.set_result(self._tensors)
+                future.set_result(list(self.tensors))
         finally:
             _thread.completing_a_future = before
 
-    def _source_rank(self) -> int:
-        raise InvalidArgument("only the work of a recv has a source rank")
-
+    @eager
     def source_rank(self) -> int:
-        return self._source_rank()
+        if self.source is None:
+            raise InvalidArgument("only the work of a recv has a source rank")
+        return self.source()
+
+    _source_rank = source_rank
+
+    @eager
+    def boxed(self) -> torch.ScriptObject:
+        return for_cpp(self).boxed()
 
 
-class Receipt(Work):
-    """The work of a recv."""
+def _wait_for_all(ops: Sequence[Operation], timeout: float | None) -> None:
+    """An error is raised only when all have ended, so that their tensors are free."""
+    for index, op in enumerate(ops):
+        try:
+            op.wait(timeout)
+        except Error:
+            if op.done():
+                for other in ops[index + 1 :]:
+                    with contextlib.suppress(Error):
+                        other.wait(timeout)
+            raise
 
-    def __init__(
-        self, tensors: list[torch.Tensor], ops: Sequence[Op[int]], source: Callable[[], int]
-    ) -> None:
-        super().__init__(tensors, ops)
-        self._source = source
 
-    def _source_rank(self) -> int:
-        return self._source()
+class _Steps:
+    """They have the same effect on whichever thread takes them, and in whichever of its modes."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.due: list[Callable[[], object]] = []
+        self._lock = threading.RLock()
+        self._inference = any(tensor.is_inference() for tensor in tensors)
+        on_gpu = tensors and tensors[0].is_cuda
+        # The caller's, to which the allocator returns the buffers that the steps read.
+        self._stream = torch.cuda.current_stream(tensors[0].device) if on_gpu else None
+        self._taken: torch.cuda.Event | None = None
+
+    def take(self) -> None:
+        with self._lock:
+            if self.due:
+                with self._callers_context():
+                    while self.due:  # One that raises stays, to raise again for the next waiter.
+                        self.due[0]()
+                        del self.due[0]
+        if self._stream and self._taken:
+            torch.cuda.current_stream(self._stream.device).wait_event(self._taken)
+
+    @contextlib.contextmanager
+    def _callers_context(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(self._inference),
+            torch.no_grad(),
+            torch._C._DisableTorchDispatch(),
+            torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(),
+        ):
+            yield
+        self._taken = self._stream and self._stream.record_event()
+
+
+class _Holder(dist.ProcessGroup):
+    def __init__(self, work: Work) -> None:
+        super().__init__(0, 1)
+        self._work = work
+
+    def barrier(self, opts: object) -> Work:
+        return self._work
+
+
+def for_cpp(work: dist.Work) -> dist.Work:
+    """Returns a work that C++ may keep after Python has dropped it.
+
+    C++ holds only its own half of a Python object, on which a wait would then never end. The one
+    exception is the wrapper that it puts around what a Python process group returns to it.
+    """
+    return dist.ProcessGroup.barrier(_Holder(work)) if isinstance(work, Work) else work

@@ -1,0 +1,187 @@
+"""A process group's side of a worker: how its calls start, are kept track of, and end."""
+
+import contextlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch.autograd import profiler
+
+from .._errors import Closed, InvalidArgument
+from .._group import Group
+from .._worker import Worker
+from . import _flight_recorder
+from ._work import Tensors, Work
+
+T = TypeVar("T")
+
+#: AllreduceOptions or one of its relatives, which have no common base.
+Options: TypeAlias = Any
+
+_NO_TIME = timedelta(0)
+
+
+def only(items: Sequence[T]) -> T:
+    if len(items) != 1:
+        raise InvalidArgument(f"a call takes one tensor from each process, not {len(items)}")
+    return items[0]
+
+
+class Call(Work):
+    """A work that is being put together."""
+
+    timeout: float | None = None
+    #: The caller is about to wait, so a blocking call will do. That wakes no other thread.
+    blocking = False
+    #: Something is due at its end, such as a copy, whether or not anybody waits.
+    ends_by_itself = False
+
+    def then(self, step: Callable[[], object]) -> None:
+        self.ends_by_itself = True
+        super().then(step)
+
+    def check(self, step: Callable[[], object]) -> None:
+        super().then(step)
+
+
+class Communicator:
+    """Ranks in arguments are positions in `group`, which the worker calls by their own ranks."""
+
+    def __init__(
+        self, worker: Worker, group: Group, timeout: float | None, owns_worker: bool
+    ) -> None:
+        self.worker = worker
+        self.group = group
+        self.timeout = timeout
+        self.label = _flight_recorder.Label(list(group.ranks))
+        #: The number of calls so far, sends and recvs included.
+        self.sequence = 0
+        self._collectives = itertools.count(1)
+        self._owns_worker = owns_worker
+        self._closed = False
+        # Collectives that a barrier or a shutdown must wait for.
+        self._outstanding: OrderedDict[Work, None] = OrderedDict()
+        # One that failed with nobody looking, for the next barrier to raise.
+        self._failed: Work | None = None
+
+    def _member(self, index: int) -> int:
+        ranks = self.group.ranks
+        if not 0 <= index < len(ranks):
+            raise InvalidArgument(f"rank {index} is not in this group of {len(ranks)}")
+        return ranks[index]
+
+    def _new_call(self, name: str, outputs: Tensors) -> Call:
+        if self._closed:
+            raise Closed("the process group has been destroyed")
+        self.sequence += 1
+        call = Call(outputs)
+        call.timeout = self.timeout
+        if profiler._is_profiler_enabled:
+            _profile(call, name)
+        return call
+
+    def _new_collective(self, name: str, inputs: Tensors, outputs: Tensors, opts: Options) -> Call:
+        call = self._new_call(name, outputs)
+        if self._outstanding:
+            self._retire_ended()
+        if (timeout := opts.timeout) > _NO_TIME:
+            call.timeout = timeout.total_seconds()
+        call.blocking = not opts.asyncOp and (not outputs or outputs[0].is_cpu)
+        number = next(self._collectives)
+        _flight_recorder.record(self.label, number, name, inputs, call, call.timeout)
+        return call
+
+    def _start(self, call: Call, kind: str, *args: object, **named: object) -> Callable[[], Any]:
+        """Adds the worker's operation of that kind, and returns what will give its result."""
+        try:
+            start = getattr(self.worker, kind if call.blocking else kind + "_async")
+            started = start(*args, group=self.group, timeout=call.timeout, **named)
+        except BaseException:
+            for op in call.ops:
+                op.cancel()
+            call.announce(False)
+            raise
+        if call.blocking:
+            return lambda: started
+        call.ops.append(started)
+        result: Callable[[], Any] = started.wait
+        return result
+
+    def _launch(self, call: Call, is_collective: bool = True) -> Work:
+        if not call.ops:
+            call.complete()
+            return call
+        if is_collective:
+            self._outstanding[call] = None
+            call.on_end.append(partial(self._retire, call))
+        if call.ends_by_itself:
+            call.when_ended(call.poll)
+        return call
+
+    def _retire(self, work: Work, succeeded: bool) -> None:
+        self._outstanding.pop(work, None)
+        if not succeeded and not work.observed and (not self._failed or self._failed.observed):
+            self._failed = work
+
+    def _retire_ended(self) -> None:
+        while (oldest := next(iter(self._outstanding), None)) and oldest.is_completed():
+            self._outstanding.pop(oldest, None)
+
+    def barrier(self, opts: Options) -> Work:
+        """Ends when all members have called it, and this one's earlier collectives have ended."""
+        call = self._new_collective("barrier", (), (), opts)
+        earlier = [*self._outstanding]
+        failed, self._failed = self._failed, None
+        if failed and not failed.observed:
+            earlier.insert(0, failed)
+        self._start(call, "barrier")
+        if earlier:
+            call.ops += [op for work in earlier for op in work.ops if not op.done()]
+            call.check(partial(_complete_all, earlier))
+        return self._launch(call)
+
+    def monitored_barrier(self, timeout: float | None) -> None:
+        """It has a name, so that it does not match whatever a rank that is stuck has called."""
+        call = self._new_call("monitored_barrier", ())
+        call.blocking, call.timeout = True, call.timeout if timeout is None else timeout
+        self._start(call, "barrier", name="monitored_barrier")
+        self._launch(call)
+
+    def shutdown(self) -> None:
+        """Lets collectives end first, since other members may be waiting for them."""
+        for work in [*self._outstanding]:
+            with contextlib.suppress(RuntimeError):
+                work.complete()
+        self._close()
+
+    def abort(self) -> None:
+        for work in [*self._outstanding]:
+            for op in work.ops:
+                op.cancel()
+        self._close()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._outstanding.clear()
+        self._failed = None
+        if self._owns_worker:
+            self.worker.close()
+
+
+def _complete_all(works: list[Work]) -> None:
+    errors = [error for work in works if (error := work.exception())]
+    if errors:
+        raise errors[0]
+
+
+def _profile(call: Call, name: str) -> None:
+    """Gives the profiler an event that lasts until the call ends, on whichever thread."""
+    ended = torch.futures.Future()
+    with profiler.record_function(f"pushmesh:{name}") as event:
+        event._call_end_callbacks_on_future(ended)
+    call.on_end.append(ended.set_result)
+    call.ends_by_itself = True

@@ -1,0 +1,98 @@
+"""Functions that torch keeps for its own backends, extended to this one.
+
+Each takes torch's function of the same name, which `_pushmesh_torch` has wrapped, and its arguments.
+"""
+
+import json
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from _pushmesh_torch import wrap
+
+from . import _flight_recorder
+from ._eager import eager
+from ._process_group import ProcessGroupPushmesh
+from ._work import for_cpp
+
+Original = Callable[..., Any]
+
+
+@eager
+def monitored_barrier(
+    original: Original,
+    group: dist.ProcessGroup | None = None,
+    timeout: timedelta | float | None = None,
+    wait_all_ranks: bool = False,
+) -> None:
+    if isinstance(ours := group or dist.group.WORLD, ProcessGroupPushmesh):
+        ours.monitored_barrier(timedelta(0, timeout) if isinstance(timeout, float) else timeout)
+    else:
+        original(group, timeout, wait_all_ranks)
+
+
+@eager
+def _set_pg_timeout(
+    original: Original, timeout: timedelta, group: dist.ProcessGroup | None = None
+) -> None:
+    if isinstance(ours := group or dist.group.WORLD, ProcessGroupPushmesh):
+        ours.set_timeout(timeout)
+    else:
+        original(timeout, group)
+
+
+def _dump_fr_trace(
+    original: Original,
+    includeCollectives: bool | None = None,
+    includeStackTraces: bool | None = None,
+    onlyActive: bool | None = None,
+    *more: str,
+    **named: str,
+) -> bytes:
+    dump = pickle.loads(
+        original(includeCollectives, includeStackTraces, onlyActive, *more, **named)
+    )
+    _flight_recorder.add_to(
+        dump,
+        collectives=includeCollectives is not False,
+        stacks=includeStackTraces is not False,
+        only_active=bool(onlyActive),
+    )
+    return pickle.dumps(dump)
+
+
+def _dump_fr_trace_json(
+    original: Original,
+    includeCollectives: bool | None = None,
+    onlyActive: bool | None = None,
+    *more: str,
+    **named: str,
+) -> bytes:
+    dump = json.loads(original(includeCollectives, onlyActive, *more, **named))
+    collectives = includeCollectives is not False
+    _flight_recorder.add_to(
+        dump, collectives=collectives, stacks=False, only_active=bool(onlyActive)
+    )
+    return json.dumps(dump).encode()
+
+
+# These two, and `Work.boxed`, are all the ways in which torch lets Python give C++ a work to keep.
+
+
+@eager
+def _register_work(original: Original, tensor: torch.Tensor, work: dist.Work) -> None:
+    original(tensor, for_cpp(work))
+
+
+@eager
+def _set_forward_pass_work_handle(
+    original: Original, reducer: dist.Reducer, work: dist.Work, use_static_world_size: bool
+) -> None:
+    original(reducer, for_cpp(work), use_static_world_size)
+
+
+eager(wrap(dist.Reducer, "_set_forward_pass_work_handle", _set_forward_pass_work_handle))
