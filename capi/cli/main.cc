@@ -178,14 +178,14 @@ class Program {
         });
     CLI::Option* pid =
         status
-            .add_option("pid", status_.launcher, "That of `pushmesh run`, if several are running")
+            .add_option("pid", status_.pid,
+                        "A process of the job, or its launcher, if several are running")
             ->type_name("PID");
     status
         .add_option_function<std::string>(
             "--scheduler",
             [this](const std::string& value) { status_.job.set("scheduler", value); },
-            "Of a job that was started in another way; its token is PUSHMESH_TOKEN or the token "
-            "file's")
+            "Default: PUSHMESH_SCHEDULER, else that of your job on this host")
         ->excludes(pid)
         ->type_name("HOST:PORT");
     status.add_option("--seconds", status_.seconds, "How long to watch the job. Default: 1.")

@@ -10,7 +10,7 @@
 namespace pushmesh::cli {
 
 struct StatusOptions {
-  std::optional<pid_t> launcher;
+  std::optional<pid_t> pid;
   NodeOptions job;  ///< Its scheduler and token.
   double seconds = 1;
   std::string timeline;

@@ -41,8 +41,10 @@ void SchedulerProtocol::greet(const Connection& from, const Hello& hello) {
 
 /// The nonce follows from the connection, so one that has not joined costs no state.
 void SchedulerProtocol::challenge(const Connection& to) {
-  send(to, Challenge{derive(secret_, "nonce", to)});
+  send(to, Challenge{derive(secret_, "nonce", to), id()});
 }
+
+std::uint64_t SchedulerProtocol::id() const { return to_id(derive(secret_, "scheduler", "")); }
 
 void SchedulerProtocol::join(const Connection& from, const Join& join, Time now) {
   if (join.nonce != derive(secret_, "nonce", from)) {

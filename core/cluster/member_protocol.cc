@@ -67,6 +67,7 @@ void MemberProtocol::receive(Message message) {
     if (const auto* const challenge = std::get_if<Challenge>(&message)) {
       answered_ = ever_answered_ = true;
       join_.nonce = challenge->nonce;
+      scheduler_id_ = challenge->scheduler_id;
       messages_.emplace_back(join_);
     } else if (const auto* const refusal = std::get_if<Refusal>(&message)) {
       abort({refusal->code, refusal->reason});

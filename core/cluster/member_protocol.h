@@ -45,6 +45,9 @@ class MemberProtocol {
   /// Whether a scheduler has spoken on the present connection.
   [[nodiscard]] bool answered() const { return answered_; }
 
+  /// That of the scheduler that has answered.
+  [[nodiscard]] std::uint64_t scheduler_id() const { return scheduler_id_; }
+
   /// Whether the scheduler is of no more use. A member of an assembled team goes on without it.
   [[nodiscard]] bool finished() const { return phase_ == Phase::finished; }
 
@@ -66,6 +69,7 @@ class MemberProtocol {
   Phase phase_ = Phase::joining;
   Time deadline_;
   Size size_;
+  std::uint64_t scheduler_id_ = 0;
   bool heard_ = false;  ///< Since the last tick.
   bool answered_ = false;
   bool ever_answered_ = false;

@@ -6,6 +6,7 @@
 
 #include "base/network.h"
 #include "base/threads.h"
+#include "cluster/advertisement.h"
 #include "cluster/channel.h"
 #include "cluster/inquiries.h"
 #include "cluster/locator.h"
@@ -54,7 +55,9 @@ struct Membership::State {
   /// One connection, from dialling to its end.
   void converse(const Endpoint& address) {
     control::Channel channel(address, settings.token, settings.token_file);
+    Descriptor advertisement;
     const Time redial = deadline_in(redial_interval);
+    bool advertised = false;
     bool leaving = false;
     protocol.dial();
     while (!protocol.finished() && !channel.broken() &&
@@ -78,6 +81,9 @@ struct Membership::State {
         protocol.leave(Clock::now());
       }
       receive(channel);
+      if (protocol.answered() && !std::exchange(advertised, true)) {
+        advertisement = control::advertise(settings, to_string(address), protocol.scheduler_id());
+      }
       protocol.tick(Clock::now());
     }
     protocol.disconnected();

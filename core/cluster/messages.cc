@@ -24,7 +24,7 @@ auto fields(Size& m) { return std::tie(m.workers, m.servers); }
 auto fields(Departure& m) { return std::tie(m.id, m.loss); }
 auto fields(Hello& m) { return std::tie(m.version); }
 auto fields(Refusal& m) { return std::tie(m.code, m.reason); }
-auto fields(Challenge& m) { return std::tie(m.nonce); }
+auto fields(Challenge& m) { return std::tie(m.nonce, m.scheduler_id); }
 auto fields(Join& m) {
   return std::tie(m.nonce, m.member, m.team, m.teams, m.size, m.attempt, m.last_call, m.elasticity,
                   m.job_name);

@@ -40,6 +40,7 @@ struct Refusal {
 /// connection that its node has given up, or to a scheduler that never saw its version.
 struct Challenge {
   Digest nonce{};
+  std::uint64_t scheduler_id = 0;  ///< The same by whichever address the scheduler is reached.
 };
 
 /// The size of a team, as far as someone states it.

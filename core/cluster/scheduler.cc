@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/threads.h"
+#include "cluster/advertisement.h"
 #include "cluster/beacon.h"
 #include "cluster/channel.h"
 #include "cluster/scheduler_protocol.h"
@@ -54,7 +55,8 @@ struct Scheduler::State {
         protocol(settings, random_digest(), control::connection_capacity(), Clock::now()),
         watchtower(settings, protocol, wake),
         channel(std::make_unique<control::Channel>(std::move(listener), settings.token,
-                                                   Log(settings.log_level))) {}
+                                                   Log(settings.log_level))),
+        advertisement(control::advertise(settings, address, protocol.id())) {}
 
   void run() noexcept {
     try {
@@ -73,6 +75,7 @@ struct Scheduler::State {
     } catch (...) {
       publish(current_failure());
     }
+    advertisement.reset();
     beacon.reset();
     watchtower.close();
     channel.reset();
@@ -152,6 +155,7 @@ struct Scheduler::State {
   control::SchedulerProtocol protocol;
   control::Watchtower watchtower;
   std::unique_ptr<control::Channel> channel;
+  Descriptor advertisement;
   std::vector<control::Connection> unreachable;
 
   std::mutex mutex;

@@ -43,6 +43,9 @@ class SchedulerProtocol {
   [[nodiscard]] Time next_tick() const;
   std::vector<Delivery> take_deliveries() { return std::exchange(deliveries_, {}); }
 
+  /// Random, and no secret.
+  [[nodiscard]] std::uint64_t id() const;
+
   /// How the job ended, once it has.
   [[nodiscard]] const std::optional<Status>& outcome() const { return outcome_; }
 

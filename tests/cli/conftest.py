@@ -177,13 +177,13 @@ def eventually(look):
 class Job:
     """A job under `pushmesh run` whose nodes have each printed their name and pid."""
 
-    def __init__(self, process, nodes, cli, env):
-        self.process, self.cli, self.env = process, cli, env
+    def __init__(self, process, nodes, cli):
+        self.process, self.cli = process, cli
         lines = [process.line().removeprefix("[").split("] ") for _ in range(nodes)]
         self.pids = {name: int(pid) for name, pid in lines}
 
     def status(self, *arguments):
-        return self.cli("status", *arguments, env=self.env)
+        return self.cli("status", self.process.popen.pid, *arguments)
 
     def report_with(self, wanted, seconds=0):
         """The first report whose team is as `wanted`."""
@@ -198,10 +198,8 @@ class Job:
 
 
 @pytest.fixture
-def job(start, cli, script, tmp_path):
+def job(start, cli, script):
     """Runs `source` as each worker's and server's program, with `node` open."""
-    (tmp_path / "runtime").mkdir(0o700)
-    env = {"XDG_RUNTIME_DIR": str(tmp_path / "runtime")}
     opening = (
         "import pushmesh\nserves = os.environ['PUSHMESH_ROLE'] == 'server'\n"
         "node = pushmesh.Server() if serves else pushmesh.Worker()\nprint(os.getpid())\n"
@@ -210,10 +208,8 @@ def job(start, cli, script, tmp_path):
     def job(workers, servers, source, *options):
         program = script(opening + textwrap.dedent(source))
         serve = ["--serve", program] if servers else []
-        process = start(
-            "run", "-w", workers, "-s", servers, *serve, *options, "--", program, env=env
-        )
-        return Job(process, workers + servers, cli, env)
+        process = start("run", "-w", workers, "-s", servers, *serve, *options, "--", program)
+        return Job(process, workers + servers, cli)
 
     return job
 

@@ -5,8 +5,6 @@ import os
 import re
 import signal
 import socket
-import stat
-from pathlib import Path
 
 import pytest
 
@@ -132,13 +130,15 @@ def test_a_job_is_seen_while_it_assembles_and_after_a_loss(cli, start, eventuall
         options["scheduler"] = scheduler.address
         env = {"PUSHMESH_SCHEDULER": scheduler.address, "PUSHMESH_TOKEN": "secret"}
         assert cli("status", "--seconds=0", env=env).out == "No node has joined yet.\n"
-        for token, problem in [
-            ("", "or give the scheduler and every node the same PUSHMESH_TOKEN"),
-            ("guess", "token differs"),
-        ]:
-            refused = cli("status", env=env | {"PUSHMESH_TOKEN": token})
-            assert (refused.status, refused.out) == (1, "")
-            assert problem in refused.err
+        refused = cli("status", env=env | {"PUSHMESH_TOKEN": "guess"})
+        assert (refused.status, refused.out) == (1, "")
+        assert "token differs" in refused.err
+        # No process advertises this form of the address, so the token file is used.
+        elsewhere = cli(
+            "status", "--scheduler", scheduler.address.replace("127.0.0.1", "localhost")
+        )
+        assert (elsewhere.status, elsewhere.out) == (1, "")
+        assert "or give the scheduler and every node the same PUSHMESH_TOKEN" in elsewhere.err
 
         def teams():
             return pushmesh.job_report(0, **options)["teams"]
@@ -151,41 +151,6 @@ def test_a_job_is_seen_while_it_assembles_and_after_a_loss(cli, start, eventuall
             lost = eventually(lambda: [node for node in teams()[0]["nodes"] if node["fate"]])
         assert (ids(lost), lost[0]["state"]) == (["server 0"], "absent")
         assert f"pid {first.popen.pid}) was lost" in lost[0]["fate"]
-
-
-def test_jobs_of_run_are_listed_privately_and_only_while_they_last(job, watch):
-    first, second = (job(1, 0, "sys.stdin.read()") for _ in range(2))
-    folder = Path(first.env["XDG_RUNTIME_DIR"], "pushmesh")
-    modes = [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())]
-    assert modes == [0o700, 0o600, 0o600]
-    both = first.status()
-    assert both.status == 2
-    assert all(str(each.process.popen.pid) in both.err for each in (first, second))
-    assert "process 1 runs no job" in first.status(1).err
-    (report,) = second.status(second.process.popen.pid, "--json", "--seconds=0").reports()
-    assert report["teams"][0]["nodes"][0]["pid"] == second.pids["worker 0"]
-
-    assert first.process.finish(b"").status == 0
-    (left,) = folder.iterdir()
-    # As if both of the launcher's processes had been killed at once.
-    (folder / "job-1-stale").write_bytes(left.read_bytes())
-    assert second.status("--seconds=0").status == 0
-    launcher = second.process.popen.pid
-    children = Path(f"/proc/{launcher}/task/{launcher}/children")
-    watch([int(children.read_text())])[0].send(signal.SIGKILL)
-    second.process.finish()
-    assert list(folder.iterdir()) == []
-    none = second.status()
-    assert none.status == 1
-    assert "no job of `pushmesh run`" in none.err
-
-
-def test_a_folder_that_others_can_write_gets_no_token(cli, tmp_path):
-    (tmp_path / "pushmesh").mkdir()
-    (tmp_path / "pushmesh").chmod(0o777)
-    result = cli("run", "-w1", "--", "ls", tmp_path / "pushmesh", env={"XDG_RUNTIME_DIR": tmp_path})
-    assert (result.status, result.out) == (0, "")
-    assert "is not a private folder" in result.err
 
 
 def test_a_name_that_is_not_utf_8_stays_text(cli, start, scheduler, eventually):

@@ -16,7 +16,7 @@ Member member() {
 std::vector<Message> samples() {
   return {Hello{3},
           Refusal{Code::peer_lost, "why"},
-          Challenge{{1, 255}},
+          Challenge{{1, 255}, 7},
           Join{{1}, member(), "team", 2, {4, std::nullopt}, 3, true},
           Roster{UINT64_MAX, 1, 1, 0, {member()}},
           Heartbeat{},

@@ -31,6 +31,21 @@ def test_mpirun_across_hosts_when_its_own_has_no_rank():
     assert sums(run(script, hosts=3)) == expected
 
 
+def test_status_finds_the_job_of_mpirun_on_each_host():
+    Path("watched.py").write_text(
+        "import os, subprocess, pushmesh\n"
+        "with pushmesh.Worker() as worker:\n"
+        "    shell = {'PATH': os.environ['PATH']}\n"
+        "    subprocess.run(['pushmesh', 'status', '--seconds=0'], env=shell, check=True)\n"
+        "    worker.barrier()\n"
+    )
+    script = f"""
+    test $NETLAB_HOST != 0 || {MPIRUN} --mca plm_rsh_agent $NETLAB_RSH -x PATH \
+      -H host0:1,host1:2 -np 3 python watched.py
+    """
+    assert run(script, hosts=2).count("The job has 3 workers") == 3
+
+
 def test_one_mpirun_starts_workers_and_servers():
     worker = "python -c 'import pushmesh; print(pushmesh.Worker())'"
     script = f"{MPIRUN} -np 2 {worker} : -np 1 pushmesh server"

@@ -73,7 +73,6 @@ def _readers_folder(tmp_path, monkeypatch):
         if name.startswith(("PUSHMESH_", "DMLC_", "OMPI_", "SLURM_", "MASTER_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))  # `pushmesh status` sees only our jobs.
     monkeypatch.setenv("PUSHMESH_TOKEN_FILE", str(tmp_path / ".pushmesh-token"))
     monkeypatch.chdir(tmp_path)
     for folder in ("build", "examples"):

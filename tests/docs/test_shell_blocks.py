@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from pathlib import Path
 
 from manual import ROOT
@@ -83,7 +84,8 @@ def test_token(blocks, shell):
     assert re.fullmatch(r"[0-9a-f]{32}\n", shell(script + "printenv PUSHMESH_TOKEN"))
 
 
-def test_status(blocks, shell):
+def test_status(blocks, shell, monkeypatch):
+    monkeypatch.setenv("PUSHMESH_JOB_NAME", uuid.uuid4().hex)  # It hides the machine's other jobs.
     status, timelines = blocks
     Path("busy.py").write_text(BUSY_WORKER)
     run = shell.start("exec pushmesh run -w 2 -s 2 -- python busy.py")

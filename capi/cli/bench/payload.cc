@@ -8,7 +8,7 @@
 namespace pushmesh::cli {
 namespace {
 
-constexpr pushmesh_device cpu = {PUSHMESH_DEVICE_CPU, 0};
+constexpr pushmesh_device cpu_device = {PUSHMESH_DEVICE_CPU, 0};
 constexpr std::size_t page = 4096;
 
 std::uint64_t number_of(NodeId id) {
@@ -28,7 +28,7 @@ Payload::Payload(pushmesh_node* node, std::uint64_t size, bool alloc,
     buffer_ =
         make<Buffer>(pushmesh_node_alloc, node, size, pushmesh_device{PUSHMESH_DEVICE_CUDA, *gpu});
   } else if (alloc) {
-    buffer_ = make<Buffer>(pushmesh_node_alloc, node, size, cpu);
+    buffer_ = make<Buffer>(pushmesh_node_alloc, node, size, cpu_device);
     data_ = static_cast<std::uint8_t*>(pushmesh_buffer_data(buffer_.get()));
     return;
   }
@@ -77,7 +77,7 @@ void Payload::fill(std::uint64_t pass, NodeId sender) {
 }
 
 pushmesh_tensor vector_of(pushmesh_dtype dtype, void* data, const std::int64_t* count) {
-  return {.data = data, .device = cpu, .ndim = 1, .dtype = dtype, .shape = count};
+  return {.data = data, .device = cpu_device, .ndim = 1, .dtype = dtype, .shape = count};
 }
 
 pushmesh_tensor byte_tensor(void* data, const std::int64_t* size) {

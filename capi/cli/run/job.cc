@@ -10,7 +10,6 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "run/listing.h"
 #include "run/process.h"
 #include "run/supervisor.h"
 #include "signals.h"
@@ -82,7 +81,6 @@ int launch(const Job& job) {
   }
   if (WIFSIGNALED(status)) {
     kill_orphans(inherited, signals);
-    listed_jobs();  // For the file that it left.
     complain(fmt::format("the job's supervisor (pid {}) {}", supervisor, describe_exit(status)));
   }
   return exit_status(status);

@@ -53,17 +53,8 @@ std::multimap<pid_t, pid_t> process_tree() {
   }
   for (const auto& entry : std::filesystem::directory_iterator("/proc", error)) {
     const std::string name = entry.path().filename();
-    if (std::isdigit(static_cast<unsigned char>(name.front())) == 0) {
-      continue;
-    }
-    // "pid (name) state parent ...", where the name may hold any character.
-    std::string stat;
-    std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
-    std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-    char state = 0;
-    pid_t parent = 0;
-    if (fields >> state >> parent) {
-      tree.emplace(parent, std::stoi(name));
+    if (std::isdigit(static_cast<unsigned char>(name.front())) != 0) {
+      tree.emplace(parent_of(std::stoi(name)), std::stoi(name));
     }
   }
   return tree;
@@ -108,6 +99,17 @@ pid_t spawn(std::vector<std::string> command, std::vector<std::string> variables
                   number == ENOENT ? not_found_status : not_executable_status);
   }
   return pid;
+}
+
+pid_t parent_of(pid_t pid) {
+  // "pid (name) state parent ...", where the name may hold any character.
+  std::string stat;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), stat, '\0');
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  char state = 0;
+  pid_t parent = 0;
+  fields >> state >> parent;
+  return parent;
 }
 
 std::vector<pid_t> descendants(const std::vector<pid_t>& spared) {

@@ -19,6 +19,9 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings);
 pid_t spawn(std::vector<std::string> command, std::vector<std::string> variables,
             const std::array<int, 3>& streams, const cpu_set_t* cores);
 
+/// 0 if it has none, or has gone.
+pid_t parent_of(pid_t pid);
+
 /// This process's children, theirs, and so on, without `spared` and their descendants.
 std::vector<pid_t> descendants(const std::vector<pid_t>& spared = {});
 

@@ -9,7 +9,6 @@
 
 #include "run/blame.h"
 #include "run/cores.h"
-#include "run/listing.h"
 #include "run/process.h"
 #include "run/relay.h"
 #include "run/stand_ins.h"
@@ -66,7 +65,6 @@ class Supervisor {
         stand_ins_(scheduler_.get()) {}
 
   int run() {
-    list();
     start();
     while (reap() && advance()) {
       handle(signals_.wait(time_to_next_step()));
@@ -74,7 +72,7 @@ class Supervisor {
     if (!failures_.empty()) {
       blame();
     }
-    listing_.reset();
+    pushmesh_scheduler_close(scheduler_.get());  // The job is over, however slow our reader is.
     flush();
     return status_ == 0 && relay_.failed() ? failed_status : status_;
   }
@@ -82,15 +80,6 @@ class Supervisor {
  private:
   /// Each phase but the first gives way to the next at `deadline_`.
   enum class Phase : std::uint8_t { running, waiting, stopping, killing };
-
-  void list() {
-    try {
-      listing_.emplace(ListedJob{getppid(), pushmesh_scheduler_address(scheduler_.get()),
-                                 NodeOptions().find("token").value_or("")});
-    } catch (const Failure& failure) {
-      relay_.note(fmt::format("`pushmesh status` will not find this job: {}", failure.what()));
-    }
-  }
 
   void start() {
     if (job_.bind) {
@@ -294,7 +283,6 @@ class Supervisor {
   Scheduler scheduler_;
   StandIns stand_ins_;
   Relay relay_;
-  std::optional<Listing> listing_;
   std::vector<cpu_set_t> cores_;  ///< In the order of starting; empty if processes are not bound.
   std::map<pid_t, NodeId> alive_;
   std::vector<Child> failures_;
