@@ -75,7 +75,7 @@ std::vector<LocalJob> jobs_named(const std::optional<std::string>& name) {
   if (jobs.empty()) {
     throw Failure(fmt::format(
         "no job of yours{} was found on this host; for a job elsewhere, give its --scheduler. A "
-        "job of one worker, or one whose scheduler is not running, cannot be watched",
+        "job can be watched only while it has a scheduler",
         name ? " with the name in PUSHMESH_JOB_NAME" : ""));
   }
   return jobs;
