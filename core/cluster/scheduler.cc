@@ -8,6 +8,7 @@
 
 #include "base/interfaces.h"
 #include "base/threads.h"
+#include "cluster/advertisement.h"
 #include "cluster/beacon.h"
 #include "cluster/channel.h"
 #include "cluster/scheduler_protocol.h"
@@ -59,7 +60,8 @@ struct Scheduler::State {
         protocol(settings, random_digest(), control::connection_capacity(), Clock::now()),
         watchtower(settings, protocol, wake),
         channel(std::make_unique<control::Channel>(std::move(listener), settings.token,
-                                                   Log(settings.log_level))) {}
+                                                   Log(settings.log_level))),
+        advertisement(control::advertise(settings, address, protocol.id())) {}
 
   void run() noexcept {
     try {
@@ -78,6 +80,7 @@ struct Scheduler::State {
     } catch (...) {
       publish(current_failure());
     }
+    advertisement.reset();
     beacon.reset();
     watchtower.close();
     channel.reset();
@@ -157,6 +160,7 @@ struct Scheduler::State {
   control::SchedulerProtocol protocol;
   control::Watchtower watchtower;
   std::unique_ptr<control::Channel> channel;
+  Descriptor advertisement;
   std::vector<control::Connection> unreachable;
 
   std::mutex mutex;
