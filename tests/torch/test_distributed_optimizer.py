@@ -1,9 +1,15 @@
 """What DistributedOptimizer can do because its gradients are there when backward() returns."""
 
+import pytest
 import torch
 
 from pushmesh import Worker
-from pushmesh.torch import DistributedOptimizer, default_worker
+from pushmesh.torch import (
+    DistributedOptimizer,
+    allgather_object,
+    broadcast_parameters,
+    default_worker,
+)
 from torch_jobs import on_workers
 from torch_models import Branches, assert_same, batch, branch_loss, check, mlp, sgd, square_loss
 
@@ -76,6 +82,21 @@ def test_two_optimizers_reached_in_different_orders(rank):
 
 
 @on_workers(2)
+def test_lazy_modules_of_two_optimizers_reached_in_different_orders(rank):
+    torch.manual_seed(rank)
+    models = torch.nn.ModuleList(torch.nn.LazyLinear(3).double() for _ in range(2))
+    # The mark that this leaves outlasts the forward pass, which comes before the optimizers.
+    with pytest.warns(UserWarning, match='"0.weight" is uninitialized'):
+        broadcast_parameters(models.state_dict())
+    loss = square_loss(models[rank], 0, rank) + square_loss(models[1 - rank], 0, rank)
+    optimizers = [wrap(model, sgd(model)) for model in models]
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.testing.assert_close(*allgather_object(models.state_dict()), rtol=0, atol=0)
+
+
+@on_workers(2)
 def test_assigned_gradients(rank):
     weight = torch.zeros(3, requires_grad=True)
     optimizer = DistributedOptimizer(torch.optim.SGD([weight], lr=1), op="sum")
@@ -84,6 +105,12 @@ def test_assigned_gradients(rank):
     optimizer.synchronize()
     optimizer.step()
     assert weight.tolist() == [-3] * 3
+
+    # A program's own buffer of gradients stays in use.
+    buffer = torch.zeros(6)
+    weight.grad = buffer[::2]
+    weight.sum().backward()
+    assert buffer.tolist() == [2, 0] * 3
 
 
 @on_workers(1)

@@ -11,7 +11,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pushmesh
-from pushmesh.torch import CrossBarrier, DistributedOptimizer, broadcast_parameters, default_worker
+from pushmesh.torch import (
+    CrossBarrier,
+    DistributedOptimizer,
+    allgather_object,
+    broadcast_parameters,
+    default_worker,
+)
 from torch_jobs import die, on_workers
 from torch_models import (
     Branches,
@@ -49,6 +55,110 @@ def test_unused_and_sparse_parameters(rank, wrap):
     check(partial(wrap, sparse_as_dense=True), rank, 3, Branches, loss=branch_loss, steps=9)
     twice = partial(wrap, backward_passes_per_step=2)
     check(twice, rank, 3, Branches, loss=branch_loss, steps=9, parts=2)
+
+
+def _ramp(*shape, dtype=torch.float64):
+    return torch.linspace(0.1, 0.9, torch.Size(shape).numel()).to(dtype).view(shape)
+
+
+# Parameters, and what they make of six numbers.
+ODD_GRADIENTS = {
+    "conjugated": (lambda: [_ramp(6) * (1 + 2j)], lambda x, p: (p.conj() * (x + 1j)).real),
+    "negated": (lambda: [_ramp(1)], lambda x, p: (torch.complex(x[:1], p).conj() * 1j).real + x),
+    "without memory": (lambda: [_ramp(6)], lambda x, p: p.sgn() * x),
+    "transposed": (lambda: [_ramp(6, 2).t()], lambda x, p: p @ x),
+    "empty": (lambda: [_ramp(0, 6)], lambda x, p: p @ x),
+    "shared by two": (lambda: [_ramp(6), _ramp(6)], lambda x, p, q: p[None] + q[None] + x),
+    "still being read": (lambda: [_ramp(1, 6), _ramp(6)], lambda x, p, q: p * x + q[None]),
+    "of another dtype": (lambda: [_ramp(6, dtype=torch.float32)], lambda x, p: p.double() * x),
+    "sparse and complex": (
+        lambda: [_ramp(6) * (1 + 2j)],
+        lambda x, p: (p.gather(0, x.argsort()[:2], sparse_grad=True).conj() * (x[0] + 1j)).real,
+    ),
+    "COO": (lambda: [_ramp(3, 6).triu().to_sparse()], lambda x, p: torch.sparse.mm(p, x[:, None])),
+    "CSR": (lambda: [_ramp(3, 6).triu().to_sparse_csr()], lambda x, p: p.to_dense() @ x),
+}
+
+
+@on_workers(2)
+def test_whatever_autograd_produces(rank, wrap):
+    def run(wrap, ranks, case):
+        make, output = ODD_GRADIENTS[case]
+        model = nn.ParameterList(make())
+        if case == "of another dtype":
+            model[0].grad_dtype = torch.float64
+
+        def loss(model, step, rank, part):
+            if (step, rank) == (1, 0):  # This worker stands in for the other's gradient.
+                return torch.zeros((), requires_grad=True)
+            return output(batch(step, rank)[0], *model).square().sum()
+
+        optimizer = wrap(model, torch.optim.SGD(model.parameters(), lr=0.05))
+        return train(model, optimizer, ranks, loss, steps=3).state_dict()
+
+    for case in ODD_GRADIENTS:
+        expected = run(lambda _, plain: plain, [0, 1], case)
+        for as_dense in (False, True):
+            actual = run(partial(wrap, sparse_as_dense=as_dense), [rank], case)
+            torch.testing.assert_close(actual, expected, msg=lambda text, at=case: f"{at}: {text}")
+
+    model = nn.ParameterList([_ramp(2, 3), _ramp(2, 3).to_sparse_csr()])
+    optimizer = wrap(model, torch.optim.SGD(model.parameters(), lr=1))
+    model[0].grad = torch.tensor(rank + 0.5).double().expand(2, 3)
+    optimizer.step()
+    optimizer.zero_grad()
+    # A dense gradient, which torch's optimizers cannot add to a sparse parameter.
+    (model[1] @ torch.full((3, 1), rank + 0.5).double()).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close([each.to_dense() for each in model], [_ramp(2, 3) - 1] * 2)
+
+
+@on_workers(2)
+def test_sparse_adam_gets_sparse_gradients_that_travelled_as_dense_ones(rank, wrap):
+    def loss(model, step, rank, part):
+        return model(torch.tensor([step, rank])).square().sum()
+
+    def make():
+        return Branches().table
+
+    def optimize(model):
+        return torch.optim.SparseAdam(model.parameters())
+
+    check(partial(wrap, sparse_as_dense=True), rank, 2, make, optimize, loss=loss)
+
+
+@on_workers(2)
+def test_lazy_modules(rank, wrap):
+    def lazy():
+        return nn.LazyLinear(3, dtype=torch.float64)
+
+    def make():
+        torch.manual_seed(0)
+        layers = nn.LazyConv1d(5, 1), nn.LazyInstanceNorm1d(track_running_stats=False), lazy()
+        return nn.Sequential(nn.Unflatten(0, (1, 5)), *layers).double()
+
+    def run(wrap, ranks):
+        model = make()
+        return train(model, wrap(model, adam(model)), ranks)
+
+    assert_same(run(wrap, [rank]), run(lambda _, plain: plain, [0, 1]), 1e-8)
+
+    # Each worker draws its own values. Worker 0 first meets the second layer in its second step,
+    # the third is frozen, and the last is never used.
+    torch.manual_seed(rank)
+    models = nn.ModuleList(lazy() for _ in range(4))
+    for parameter in models[2].parameters():
+        parameter.requires_grad = False
+    optimizer = wrap(models, sgd(models))
+    broadcast_parameters(models)
+
+    def loss(models, step, rank, part):
+        return square_loss(models[(step + rank) % 2], step, rank) + square_loss(models[2], 0, 0)
+
+    train(models, optimizer, [rank], loss, steps=3)
+    first, second = allgather_object(models[:3].state_dict())
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert models[3].has_uninitialized_params()
 
 
 @on_workers(2)

@@ -31,6 +31,23 @@ def test_parameters(rank):
     broadcast_parameters((model := mlp(rank)).parameters())
     assert_same(model, mlp(0), 0)
 
+    for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
+        matrices = [torch.eye(3).roll(i, 0).mul(i + 1).to_sparse(layout=layout) for i in (rank, 1)]
+        broadcast_parameters(nn.ParameterList(matrices[:1]).state_dict(), root=1)
+        torch.testing.assert_close(*matrices)
+
+    def lazy(initialized):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+        if initialized:
+            model(torch.eye(2))
+        return model
+
+    for form in (lambda model: model, nn.Module.state_dict):
+        broadcast_parameters(form(model := lazy(rank == 1)), root=1)
+        assert_same(model, lazy(True), 0)
+    with pytest.raises(pushmesh.Mismatch, match="initialized on worker 1, but not on the root"):
+        broadcast_parameters(lazy(rank == 1))
     with pytest.raises(pushmesh.Mismatch, match="1 tensors of worker 0 and the 1 of worker 2"):
         broadcast_parameters({"module.x" if rank == 2 else "x": torch.ones(1)})
     with pytest.raises(pushmesh.Mismatch, match="value of x"):

@@ -8,23 +8,26 @@ a parameter that nobody used gets no gradient, as in a single process.
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import InvalidArgument
 from .._group import Group
 from .._op import Op
 from .._worker import Worker
+from . import _layouts, _lazy
 from ._backward import BackwardEnd
 from ._sums import Pending, Sum, start_sum
 
-# In the census. A sparse gradient is DENSE plus its number of sparse dimensions.
-_ABSENT, _DENSE = 0, 1
+# In the census, which keeps the greatest: as in autograd, a dense gradient plus a sparse one is
+# dense. A sparse gradient is SPARSE plus its number of sparse dimensions.
+_ABSENT, _SPARSE, _DENSE = 0, 1, 255
 _CENSUS_PRIORITY = 2**30
 
 # How often each name has been taken in each group, so that two models can both have a "0.weight".
@@ -41,11 +44,14 @@ class Slot:
 
     parameter: torch.Tensor
     name: str
+    layout: torch.layout
     hook: Any = None
     priority: int = 0
     fresh: bool = False
     kind: int = _ABSENT
     sum: Sum | None = None
+    #: A gradient that `grad` held before the pass, so that its memory is nobody else's.
+    kept: weakref.ref[torch.Tensor] | None = None
 
     @property
     def watched(self) -> bool:
@@ -61,6 +67,8 @@ class Gradients:
         self.worker = worker
         self.passes_per_round = 1
         self.paused = False
+        #: Whether a sparse gradient that travels as a dense one becomes sparse again.
+        self.keeps_sparse = False
         self.slots: dict[torch.Tensor, Slot] = {}
         self._group = group
         self._sparse_as_dense = sparse_as_dense
@@ -79,7 +87,10 @@ class Gradients:
             name = names.get(parameter) or f"parameter {len(self.slots)}"
             taken[scope, name] += 1
             count = taken[scope, name]
-            slot = self.slots[parameter] = Slot(parameter, f"{name}#{count}" if count > 1 else name)
+            unique = f"{name}#{count}" if count > 1 else name
+            slot = self.slots[parameter] = Slot(parameter, unique, parameter.layout)
+            if is_lazy(parameter):
+                _lazy.mark(parameter)
             if parameter.is_floating_point() or parameter.is_complex():
                 self._watch(slot)
 
@@ -87,12 +98,15 @@ class Gradients:
         parameter = slot.parameter
         if parameter in _hooks:
             _hooks[parameter].remove()
-        # A frozen parameter refuses hooks, but may be thawed later.
-        trained = parameter.requires_grad
-        parameter.requires_grad_(True)
-        hook = parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
+        if parameter.grad is not None:
+            slot.kept = weakref.ref(parameter.grad)
+        # Frozen and uninitialized parameters refuse hooks, but may be trained later.
+        with torch._C.DisableTorchFunctionSubclass():
+            trained = parameter.requires_grad
+            parameter.requires_grad_(True)
+            hook = parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
+            parameter.requires_grad_(trained)
         slot.hook = _hooks[parameter] = hook
-        parameter.requires_grad_(trained)
 
     def close(self) -> None:
         """Stops watching, and gives up a round that is under way."""
@@ -144,11 +158,21 @@ class Gradients:
         return slot.parameter.grad
 
     def _start(self, slot: Slot, gradient: torch.Tensor) -> None:
-        if gradient.is_sparse and self._sparse_as_dense:
-            gradient = gradient.to_dense()
         begin = partial(self._start_sum, name=slot.name, priority=slot.priority)
-        slot.kind = _DENSE + (gradient.sparse_dim() if gradient.is_sparse else 0)
-        slot.sum = begin(gradient) if gradient.is_sparse else _in_memory_order(gradient, begin)
+        if gradient.layout == torch.strided:
+            slot.kind = _DENSE
+            gradient = _layouts.materialized(gradient)
+            if _layouts.shares_memory(gradient) and not (slot.kept and slot.kept() is gradient):
+                gradient = gradient.clone()
+        else:
+            gradient = gradient.to_sparse_coo()
+            slot.kind = _SPARSE + gradient.sparse_dim()
+            if self._sparse_as_dense:
+                gradient = gradient.to_dense()
+        if gradient.is_sparse:
+            slot.sum = begin(gradient)
+        else:
+            slot.sum = _layouts.in_memory_order(gradient, slot.parameter, begin)
         self._started += 1
 
     def start_census(self, assigned: bool) -> Op[torch.Tensor]:
@@ -158,37 +182,74 @@ class Gradients:
             due = slot.sum is None and (slot.fresh or (assigned and slot.watched))
             if due and slot.parameter.grad is not None:
                 self._start(slot, self._take_gradient(slot))
+        rows = [slot.kind for slot in slots], _lazy.claims(self.slots, self.worker.rank)
         return self.worker.allreduce_async(
-            torch.tensor([slot.kind for slot in slots], dtype=torch.uint8, device="cpu"),
+            torch.tensor(rows, dtype=torch.int32, device="cpu"),
             "max",
             name=f"census of {next(iter(slots)).name} and the rest",
             priority=_CENSUS_PRIORITY,
             group=self._group,
         )
 
+    def equalize_lazy(self, census: Op[torch.Tensor]) -> Iterator[bool]:
+        """Gives all workers the same values of the lazy parameters that one has initialized."""
+        if any(map(_lazy.is_marked, self.slots)):
+            with self._giving_up_on_error(census):
+                pairs = zip(self.slots.values(), census.wait()[1].tolist(), strict=True)
+                won = [(slot.name, slot.parameter, claim) for slot, claim in pairs]
+                yield from _lazy.equalize(won, self.worker, self._group)
+
     def end_round(self, census: Op[torch.Tensor]) -> dict[Slot, Sum]:
         """Returns every sum of the round. It waits for `census` only if a gradient is lacking."""
         slots = list(self.slots.values())
-        try:
+        with self._giving_up_on_error(census):
             if any(s.sum is None and s.watched and s.parameter.requires_grad for s in slots):
-                for slot, kind in zip(slots, census.wait().tolist(), strict=True):
+                for slot, kind in zip(slots, census.wait()[0].tolist(), strict=True):
                     if slot.sum is None and kind != _ABSENT:
                         self._start(slot, self._stand_in(slot, kind))
+            for index, slot in enumerate(slots):
+                if slot.sum is not None:
+                    slot.sum = self._in_final_layout(slot, slot.sum, census, index)
+        return self._take_sums()
+
+    @contextlib.contextmanager
+    def _giving_up_on_error(self, census: Op[torch.Tensor]) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             census.cancel()
             cancel(self._take_sums().values())
             raise
-        return self._take_sums()
 
     def _stand_in(self, slot: Slot, kind: int) -> torch.Tensor:
-        parameter, dimensions = slot.parameter, kind - _DENSE
-        if parameter.grad is not None and parameter.grad.is_sparse == (dimensions > 0):
-            return self._take_gradient(slot)
-        if dimensions == 0:
-            return torch.zeros_like(parameter)
-        indices = parameter.new_empty((dimensions, 0), dtype=torch.int64)
-        values = parameter.new_empty((0, *parameter.shape[dimensions:]))
-        return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        """This worker's part of a gradient that only the others' passes have produced."""
+        if is_lazy(slot.parameter):
+            raise InvalidArgument(
+                f'"{slot.name}" is uninitialized on this worker, but not on one that has used it: '
+                "call broadcast_parameters() before training"
+            )
+        sparse_dim = None if kind == _DENSE else kind - _SPARSE
+        if slot.parameter.grad is None:
+            return _layouts.zero_gradient(slot.parameter, sparse_dim)
+        earlier = self._take_gradient(slot)
+        if sparse_dim is None:
+            return earlier.to_dense()
+        return earlier.to_sparse(sparse_dim) if earlier.layout == torch.strided else earlier
+
+    def _in_final_layout(
+        self, slot: Slot, started: Sum, census: Op[torch.Tensor], index: int
+    ) -> Sum:
+        if slot.layout != torch.strided:
+            convert = _layouts.to_layout_of(slot.parameter)
+            return Pending(started.ops, lambda: convert(started.wait()))
+        if slot.kind == _DENSE or not (self._sparse_as_dense and self.keeps_sparse):
+            return started
+
+        def finish() -> torch.Tensor:
+            kind = int(census.wait()[0, index])
+            return started.wait() if kind == _DENSE else started.wait().to_sparse(kind - _SPARSE)
+
+        return Pending((*started.ops, census), finish)
 
     def _take_sums(self) -> dict[Slot, Sum]:
         sums = {slot: slot.sum for slot in self.slots.values() if slot.sum is not None}
@@ -214,17 +275,3 @@ def is_summed(parameter: torch.Tensor) -> bool:
 def cancel(sums: Iterable[Sum]) -> None:
     for each in sums:
         each.cancel()
-
-
-def _in_memory_order(gradient: torch.Tensor, begin: Callable[[torch.Tensor], Sum]) -> Sum:
-    """Spares a channels-last gradient from being packed and unpacked."""
-    if gradient.is_contiguous() or not gradient.is_contiguous(memory_format=torch.channels_last):
-        return begin(gradient)
-    # With the extra dimension, a worker that has another layout gets a Mismatch.
-    started = begin(gradient.detach().permute(0, 2, 3, 1).unsqueeze(0))
-
-    def finish() -> torch.Tensor:
-        started.wait()
-        return gradient
-
-    return Pending(started.ops, finish)

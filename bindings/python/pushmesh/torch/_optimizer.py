@@ -45,14 +45,16 @@ class _GradientsInPlace(Gradients):
     def _finish(self, assigned: bool) -> Iterator[bool]:
         census = self.start_census(assigned)
         yield True
+        yield from self.equalize_lazy(census)
         sums = self.end_round(census)
         yield True
         try:
             census.wait()
             for slot, started in sums.items():
                 gradient = slot.parameter.grad = started.wait()
+                slot.kept = weakref.ref(gradient)
                 if not self._repeatable:
-                    self._summed[slot] = weakref.ref(gradient)
+                    self._summed[slot] = slot.kept
         except BaseException:
             census.cancel()
             cancel(sums.values())
@@ -93,7 +95,8 @@ class DistributedOptimizer(Wrapper):
         compression: "float16" or "bfloat16", in which float32 then travels between hosts; or an
             object with `compress(tensor) -> (tensor, context)` and `decompress(tensor, context)`.
         backward_passes_per_step: How many passes accumulate gradients before they are reduced.
-        sparse_as_dense: Makes sparse gradients dense before they are sent.
+        sparse_as_dense: Makes sparse gradients dense before they are sent. They stay dense, except
+            for SparseAdam and for sparse parameters.
     """
 
     _gradients: _GradientsInPlace

@@ -2,18 +2,23 @@
 
 import array
 import pickle
+import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import InvalidArgument, Mismatch, RemoteError
 from .._group import Group
 from .._worker import Worker
+from . import _lazy
+from ._gradients import is_summed
 from ._job import worker_or_default
+from ._layouts import dense_parts
 from ._sums import wait_all
 
 T = TypeVar("T")
@@ -32,20 +37,71 @@ def broadcast_parameters(
 
     `parameters` is a module (with its buffers), a `state_dict()`, pairs of a name and a tensor, or
     tensors. Those with names are matched by them, and others by position.
+
+    What `root` has initialized of a lazy module is initialized everywhere. The rest gets one value
+    when a DistributedOptimizer or a CrossBarrier first finds it initialized.
     """
     named = _name_tensors(parameters)
     worker = worker_or_default(worker)
     # Broadcasts under different names would wait for each other until the time-out.
     digest = zlib.crc32("\0".join(sorted(name for name, _ in named)).encode())
-    summaries = allgather_object((len(named), digest), name="names", worker=worker, group=group)
+    lazy = {name for name, tensor in named if is_lazy(tensor)}
+    told = allgather_object(((len(named), digest), lazy), name="names", worker=worker, group=group)
     ranks = _ranks(worker, group)
-    for rank, summary in zip(ranks, summaries, strict=True):
-        if summary != summaries[0]:
+    first = told[0][0]
+    for rank, (summary, _) in zip(ranks, told, strict=True):
+        if summary != first:
             raise Mismatch(
-                f"the {summaries[0][0]} tensors of worker {ranks[0]} and the {summary[0]} of "
+                f"the {first[0]} tensors of worker {ranks[0]} and the {summary[0]} of "
                 f"worker {rank} do not have the same names"
             )
+    lacking = {rank: names for rank, (_, names) in zip(ranks, told, strict=True)}
+    if any(lacking.values()):
+        named = _initialize_like_root(named, lacking, root, worker, group)
     _broadcast_all(named, root, worker, group)
+    for _, tensor in named:
+        _lazy.unmark(tensor)
+
+
+def _initialize_like_root(
+    named: list[tuple[str, torch.Tensor]],
+    lacking: dict[int, set[str]],
+    root: int,
+    worker: Worker,
+    group: Group | None,
+) -> list[tuple[str, torch.Tensor]]:
+    """Returns the tensors that `root` has initialized, now with a shape on every worker."""
+    shapes, trainable = broadcast_object(
+        (
+            {name: tensor.shape for name, tensor in named if not is_lazy(tensor)},
+            {name for name, tensor in named if isinstance(tensor, torch.nn.Parameter)},
+        ),
+        root,
+        name="shapes",
+        worker=worker,
+        group=group,
+    )
+    for rank, names in lacking.items():
+        if only_there := (lacking[root] & trainable) - names:
+            raise Mismatch(
+                f'"{min(only_there)}" is initialized on worker {rank}, but not on the root, '
+                f"worker {root}: run a forward pass there first"
+            )
+    for name, tensor in named:
+        if name not in shapes:
+            _lazy.mark(tensor)
+        elif is_lazy(tensor):
+            tensor.materialize(shapes[name])
+    unwatched = [
+        name for name, each in named if name in lacking[root] & trainable and not is_summed(each)
+    ]
+    if unwatched:
+        warnings.warn(
+            f'"{unwatched[0]}" is uninitialized, so it was not broadcast. Unless a '
+            "DistributedOptimizer or a CrossBarrier is to train it, run a forward pass first",
+            stacklevel=3,
+        )
+    return [(name, tensor) for name, tensor in named if name in shapes]
 
 
 def _ranks(worker: Worker, group: Group | None) -> Sequence[int]:
@@ -75,8 +131,9 @@ def _broadcast_all(
     named: Iterable[tuple[str, torch.Tensor]], root: int, worker: Worker, group: Group | None
 ) -> None:
     ops = [
-        worker.broadcast_async(tensor, root, name=f"value of {name}", group=group)
+        worker.broadcast_async(part, root, name=f"value of {name}", group=group)
         for name, tensor in named
+        for part in dense_parts(tensor)
     ]
     wait_all(ops)
 
@@ -96,16 +153,20 @@ def broadcast_optimizer_state(
     is_root = worker.rank == root
     state = tree_map_only(torch.Tensor, torch.Tensor.cpu, optimizer.state_dict() if is_root else {})
     # Dense tensors stay out of the pickle, which would copy them twice.
-    outline = tree_map_only(torch.Tensor, lambda t: t if t.is_sparse else t.to("meta"), state)
+    outline = tree_map_only(torch.Tensor, lambda t: t.to("meta") if _is_dense(t) else t, state)
     outline = broadcast_object(outline, root, name="optimizer", worker=worker, group=group)
     if not is_root:
         state = tree_map_only(
             torch.Tensor, lambda t: torch.empty_like(t, device="cpu") if t.is_meta else t, outline
         )
-    dense = [leaf for leaf in tree_leaves(state) if torch.is_tensor(leaf) and not leaf.is_sparse]
+    dense = [leaf for leaf in tree_leaves(state) if torch.is_tensor(leaf) and _is_dense(leaf)]
     _broadcast_all((("optimizer state", tensor) for tensor in dense), root, worker, group)
     if not is_root:
         optimizer.load_state_dict(state)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return bool(tensor.layout == torch.strided)
 
 
 def broadcast_object(

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .._errors import Error, InvalidArgument
 from .._group import Group
@@ -91,6 +92,8 @@ class Updates(Gradients):
     def _end(self) -> dict[Slot, Sum]:
         try:
             census = self.start_census(assigned=not (self.under_way or self.accumulating))
+            for _ in self.equalize_lazy(census):
+                pass
             sums = self.end_round(census)
         finally:
             self._release_all()
@@ -167,7 +170,8 @@ class Updates(Gradients):
 
 def _with_views(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Those whose memory can be read past their guards, as through an earlier `state_dict()`."""
-    storages = {each: each.untyped_storage() for each in parameters if each.layout == torch.strided}
+    dense = (each for each in parameters if each.layout == torch.strided and not is_lazy(each))
+    storages = {each: each.untyped_storage() for each in dense}
     # cuDNN keeps a recurrent layer's parameters in one storage. Python's object is one more user.
     sharers = Counter(storage._cdata for storage in storages.values())
     return [

@@ -25,7 +25,7 @@ def check_optimizer(optimizer: object) -> None:
         raise InvalidArgument(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r:.80}")
 
 
-def read_names(named: NamedParameters | None) -> dict[torch.Tensor, str]:
+def read_pairs(named: NamedParameters | None) -> list[tuple[str, torch.Tensor]]:
     items = named.items() if isinstance(named, Mapping) else named or ()
     pairs = list(items) if isinstance(items, Iterable) else [items]
     for pair in pairs:
@@ -34,7 +34,11 @@ def read_names(named: NamedParameters | None) -> dict[torch.Tensor, str]:
                 "named_parameters must be pairs of a name and a parameter, as from "
                 f"model.named_parameters(), but has a {type(pair).__name__}"
             )
-    return {parameter: str(name) for name, parameter in reversed(pairs)}
+    return [(str(name), parameter) for name, parameter in pairs]
+
+
+def read_names(named: NamedParameters | None) -> dict[torch.Tensor, str]:
+    return {parameter: name for name, parameter in reversed(read_pairs(named))}
 
 
 def check_passes(count: int) -> int:
@@ -55,6 +59,8 @@ class Wrapper(torch.optim.Optimizer):
 
     # Or GradScaler would leave the unscaling to a fused optimizer, and tell only the wrapper.
     _step_supports_amp_scaling = False
+    # Whether `sparse_as_dense` hands back sparse gradients, whichever the optimizer.
+    _keeps_sparse = False
 
     param_groups = _shared("param_groups")
     defaults = _shared("defaults")
@@ -67,6 +73,7 @@ class Wrapper(torch.optim.Optimizer):
         self._parameter_names = names
         self._gradients = gradients
         self._closed = False
+        gradients.keeps_sparse = self._keeps_sparse or isinstance(optimizer, torch.optim.SparseAdam)
         self._adopt()
 
     def _adopt(self) -> None:
