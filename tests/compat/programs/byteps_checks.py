@@ -76,10 +76,22 @@ def check_distributed_data_parallel():
     assert model.owner == 0
 
 
+def check_distributed_data_parallel_with_lazy_modules():
+    torch.manual_seed(RANK)
+    model = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.LazyBatchNorm1d())
+    wrapped, optimizer = DistributedDataParallel(model), sgd(model)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss(wrapped, step, [RANK]).backward()
+        optimizer.step()
+    for parameter in model.parameters():
+        equal(parameter, bps.broadcast_object(parameter.detach()))
+
+
 def check_asynchronous_training():
     os.environ["BYTEPS_ENABLE_ASYNC"] = "1"
     weight = torch.nn.Parameter(torch.full((2, 3), 100.0 + RANK))
-    plain = torch.optim.SGD([weight], lr=1)
+    plain = torch.optim.SGD([weight, torch.nn.UninitializedParameter()], lr=1)
     if HOSTS == 1:
         with raises(ValueError, "needs a job with servers"):
             bps.DistributedOptimizer(plain)
@@ -117,8 +129,9 @@ def check_an_optimizer_survives_suspension():
     for step in range(4):
         if step == 1:
             bps.suspend()
-            with raises(ValueError, "bps.init()"):
-                bps.size()
+            assert (bps.rank(), bps.size()) == (bps.local_rank(), bps.local_size()) == (RANK, SIZE)
+            with raises(ValueError, "bps.resume()"):
+                bps.push_pull(torch.ones(1))
             os.environ.update(BYTEPS_TRACE_ON="1", BYTEPS_TRACE_DIR="traces")
             os.environ.update(BYTEPS_TRACE_START_STEP="2", BYTEPS_TRACE_END_STEP="2")
             bps.resume(1, 0, RANK)

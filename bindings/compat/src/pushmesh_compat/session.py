@@ -46,8 +46,10 @@ class Member(pushmesh.Worker):
 
 
 class Place(NamedTuple):
-    """Where a worker is among its host's workers, and among hosts that have its local rank."""
+    """Where a worker is in the job, on its host, and among hosts that have its local rank."""
 
+    rank: int
+    size: int
     local_rank: int
     local_size: int
     cross_rank: int
@@ -62,7 +64,8 @@ def _place(hosts: list[str], rank: int) -> Place:
     local = by_host[hosts[rank]]
     across = [ranks for ranks in by_host.values() if len(ranks) > local.index(rank)]
     homogeneous = all(len(ranks) == len(local) for ranks in by_host.values())
-    return Place(local.index(rank), len(local), across.index(local), len(across), homogeneous)
+    on_host = local.index(rank), len(local)
+    return Place(rank, len(hosts), *on_host, across.index(local), len(across), homogeneous)
 
 
 class Session:
@@ -71,21 +74,25 @@ class Session:
         self._complaint = complaint
         self._member: Member | None = None
         self._place: Place | None = None
+        self.started = False
         self._next_job: Options = {}
         self._pid = 0
 
     @property
-    def started(self) -> bool:
-        return self._place is not None
-
-    @property
     def worker(self) -> Member:
-        if self._member is None or self._place is None:
+        if self._member is None or not self.started:
             raise ValueError(self._complaint)
         return self._member
 
     @property
     def place(self) -> Place:
+        if not self.started:
+            raise ValueError(self._complaint)
+        return self.last_place
+
+    @property
+    def last_place(self) -> Place:
+        """The place in the current job, or in the one that has been left."""
         if self._place is None:
             raise ValueError(self._complaint)
         return self._place
@@ -106,16 +113,16 @@ class Session:
         if launched and told[0][1]:
             self._next_job = {"scheduler": told[0][1], "host_scheduler": True}
         self._place = _place([host for host, _ in told], worker.rank)
-        self._pid = os.getpid()
+        self.started, self._pid = True, os.getpid()
         atexit.register(self.stop)
 
     def stop(self) -> None:
-        if self._member is None or self._place is None or self._pid != os.getpid():
+        if self._member is None or not self.started or self._pid != os.getpid():
             return
         atexit.unregister(self.stop)
         try:
             self._member.close()
         finally:
-            self._place = None
+            self.started = False
             self._member.record_to(None)
             handles.forget_all()

@@ -2,6 +2,7 @@
 
 from pushmesh_compat.compression import Compression
 
+from . import compression as compression
 from . import parallel
 from .ops import (
     declare,

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import torch
+from torch.nn.parameter import is_lazy
 
 import pushmesh
 
@@ -22,7 +23,8 @@ class _Exchange:
     @torch.no_grad()
     def remember(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         parameters = (each for group in optimizer.param_groups for each in group["params"])
-        trained = [each for each in parameters if each.requires_grad and each.numel()]
+        ready = (each for each in parameters if not is_lazy(each))
+        trained = [each for each in ready if each.requires_grad and each.numel()]
         # Not before the first step, since programs load and broadcast weights after wrapping.
         if new := [each for each in trained if each not in self._tables]:
             for parameter in new:

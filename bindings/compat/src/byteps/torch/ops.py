@@ -16,7 +16,9 @@ from pushmesh_compat.handles import synchronize as synchronize
 from pushmesh_compat.session import Session
 from pushmesh_compat.timeline import Timeline
 
-session = Session("BytePS has not been initialized; use bps.init().")
+session = Session(
+    "BytePS has not been initialized; use bps.init(), or bps.resume() after bps.suspend()."
+)
 
 
 def init(lazy: bool = True) -> None:
@@ -46,7 +48,7 @@ def shutdown() -> None:
 
 
 def suspend() -> None:
-    """Leaves the job. Its scheduler and servers end when all workers have."""
+    """Leaves the job, and keeps its ranks and sizes. Its other nodes end when all workers have."""
     session.stop()
 
 
@@ -66,19 +68,19 @@ def resume(num_workers: int, num_servers: int, global_rank: int, context: object
 
 
 def rank() -> int:
-    return session.worker.rank
+    return session.last_place.rank
 
 
 def size() -> int:
-    return session.worker.num_workers
+    return session.last_place.size
 
 
 def local_rank() -> int:
-    return variables.count("BYTEPS_LOCAL_RANK", session.place.local_rank)
+    return variables.count("BYTEPS_LOCAL_RANK", session.last_place.local_rank)
 
 
 def local_size() -> int:
-    return variables.count("BYTEPS_LOCAL_SIZE", session.place.local_size)
+    return variables.count("BYTEPS_LOCAL_SIZE", session.last_place.local_size)
 
 
 def declare(name: str, **options: object) -> int:

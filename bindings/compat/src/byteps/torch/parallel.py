@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 import pushmesh.torch
+from pushmesh.torch._lazy import is_marked
+from pushmesh.torch._sums import wait_all
 from pushmesh_compat.compression import AnyCompressor, Compression, for_gradients
 
 from .ops import session
@@ -28,7 +30,6 @@ class DistributedDataParallel(torch.nn.Module):
         self.module = module
         self.device_ids = device_ids
         self.broadcast_buffers = broadcast_buffers
-        pushmesh.torch.broadcast_parameters(module, worker=session.worker)
         # It never steps: the program's own optimizer finds the averages in `grad`.
         self._averager = pushmesh.torch.DistributedOptimizer(
             torch.optim.Optimizer(module.parameters(), {}),
@@ -36,17 +37,22 @@ class DistributedDataParallel(torch.nn.Module):
             worker=session.worker,
             compression=for_gradients(compression),
         )
+        pushmesh.torch.broadcast_parameters(module, worker=session.worker)
 
     def forward(self, *args: object, **keywords: object) -> Any:  # noqa: ANN401
         # Not when evaluating, which programs often leave to one worker.
         if self.broadcast_buffers and self.module.training and torch.is_grad_enabled():
-            ops = [
-                session.worker.broadcast_async(buffer, name=f"buffer {name}")
-                for name, buffer in self.module.named_buffers()
-            ]
-            for op in ops:
-                op.wait()
+            self._broadcast_buffers()
         return self.module(*args, **keywords)
+
+    def _broadcast_buffers(self) -> None:
+        named = list(self.module.named_buffers())
+        if any(is_marked(buffer) for _, buffer in named):
+            # The workers have yet to agree on which buffers of lazy modules are initialized.
+            pushmesh.torch.broadcast_parameters(named, worker=session.worker)
+        else:
+            start = session.worker.broadcast_async
+            wait_all([start(buffer, name=f"buffer {name}") for name, buffer in named])
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Within this context, backward passes only accumulate this worker's gradients."""
