@@ -56,6 +56,41 @@ def check_allreduce():
         hvd.allreduce(given, op=hvd.Adasum)
 
 
+def check_integer_averages_round_towards_zero():
+    alone = torch.tensor([-3, -5, 3, -4 * SIZE]) * (RANK == 0)
+    expected = [int(-3 / SIZE), int(-5 / SIZE), int(3 / SIZE), -4]
+    assert hvd.allreduce(alone).tolist() == expected
+    assert hvd.allreduce_(alone.to(torch.int8)).tolist() == expected
+    assert hvd.reducescatter(alone.expand(SIZE, 4)).tolist() == [expected]
+    assert hvd.allreduce(alone, postscale_factor=SIZE).tolist() == [-3, -5, 3, -4 * SIZE]
+    for dtype in (torch.uint8, torch.int32, torch.int64):
+        limits = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max], dtype=dtype)
+        assert hvd.allreduce(limits).tolist() == limits.tolist()
+
+
+def check_a_name_in_flight_is_refused():
+    if SIZE == 1:
+        return
+    sparse = own(1).to_sparse()
+    for start in (
+        hvd.allreduce_async,
+        hvd.allgather_async,
+        hvd.alltoall_async,
+        hvd.reducescatter_async,
+        lambda tensor, name: hvd.grouped_allreduce_async([tensor, tensor], name=name),
+        lambda tensor, name: hvd.broadcast_async(tensor, 1, name),
+        lambda _, name: hvd.sparse_allreduce_async(sparse, name, hvd.Sum),
+    ):
+        if RANK == 0:
+            handle = start(own(SIZE), name="twice")
+            with raises(ValueError, '"twice" is in use'):
+                start(own(SIZE), name="twice")
+        hvd.barrier()
+        if RANK > 0:
+            handle = start(own(SIZE), name="twice")
+        _ = handle() if callable(handle) else hvd.synchronize(handle)
+
+
 def check_names_match_in_any_order():
     order = [(RANK + turn) % 5 for turn in range(5)]
     handles = {n: hvd.allreduce_async(own(n + 1), name=f"tensor {n}") for n in order}
@@ -69,6 +104,19 @@ def check_a_mismatch_leaves_the_job_usable():
     if SIZE > 1:
         with raises(hvd.HorovodInternalError, "uneven"):
             hvd.allreduce(own(RANK + 1), name="uneven")
+        # A failure that nobody has seen keeps the name, and one that was raised frees it.
+        failed = hvd.allreduce_async(own(RANK + 1), name="uneven")
+        while not hvd.poll(failed):
+            pass
+        with raises(ValueError, "is in use"):
+            hvd.allreduce(own(), name="uneven")
+        with raises(hvd.HorovodInternalError, "uneven"):
+            hvd.synchronize(failed)
+        equal(hvd.allreduce(own(), name="uneven"), MEAN)
+        with raises(hvd.HorovodInternalError, "differ in operation"):
+            _ = hvd.allreduce(own()) if RANK else hvd.broadcast(own(), 0)
+        with raises(hvd.HorovodInternalError, "differ in"):
+            hvd.allreduce(own(dtype=torch.int32 if RANK else torch.float32))
 
 
 def check_rows():
@@ -104,6 +152,7 @@ def check_gradients():
     equal(gradient(lambda x: hvd.allreduce(x, op=hvd.Min)), [TOTAL * (RANK == 0)] * SIZE)
     equal(gradient(lambda x: hvd.allgather(x[: RANK + 1])), [MEAN * (r <= RANK) for r in RANKS])
     equal(gradient(lambda x: hvd.broadcast(x, 0)), [MEAN * (RANK == 0)] * SIZE)
+    equal(gradient(lambda x: hvd.allreduce(x).sgn()), [0] * SIZE)  # A zero that has no memory.
     equal(gradient(hvd.alltoall), [rank + 1 for rank in RANKS])
     equal(gradient(hvd.reducescatter), [rank + 1 for rank in RANKS])
 
@@ -132,7 +181,13 @@ def check_process_sets():
     loss(twin, 0, evens.ranks if evens.included() else [RANK]).backward()
     sgd(twin).step()
     same_parameters(model, twin)
+    again, last = hvd.ProcessSet(evens.ranks), hvd.ProcessSet([SIZE - 1])
+    with raises(ValueError, "already"):
+        hvd.init(process_sets=[last, hvd.ProcessSet(last.ranks)])
+    hvd.init(process_sets=[again, last])
+    assert (again.process_set_id, last.process_set_id) == (evens.process_set_id, 2)
     assert hvd.remove_process_set(evens)
+    assert again.process_set_id is None
     assert not hvd.remove_process_set(hvd.global_process_set)
 
 
@@ -164,6 +219,33 @@ def check_optimizer_with_accumulation_and_clipping():
     torch.testing.assert_close(fresh.state_dict()["state"], plain.state_dict()["state"])
 
 
+def check_sparse_gradients_come_back_sparse():
+    for make in (torch.optim.SGD, torch.optim.SparseAdam):
+        table = torch.nn.Embedding(SIZE + 1, 2, sparse=True)
+        optimizer = hvd.DistributedOptimizer(make(table.parameters()), sparse_as_dense=True)
+        hvd.broadcast_optimizer_state(optimizer, 0, model=table)
+        # Rank 1 uses no rows.
+        if RANK != 1:
+            table(torch.tensor([RANK])).sum().backward()
+        optimizer.step()
+        assert table.weight.grad.is_sparse
+        used = [row < SIZE and row != 1 for row in range(SIZE + 1)]
+        equal(table.weight.grad.to_dense(), [[each / SIZE] * 2 for each in used])
+
+
+def check_a_lazy_model_in_the_usual_script():
+    torch.manual_seed(RANK)
+    model = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.Linear(4, 2))
+    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    equal(model[1].bias.grad, [0, 0])
+    loss(model, 0, [RANK]).backward()
+    optimizer.step()
+    for parameter in model.parameters():
+        equal(parameter, hvd.broadcast(parameter.detach(), 0))
+
+
 def check_sync_batch_norm():
     # Rank 1 has an empty batch, and the mean is far from 0.
     parts = [batch(0, rank)[: 0 if rank == 1 else 5 - rank].double() + 1e3 for rank in RANKS]
@@ -188,6 +270,19 @@ def check_join():
         loss(model, step, [RANK]).backward()
         optimizer.step()
     assert hvd.join() == SIZE - 1
+    if RANK > 0:
+        for broadcast in (
+            lambda: hvd.broadcast(own(), 1),
+            lambda: hvd.synchronize(hvd.broadcast_async_(own(), 1, "named")),
+            lambda: hvd.broadcast_object(RANK, 1),
+            lambda: hvd.broadcast_parameters(model.state_dict(), 1),
+            lambda: hvd.broadcast_optimizer_state(optimizer, 1),
+        ):
+            with raises(hvd.HorovodInternalError, "a broadcast needs every rank"):
+                broadcast()
+        assert hvd.allreduce(torch.tensor(-1)) == 0
+    hvd.join()
+    equal(hvd.broadcast(own(), 0), 1)
 
 
 def check_timeline():
@@ -206,6 +301,18 @@ def check_refusals():
         hvd.elastic.run(print)
     with raises(NotImplementedError, "Adasum"):
         hvd.DistributedOptimizer(sgd(twins()[0]), op=hvd.Adasum)
+    model, _ = twins()
+    with raises(ValueError, "lacks parameter 2"):
+        hvd.DistributedOptimizer(sgd(model), model[0].named_parameters())
+    with raises(ValueError, "repeats weight, bias"):
+        hvd.DistributedOptimizer(sgd(model), (p for part in model for p in part.named_parameters()))
+
+
+def check_modules_that_libraries_reach_into():
+    assert hvd.mpi_ops.allreduce is hvd.allreduce
+    assert hvd.compression.Compression is hvd.Compression
+    assert hvd.functions.broadcast_object is hvd.broadcast_object
+    assert hvd.optimizer.DistributedOptimizer is hvd.DistributedOptimizer
 
 
 run_checks(globals())

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from pushmesh.torch._layouts import materialized
+
 Transform: TypeAlias = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
@@ -21,7 +23,7 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # noqa: ANN401
-        return None, None, *ctx.gradient(grads)
+        return None, None, *ctx.gradient([materialized(grad.to_dense()) for grad in grads])
 
 
 def differentiable(

@@ -4,6 +4,7 @@ from horovod.common.exceptions import HorovodInternalError
 from pushmesh_compat.compression import Compression
 from pushmesh_compat.handles import poll, synchronize
 
+from . import compression as compression
 from . import elastic
 from .basics import (
     ProcessSet,
@@ -33,6 +34,12 @@ from .basics import (
     start_timeline,
     stop_timeline,
 )
+from .functions import (
+    allgather_object,
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
 from .movements import (
     allgather,
     allgather_async,
@@ -47,6 +54,7 @@ from .movements import (
     grouped_allgather_async,
     join,
 )
+from .optimizer import DistributedOptimizer
 from .recipe import Adasum, Average, Max, Min, Product, Sum
 from .reductions import (
     allreduce,
@@ -64,13 +72,6 @@ from .reductions import (
     sparse_allreduce_async,
 )
 from .sync_batch_norm import SyncBatchNorm
-from .training import (
-    DistributedOptimizer,
-    allgather_object,
-    broadcast_object,
-    broadcast_optimizer_state,
-    broadcast_parameters,
-)
 
 __all__ = [
     "Adasum",
@@ -142,3 +143,6 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+# Last, since it imports all of the above.
+from . import mpi_ops as mpi_ops

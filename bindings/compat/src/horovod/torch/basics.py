@@ -79,29 +79,45 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Returns whether the set was registered and could be removed; the global one cannot."""
     if process_set not in _sets:
         return False
-    _sets.remove(process_set)
-    process_set.process_set_id = process_set._group = None
+    for same in [each for each in _sets if each.process_set_id == process_set.process_set_id]:
+        _sets.remove(same)
+        same.process_set_id = same._group = None
     return True
 
 
 def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
-    """Joins the job that horovodrun, mpirun, srun or torchrun started, or makes a job of one."""
+    """Joins the job that horovodrun, mpirun, srun or torchrun started, or makes a job of one.
+
+    If it is repeated, it only registers `process_sets`.
+    """
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f'process_sets is a list or "dynamic", not {process_sets!r}')
+    if not session.started:
+        _start(comm)
+    earlier = {tuple(known.ranks): known for known in _sets}
+    for given in () if isinstance(process_sets, str) else process_sets or ():
+        if not isinstance(given, ProcessSet):
+            raise ValueError(f"process_sets must hold hvd.ProcessSet objects, not {given!r:.80}")
+        known = earlier.pop(tuple(given.ranks), None)
+        if given is global_process_set or given in _sets:
+            continue
+        if known is None:
+            add_process_set(given)
+        else:
+            given.process_set_id, given._group = known.process_set_id, known._group
+            _sets.append(given)
+
+
+def _start(comm: object) -> None:
     global _set_ids
-    if session.started:
-        return
     if comm is not None and comm != []:
         refuse("hvd.init(comm=...)", "start all the ranks, and use process_sets")
     if variables.switch("HOROVOD_ELASTIC"):
         elastic.refuse_elastic("HOROVOD_ELASTIC")
-    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
-        raise ValueError(f'process_sets is a list or "dynamic", not {process_sets!r}')
     session.start(options.options())
     global_process_set.ranks = list(range(size()))
     global_process_set.process_set_id = 0
     _set_ids = itertools.count(1)
-    for process_set in () if isinstance(process_sets, str) else process_sets or ():
-        if process_set is not global_process_set:
-            add_process_set(process_set)
     if local_rank() == 0:
         variables.report_ignored(("HOROVOD_",), options.HONOURED)
     if variables.text("HOROVOD_TIMELINE") not in ("", "DYNAMIC"):

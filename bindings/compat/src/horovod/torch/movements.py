@@ -1,21 +1,24 @@
 """The collectives that change no values, and those by which ranks wait for each other."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from pushmesh import Op
 from pushmesh_compat.autograd import differentiable
-from pushmesh_compat.handles import file, synchronize
+from pushmesh_compat.handles import Waitable, synchronize
 
 from .basics import ProcessSet, global_process_set, group_of, rank, session
+from .names import Call, start_named
 from .recipe import Recipe, Tensors
+from .roll_call import RollCall
 
 
-def _gather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> list[Op[Any]]:
-    start, group = session.worker.allgather_async, group_of(process_set)
-    return [start(tensor, return_splits=True, name=name, group=group) for tensor in tensors]
+def _gather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> Call:
+    group = group_of(process_set)
+    start = partial(session.worker.allgather_async, return_splits=True, name=name, group=group)
+    return start_named("allgather", name, process_set, lambda: map(start, tensors))
 
 
 def _joined(results: list[Any]) -> tuple[torch.Tensor, ...]:
@@ -30,7 +33,7 @@ def grouped_allgather(
     splits: list[list[int]] = []
 
     def run(given: Tensors) -> Tensors:
-        results = [op.wait() for op in _gather(given, name, process_set)]
+        results = _gather(given, name, process_set).wait()
         splits.extend(rows for _, rows in results)
         return _joined(results)
 
@@ -53,13 +56,17 @@ def allgather(
 def allgather_async(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    return file(_gather([tensor], name, process_set), lambda results: _joined(results)[0])
+    return _gather([tensor], name, process_set).file(lambda results: _joined(results)[0])
 
 
 def grouped_allgather_async(
     tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    return file(_gather(tensors, name, process_set), _joined)
+    return _gather(tensors, name, process_set).file(_joined)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def broadcast_async_(
@@ -69,7 +76,12 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     group = group_of(process_set)
-    return file([session.worker.broadcast_async(tensor, root_rank, name=name, group=group)])
+
+    def start() -> list[Waitable]:
+        op = session.worker.broadcast_async(tensor, root_rank, name=name, group=group)
+        return [op, RollCall(name, process_set)]
+
+    return start_named("broadcast", name, process_set, start).file(lambda _: tensor)
 
 
 def broadcast_async(
@@ -78,8 +90,7 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return broadcast_async_(copy, root_rank, name, process_set)
+    return broadcast_async_(_copy(tensor), root_rank, name, process_set)
 
 
 def broadcast_(
@@ -88,7 +99,12 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    return synchronize(broadcast_async_(tensor, root_rank, name, process_set))
+    group = group_of(process_set)
+    start = partial(session.worker.broadcast_async, tensor, root_rank, name=name, group=group)
+    start_named("broadcast", name, process_set, lambda: [start()]).wait()
+    # Only now: a rank that called another collective by mistake makes no roll call.
+    RollCall(name, process_set).wait()
+    return tensor
 
 
 def broadcast(
@@ -100,7 +116,7 @@ def broadcast(
     """Returns a copy of the root's tensor. Only the root's input has a gradient."""
 
     def run(given: Tensors) -> Tensors:
-        return [synchronize(broadcast_async(given[0], root_rank, name, process_set))]
+        return [broadcast_(_copy(given[0]), root_rank, name, process_set)]
 
     def gradient(grads: Tensors) -> Tensors:
         (mean,) = Recipe("mean", name, process_set).allreduce(grads)
@@ -119,12 +135,12 @@ def alltoall_async(
     device = splits.device if isinstance(splits, torch.Tensor) else "cpu"
     rows = splits.tolist() if isinstance(splits, torch.Tensor) else splits
     group = group_of(process_set)
-    op = session.worker.alltoall_async(tensor, rows, return_splits=True, name=name, group=group)
+    start = partial(session.worker.alltoall_async, return_splits=True, name=name, group=group)
 
     def finish(results: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         return _joined(results)[0], torch.tensor(results[0][1], dtype=torch.int32, device=device)
 
-    return file([op], finish)
+    return start_named("alltoall", name, process_set, lambda: [start(tensor, rows)]).file(finish)
 
 
 def alltoall(
@@ -153,5 +169,5 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Lets the others reduce and broadcast without this rank. Returns the last to join."""
+    """Lets the others allreduce without this rank. Returns the last to join."""
     return session.worker.join()

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from pushmesh import Op
+from pushmesh.torch._sums import Pending
 from pushmesh_compat.autograd import differentiable
 from pushmesh_compat.compression import AnyCompressor
-from pushmesh_compat.handles import file, synchronize
+from pushmesh_compat.handles import Waitable, synchronize
 from pushmesh_compat.refusal import refuse
 
+from . import integers
 from .basics import ProcessSet, group_of, session
+from .names import start_named
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 _NAMES = {Average: "mean", Sum: "sum", Min: "min", Max: "max", Product: "product"}
@@ -19,6 +24,7 @@ _OVER_RANKS = {"min": torch.amin, "max": torch.amax, "product": torch.prod}
 
 Tensors = Sequence[torch.Tensor]
 Finish = Callable[[list[Any]], Any]
+Start = Callable[..., Op[Any]]
 
 
 def reduction(op: int | None, average: bool | None = None) -> str:
@@ -39,14 +45,6 @@ def gather_rows(tensor: torch.Tensor, name: str | None, process_set: ProcessSet)
     return torch.from_dlpack(op.wait())
 
 
-def _is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _scaled(integers: torch.Tensor, factor: float) -> torch.Tensor:
-    return integers if factor == 1 else (integers.double() * factor).to(integers.dtype)
-
-
 @dataclass(frozen=True)
 class Recipe:
     """The arguments of an allreduce or a reducescatter, for any number of tensors."""
@@ -59,7 +57,7 @@ class Recipe:
 
     def allreduce_async(self, tensors: Tensors, finish: Finish, in_place: bool = False) -> int:
         outputs = tensors if in_place else [tensor.new_empty(tensor.shape) for tensor in tensors]
-        return self._start(session.worker.allreduce_async, tensors, outputs, finish)
+        return self._start("allreduce", session.worker.allreduce_async, tensors, outputs, finish)
 
     def reducescatter_async(self, tensors: Tensors, finish: Finish) -> int:
         group_of(self.process_set)
@@ -70,7 +68,8 @@ class Recipe:
             share, rest = divmod(len(tensor), len(self.process_set.ranks))
             rows = share + ((self.process_set.rank() or 0) < rest)
             outputs.append(tensor.new_empty((rows, *tensor.shape[1:])))
-        return self._start(session.worker.reduce_scatter_async, tensors, outputs, finish)
+        start = session.worker.reduce_scatter_async
+        return self._start("reducescatter", start, tensors, outputs, finish)
 
     def allreduce(self, tensors: Tensors, compression: AnyCompressor = None) -> list[torch.Tensor]:
         return self._run(self.allreduce_async, self._allreduce_gradient, tensors, compression)
@@ -79,24 +78,30 @@ class Recipe:
         return self._run(self.reducescatter_async, self._scatter_gradient, tensors, compression)
 
     def _start(
-        self, start: Callable[..., Any], inputs: Tensors, outputs: Tensors, finish: Finish
+        self, kind: str, start: Start, inputs: Tensors, outputs: Tensors, finish: Finish
     ) -> int:
-        common = {"name": self.name, "group": group_of(self.process_set)}
-        factors = {"prescale": self.prescale, "postscale": self.postscale}
-        # The library scales only floating tensors.
-        ops = [
-            start(_scaled(given, self.prescale), self.op, out=output, **common)
-            if _is_integer(given)
-            else start(given, self.op, out=output, **common, **factors)
-            for given, output in zip(inputs, outputs, strict=True)
-        ]
+        begin = partial(start, name=self.name, group=group_of(self.process_set))
+        pairs = zip(inputs, outputs, strict=True)
+        return start_named(
+            kind, self.name, self.process_set, lambda: [self._reduce(begin, *p) for p in pairs]
+        ).file(finish)
 
-        def scale_integers(results: list[torch.Tensor]) -> Any:  # noqa: ANN401
-            for result in filter(_is_integer, results if self.postscale != 1 else ()):
-                result.copy_(_scaled(result, self.postscale))
-            return finish(results)
-
-        return file(ops, scale_integers)
+    def _reduce(self, start: Start, given: torch.Tensor, output: torch.Tensor) -> Waitable:
+        if not integers.is_integer(given):
+            factors = {"prescale": self.prescale, "postscale": self.postscale}
+            return start(given, self.op, out=output, **factors)
+        # The library scales only floating tensors, and rounds a mean down.
+        given, ranks = integers.scaled(given, self.prescale), len(self.process_set.ranks)
+        if self.op == "mean" and integers.can_split(given):
+            parts = integers.split(given, ranks)
+            op = start(parts, "sum", out=parts.new_empty((*output.shape, 2)))
+            result = partial(integers.mean, ranks=ranks, factor=self.postscale)
+        else:
+            op = start(given, self.op, out=output)
+            if self.postscale == 1:
+                return op
+            result = partial(integers.scaled, factor=self.postscale)
+        return Pending([op], lambda: output.copy_(result(op.wait())))
 
     def _run(
         self,

@@ -3,6 +3,7 @@
 # ruff: noqa: ANN401
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from pushmesh_compat.compression import AnyCompressor, Compression
 from pushmesh_compat.handles import only, synchronize
 
 from .basics import ProcessSet, global_process_set, group_of, session
+from .names import start_named
 from .recipe import Average, Recipe, Tensors, reduction
 
 
@@ -83,7 +85,9 @@ def sparse_allreduce_async(
 ) -> Callable[[], torch.Tensor]:
     """Returns a function, not a handle: call it for the sparse result."""
     group = group_of(process_set)
-    return start_sum(session.worker, tensor, reduction(op), name=name, group=group).wait
+    start = partial(start_sum, session.worker, tensor, reduction(op), name=name, group=group)
+    started = start_named("allreduce", name, process_set, lambda: [start()])
+    return lambda: only(started.wait())
 
 
 def grouped_reducescatter(
