@@ -49,6 +49,12 @@ def test_horovodrun_hands_several_hosts_to_mpirun():
     assert output.count("worker 2 on host1 has 6") == 2
 
 
+def test_mpirun_reads_the_hostfile_that_horovodrun_writes():
+    Path("hosts").write_text("localhost slots=3 port=22\r\n")
+    output = run("horovodrun --mpi -np 3 --hostfile hosts printenv HOROVOD_LOCAL_SIZE")
+    assert [line[-1] for line in output.splitlines()] == ["3"] * 3, output
+
+
 def test_run_returns_each_ranks_result(monkeypatch):
     def twice(base, step):
         import torch

@@ -10,8 +10,8 @@ from pushmesh_compat.variables import Options, count, log_level, switch, text
 HONOURED = frozenset({
     "HOROVOD_DYNAMIC_PROCESS_SETS", "HOROVOD_ELASTIC", "HOROVOD_GLOO_IFACE",
     "HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", "HOROVOD_LOG_LEVEL",
-    "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "HOROVOD_START_TIMEOUT",
-    "HOROVOD_TIMELINE",
+    "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_STALL_CHECK_DISABLE",
+    "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "HOROVOD_START_TIMEOUT", "HOROVOD_TIMELINE",
 })  # fmt: skip
 
 _SECONDS = {
@@ -25,6 +25,8 @@ _SIOCGIFADDR = 0x8915
 def options() -> Options:
     found = log_level("HOROVOD_LOG_LEVEL")
     found |= {option: count(name, 0) for name, option in _SECONDS.items() if count(name, 0)}
+    if switch("HOROVOD_STALL_CHECK_DISABLE"):
+        found["timeout"] = "never"
     if switch("NCCL_IB_DISABLE"):
         found["rdma_devices"] = "none"
     wish = text("NCCL_SOCKET_IFNAME")

@@ -7,13 +7,16 @@ import shlex
 import shutil
 import socket
 import sys
-from pathlib import Path
+import tempfile
 from typing import NoReturn
 
 import horovod
 import pushmesh
 from pushmesh_compat.processes import become
 from pushmesh_compat.variables import say_once
+
+from .config_file import read_flags
+from .hosts import Host, read_host_list, read_hostfile
 
 _VARIABLES = {
     "--gloo-timeout-seconds": "HOROVOD_GLOO_TIMEOUT_SECONDS",
@@ -26,13 +29,13 @@ _ELASTIC = """--blacklist-cooldown-range --elastic-timeout --host-discovery-scri
     --max-num-proc --min-np --min-num-proc --reset-limit --slots --slots-per-host"""
 _OBSOLETE_VALUES = """--autotune-bayes-opt-max-samples --autotune-gaussian-process-noise
     --autotune-log-file --autotune-steps-per-sample --autotune-warmup-samples --cache-capacity
-    --config-file --cycle-time-ms --fusion-threshold-mb --num-nccl-streams
+    --cycle-time-ms --fusion-threshold-mb --num-nccl-streams
     --stall-check-warning-time-seconds --thread-affinity"""
 _OBSOLETE_SWITCHES = """--autotune --disable-cache --hierarchical-allgather --hierarchical-allreduce
     --jsrun --log-hide-timestamp --log-with-timestamp --log-without-timestamp --mpi-threads-disable
     --no-autotune --no-hierarchical-allgather --no-hierarchical-allreduce --no-log-hide-timestamp
-    --no-mpi-threads-disable --no-stall-check --no-timeline-mark-cycles --no-torus-allreduce
-    --prefix-output-with-timestamp -prefix-timestamp --stall-check --tcp --timeline-mark-cycles
+    --no-mpi-threads-disable --no-timeline-mark-cycles --no-torus-allreduce
+    --prefix-output-with-timestamp -prefix-timestamp --timeline-mark-cycles
     --torus-allreduce"""
 
 # Horovod reads none of these, and whatever set them did not start this job's processes.
@@ -78,7 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--mpi-args", default="", help="further arguments of mpirun")
     add("--binding-args", default="--bind-to none", help="how mpirun binds processes")
     add("--mpi", action="store_true", help="use mpirun on one host too")
-    add("--gloo", action="store_true", help=hidden)
+    add("--gloo", dest="mpi", action="store_false", default=False, help=hidden)
+    add("--tcp", action="store_true", help="turn RDMA off: sets NCCL_IB_DISABLE")
+    add("--config-file", metavar="FILE", help="settings in Horovod's YAML; flags come before them")
+    add("--no-stall-check", action="store_true", help="let operations wait without a limit")
+    add("--stall-check", dest="no_stall_check", action="store_false", default=False, help=hidden)
     add("--verbose", action="store_true", help="show the command that is run")
     for flag, variable in _VARIABLES.items():
         add(flag, dest=variable, metavar="VALUE", help=f"sets {variable}")
@@ -89,20 +96,33 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _hosts(args: argparse.Namespace) -> list[tuple[str, int]]:
+def _hosts(args: argparse.Namespace) -> list[Host]:
     if args.hostfile:
-        entries = [line.partition("#")[0] for line in Path(args.hostfile).read_text().splitlines()]
+        hosts = read_hostfile(args.hostfile)
     else:
-        entries = (args.hosts or f"localhost:{args.num_proc}").split(",")
-    hosts = []
-    for entry in filter(None, map(str.strip, entries)):
-        found = re.fullmatch(r"(\w[\w.@-]*)(?:(?::|\s+slots=)(\d+))?", entry)
-        if not found:
-            raise ValueError(f"{entry!r} is neither HOST:SLOTS nor HOST slots=SLOTS")
-        hosts.append((found[1], int(found[2] or 1)))
-    if (slots := sum(slots for _, slots in hosts)) < args.num_proc:
+        hosts = read_host_list(args.hosts or f"localhost:{args.num_proc}")
+    slots = sum(host.slots or 1 for host in hosts)
+    if slots >= args.num_proc:
+        for host in hosts:
+            host.slots = host.slots or (None if host.name.startswith("+") else 1)
+    elif all(host.slots for host in hosts):  # Otherwise mpirun counts the cores.
         raise ValueError(f"-np is {args.num_proc}, but the hosts have {slots} slots")
     return hosts
+
+
+def _is_here(host: Host) -> bool:
+    return host.name in ("localhost", "127.0.0.1", "::1", socket.gethostname())
+
+
+def _host_arguments(hosts: list[Host]) -> list[str]:
+    if all(host.fits_host_list for host in hosts):
+        return ["-H", ",".join(f"{host.name}:{host.slots}" for host in hosts)]
+    # The file has no name: this process becomes mpirun, so nobody would be left to delete it.
+    with tempfile.TemporaryFile("w") as file:
+        file.writelines(host.as_line() for host in hosts)
+        descriptor = os.dup(file.fileno())
+    os.set_inheritable(descriptor, True)
+    return ["--hostfile", f"/proc/self/fd/{descriptor}"]
 
 
 def _wrapped(args: argparse.Namespace, *place: str) -> list[str]:
@@ -115,14 +135,14 @@ def _on_this_host(args: argparse.Namespace) -> list[str]:
     return [sys.executable, "-m", "pushmesh", "run", "-w", str(args.num_proc), "--", *command]
 
 
-def _through_mpirun(args: argparse.Namespace, hosts: list[tuple[str, int]]) -> list[str]:
+def _through_mpirun(args: argparse.Namespace, hosts: list[Host]) -> list[str]:
     if not shutil.which("mpirun"):
         raise ValueError(
             "several hosts, and --mpi, need Open MPI's mpirun, which is not on PATH; "
             "srun and torchrun can also start the program"
         )
     words = ["mpirun", "--allow-run-as-root", "--tag-output", "-np", str(args.num_proc)]
-    words += ["-H", ",".join(f"{host}:{slots}" for host, slots in hosts)]
+    words += _host_arguments(hosts)
     words += shlex.split(args.binding_args)
     ssh = ["-p", str(args.ssh_port)] if args.ssh_port else []
     ssh += ["-i", args.ssh_identity_file] if args.ssh_identity_file else []
@@ -145,6 +165,18 @@ def _forget_other_launchers() -> None:
         os.environ.pop(name, None)
 
 
+def _export(args: argparse.Namespace) -> None:
+    for variable in _VARIABLES.values():
+        if getattr(args, variable) is not None:
+            os.environ[variable] = getattr(args, variable)
+    if args.network_interfaces:
+        os.environ["NCCL_SOCKET_IFNAME"] = "=" + args.network_interfaces
+    if args.tcp:
+        os.environ["NCCL_IB_DISABLE"] = "1"
+    if args.no_stall_check:
+        os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
+
+
 def run_commandline() -> None:
     parser = _parser()
     args = parser.parse_args()
@@ -156,14 +188,12 @@ def run_commandline() -> None:
     if args.num_proc is None or args.num_proc < 1 or args.command in ([], ["--"]):
         parser.error("give -np with 1 or more processes, and a command")
     _forget_other_launchers()
-    for variable in _VARIABLES.values():
-        if getattr(args, variable) is not None:
-            os.environ[variable] = getattr(args, variable)
-    if args.network_interfaces:
-        os.environ["NCCL_SOCKET_IFNAME"] = "=" + args.network_interfaces
     try:
+        if args.config_file:  # Of a flag that is given twice, the later counts.
+            args = parser.parse_args([*read_flags(args.config_file), *sys.argv[1:]])
+        _export(args)
         hosts = _hosts(args)
-        here = all(host in ("localhost", "127.0.0.1", socket.gethostname()) for host, _ in hosts)
+        here = all(map(_is_here, hosts))
         command = _on_this_host(args) if here and not args.mpi else _through_mpirun(args, hosts)
     except (OSError, ValueError) as error:
         parser.error(str(error))
