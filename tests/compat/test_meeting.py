@@ -44,8 +44,10 @@ names=$NETLAB_FOLDER/hosts$NETLAB_HOST
 mount --bind "$names" /etc/hosts
 """
 
-# The default route leads nowhere, so that whatever is sent to another host's vpn0 is lost.
+# The default route leads nowhere, so that whatever is sent to another host's vpn0 is lost. So are
+# questions to the name server, for which torch's store would wait.
 VPN = """
+export RES_OPTIONS=attempts:0
 ip link add vpn0 index 1000 up type veth peer name vpn1 index 1001
 ip link set vpn1 up
 ip link set vpn0 arp off
