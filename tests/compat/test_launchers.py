@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import yaml
 
 from compat_jobs import MPIRUN, ROOT, run
@@ -60,6 +61,35 @@ def test_a_rank_under_mpirun_says_that_worker_0_never_came():
 def test_torchrun():
     output = run(f"python -m torch.distributed.run --nproc-per-node 2 --no-python {SUM}", hosts=1)
     assert sums(output) == {("0", "host0", "3"): 2, ("1", "host0", "3"): 2}
+
+
+@pytest.mark.parametrize("launcher", [f"{MPIRUN} -np 2", "pushmesh run -w 2 -s 1 --"])
+def test_torch_initializes_again_and_by_device(launcher):
+    Path("again.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "for backend in 'pushmesh', 'cpu:gloo,cuda:pushmesh', 'pushmesh':\n"
+        "    dist.init_process_group(backend)\n"
+        "    dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))\n"
+        "    print(f'has {total}\\n', end='', flush=True)\n"
+        "    dist.destroy_process_group()\n"
+    )
+    assert run(f"{launcher} python again.py").count("has 3") == 6
+
+
+def test_torchrun_restarts_after_a_rank_died_before_init():
+    Path("late.py").write_text(
+        "import os, time, torch, torch.distributed as dist\n"
+        "if os.environ['RANK'] == '1' and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n"
+        "    store, _, _ = next(dist.rendezvous('env://'))\n"
+        "    while not any('answered' in key for key in store.list_keys()):\n"
+        "        time.sleep(0.01)\n"
+        "    os._exit(3)\n"
+        "dist.init_process_group('pushmesh')\n"
+        "dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))\n"
+        "print(f'has {total}\\n', end='', flush=True)\n"
+    )
+    torchrun = "python -m torch.distributed.run --nproc-per-node 2 --max-restarts 1"
+    assert run(f"{torchrun} --master-addr 127.0.0.1 late.py", hosts=1).count("has 3") == 2
 
 
 def test_the_variables_of_open_mpi_4_without_libpmix():

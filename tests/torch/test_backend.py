@@ -1,6 +1,7 @@
 """torch.distributed's calls on the pushmesh backend."""
 
 import queue
+import time
 import weakref
 from datetime import timedelta
 
@@ -12,61 +13,10 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import pushmesh
+from torch_calls import collectives, sample
 from torch_jobs import DEADLINE, on_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-def sample(rank, *shape, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(rank)
-    return torch.randint(1, 6, shape or (4, 3), generator=generator).to(dtype)
-
-
-def collectives(group, asynchronous, in_backend):
-    """Makes every call that Gloo has too, and returns the results."""
-    rank, size, results = dist.get_rank(group), dist.get_world_size(group), []
-
-    def call(function, result, *arguments, **keywords):
-        work = function(*arguments, **keywords, group=group, async_op=asynchronous)
-        assert not asynchronous or work.wait() is not False
-        results.append(result)
-
-    def zeros(*shape):
-        return [torch.zeros(shape) for _ in range(size)]
-
-    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.uint8):
-        for op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT):
-            call(dist.all_reduce, x := sample(rank, dtype=dtype), x, op)
-    for op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR):
-        call(dist.all_reduce, x := sample(rank, dtype=torch.int32), x, op)
-    for x in (
-        sample(rank, 300_000),
-        sample(rank, 0),
-        sample(rank)[0, 0].clone(),
-        sample(rank) * 1j,
-    ):
-        call(dist.all_reduce, x, x)
-    call(dist.all_reduce, x := sample(rank) > 4, x)
-    call(dist.all_reduce_coalesced, x := [sample(rank), sample(rank, 2)], x)
-    call(dist.broadcast, x := sample(rank), x, group_src=1)
-    x = sample(rank)
-    call(dist.reduce, x if rank == 1 else None, x, group_dst=1, op=ReduceOp.MAX)
-    call(dist.all_gather, out := zeros(4, 3), out, sample(rank))
-    call(dist.all_gather_into_tensor, out := torch.zeros(4 * size, 3), out, sample(rank))
-    out = [[torch.zeros(4, 3), torch.zeros(2)] for _ in range(size)]
-    call(dist.all_gather_coalesced, out, out, [sample(rank), sample(rank, 2)])
-    call(dist.gather, out := zeros(4, 3) if rank == 1 else None, sample(rank), out, group_dst=1)
-    pieces = list(sample(rank, size, 2, 3))
-    call(dist.scatter, out := torch.zeros(2, 3), out, pieces if rank == 1 else None, group_src=1)
-    call(dist.reduce_scatter, out := torch.zeros(2, 3), out, pieces)
-    call(dist.reduce_scatter_tensor, out := torch.zeros(2, 3), out, sample(rank, 2 * size, 3))
-    call(dist.all_to_all_single, out := torch.zeros(size, 2), out, sample(rank, size, 2))
-    sent, taken = list(range(size)), [rank] * size
-    out = torch.zeros(sum(taken), 2)
-    call(dist.all_to_all_single, out, out, sample(rank, sum(sent), 2), taken, sent)
-    call(dist.barrier, None)
-    assert dist.get_backend(group) == in_backend
-    return results
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -79,10 +29,83 @@ def test_results_are_those_of_gloo(rank, transport):
         ours = dist.group.WORLD if len(ranks) == 3 else dist.new_group(ranks)
         gloo = dist.new_group(ranks, backend="gloo")
         if rank in ranks:
-            expected = collectives(gloo, False, "gloo")
-            for asynchronous in (False, True):
-                assert_close(collectives(ours, asynchronous, "pushmesh"), expected, rtol=0, atol=0)
+            assert (dist.get_backend(ours), dist.get_backend(gloo)) == ("pushmesh", "gloo")
+            expected = collectives(gloo)
+            for wait in (None, lambda work: work.wait(), lambda work: work.get_future().wait()):
+                assert_close(collectives(ours, wait), expected, rtol=0, atol=0)
     dist.destroy_process_group()
+
+
+@on_workers(3, "pushmesh")
+def test_results_do_not_depend_on_who_waits(rank):
+    def forget(work):
+        pass
+
+    expected = collectives(dist.new_group(backend="gloo"))
+    for finish in (
+        dist.barrier,
+        lambda group: dist.barrier(group, async_op=True).get_future().wait(),
+        dist.destroy_process_group,
+    ):
+        results = collectives(group := dist.new_group(), forget, barrier=False)
+        finish(group)
+        assert_close(results, expected, rtol=0, atol=0)
+
+    dist.all_gather(out := [torch.zeros(1) for _ in range(3)], torch.ones(1), async_op=True)
+    deadline = time.monotonic() + DEADLINE
+    while not all(out):
+        assert time.monotonic() < deadline, "nobody has filled the outputs"
+        time.sleep(0.001)
+
+
+@on_workers(2, "pushmesh")
+def test_a_barrier_raises_the_error_that_nobody_has_seen(rank):
+    for has_ended in (False, True):
+        work = dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        while has_ended and not work.is_completed():
+            time.sleep(0.001)
+        with pytest.raises(pushmesh.Mismatch):
+            dist.barrier()
+        dist.barrier()
+
+
+@on_workers(2, "pushmesh")
+def test_shapes_of_equal_size_pass(rank):
+    def results(group):
+        def shaped(factor=1):
+            return sample(rank, 6 * factor).view([(-1,), (factor, 3, 2)][rank])
+
+        dist.all_reduce(scalar := torch.ones([1] * rank), group=group)
+        dist.broadcast(copied := shaped(), 0, group)
+        dist.reduce(total := shaped(), 1, group=group)
+        dist.all_gather(pieces := [shaped(), shaped()], shaped(), group)
+        dist.scatter(piece := shaped(), [shaped(), shaped()] if rank else None, 1, group)
+        dist.all_to_all_single(turned := shaped(2), shaped(2), group=group)
+        (dist.send if rank else dist.recv)(message := shaped(), 1 - rank, group)
+        return scalar, copied, total * rank, pieces, piece, turned, message
+
+    assert_close(results(None), results(dist.new_group(backend="gloo")))
+    dist.all_reduce(x := sample(0, 3, 2).t() if rank else sample(0, 3, 2).t().flatten())
+    assert_close(x.flatten(), 2 * sample(0, 3, 2).t().flatten())
+
+
+@on_workers(2, "pushmesh")
+def test_sends_to_oneself(rank):
+    inboxes = [torch.zeros(3, 4).t() for _ in range(2)]
+    ops = [dist.P2POp(dist.irecv, inbox, peer) for peer, inbox in enumerate(inboxes)]
+    ops += [dist.P2POp(dist.isend, sample(rank) + peer, peer) for peer in range(2)]
+    assert all(work.wait() for work in dist.batch_isend_irecv(ops))
+    assert_close(inboxes, [sample(peer) + rank for peer in range(2)])
+
+    for value, tag in ((1, 7), (2, 8), (3, 7)):
+        dist.isend(x := torch.tensor(value), rank, tag=tag).wait()
+    for value, tag in ((2, 8), (1, 7), (3, 7)):
+        assert (dist.recv(x, rank, tag=tag), x) == (rank, value)
+    dist.isend(x, rank)
+    with pytest.raises(pushmesh.Mismatch, match="sent itself 1 of torch.int64"):
+        dist.recv(torch.zeros(2), rank)
+    with pytest.raises(pushmesh.Timeout, match="has sent itself nothing with tag 0"):
+        dist.recv(x, rank, dist.new_group(timeout=timedelta(milliseconds=10)))
 
 
 @on_workers(3, "pushmesh")

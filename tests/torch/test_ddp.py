@@ -7,6 +7,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
 
 from pushmesh.torch import HookState, allreduce_hook, default_worker
 from torch_jobs import die, on_workers
@@ -48,6 +49,22 @@ def test_same_parameters_as_one_process(rank, backend):
     train(parallel(model := Branches().table), sgd(model), [rank], sparse_loss)
     assert_same(model, single(lambda: Branches().table, 3, loss=sparse_loss))
     dist.destroy_process_group()
+
+
+@on_workers(3, "pushmesh")
+def test_joining_divides_as_on_gloo(rank):
+    def gradients(group, by_initial_size):
+        model, seen = DistributedDataParallel(mlp(), process_group=group), []
+        with model.join(divide_by_initial_world_size=by_initial_size):
+            for step in range(1 + rank):
+                model.zero_grad()
+                square_loss(model, step, rank).backward()
+                seen.append([each.grad.clone() for each in model.parameters()])
+        return seen
+
+    gloo = dist.new_group(backend="gloo")
+    for by_initial_size in (False, True):
+        assert_close(gradients(None, by_initial_size), gradients(gloo, by_initial_size))
 
 
 @on_workers(2, "pushmesh")

@@ -1,17 +1,20 @@
 """How the backend's processes find each other, and how they part."""
 
+import functools
 import os
 import sys
+import threading
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 import pushmesh
-from pushmesh.torch import default_worker
-from torch_jobs import free_port, on_workers, run_command, run_job, run_processes
+from pushmesh.torch import ProcessGroupPushmesh, default_worker
+from torch_jobs import DEADLINE, die, free_port, on_workers, run_command, run_job, run_processes
 
 
 def count(group=None):
@@ -71,12 +74,13 @@ def test_rank_and_size_from_pushmesh(method):
     def body():
         with pytest.raises(ValueError, match="RANK expected"):
             dist.init_process_group("gloo")
-        dist.init_process_group("pushmesh", method)
-        assert dist.get_rank() == int(os.environ["PUSHMESH_RANK"])
-        assert count() == count(dist.new_group()) == 2
-        with pytest.raises(RuntimeError, match="provides no store"):
-            dist.new_group(backend="gloo")
-        dist.destroy_process_group()
+        for backend in ("pushmesh", "cpu:gloo,cuda:pushmesh", "cpu:pushmesh"):
+            dist.init_process_group(backend, method)
+            assert dist.get_rank() == int(os.environ["PUSHMESH_RANK"])
+            assert count() == count(dist.new_group()) == 2
+            with pytest.raises(RuntimeError, match="provides no store"):
+                dist.new_group(backend="gloo")
+            dist.destroy_process_group()
 
     job = {"PUSHMESH_SCHEDULER": f"127.0.0.1:{free_port()}", "PUSHMESH_HOST_SCHEDULER": 1}
     run_processes([(body, job | {"PUSHMESH_WORKERS": 2, "PUSHMESH_RANK": i}) for i in range(2)])
@@ -100,3 +104,105 @@ def test_destroying_lets_collectives_end():
         assert x.unique() == 2
 
     run_job(body)
+
+
+@on_workers(2, servers=1)
+def test_a_job_with_servers_outlasts_its_groups(rank):
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 2, rank == 0)
+    for turn in range(3):
+        dist.init_process_group("pushmesh", store=store, rank=rank, world_size=2)
+        dist.all_reduce(x := torch.ones(100_000))
+        assert (x.unique(), default_worker().num_servers) == (2, 1)
+        (dist.send if rank else dist.recv)(message := torch.tensor(rank * turn), 1 - rank)
+        assert message == turn
+        if rank == 0:
+            left_over = dist.irecv(torch.tensor(0), 1)  # It must not take the next turn's message.
+        dist.barrier()
+        dist.destroy_process_group()
+    assert rank or not left_over.is_success() or not left_over.is_completed()
+
+
+def test_meeting_ignores_what_earlier_attempts_left_in_the_store(tmp_path):
+    def attempt(size, present, killed=()):
+        def body(rank):
+            store = dist.FileStore(str(tmp_path / "store"), -1)
+            if killed:  # As soon as it has written to the store.
+                known = store.num_keys()
+                threading.Thread(target=die_when, args=[lambda: store.num_keys() > known]).start()
+            dist.init_process_group("pushmesh", store=store, rank=rank, world_size=size)
+            assert count() == size
+            dist.destroy_process_group()
+
+        def die_when(condition):
+            while not condition():
+                pass
+            die()
+
+        run_processes([(functools.partial(body, rank), {}) for rank in present], killed)
+
+    attempt(3, [1], killed=[0])
+    attempt(3, [0], killed=[0])
+    for size in (3, 2, 4, 1, 3):
+        attempt(size, range(size))
+
+
+@on_workers(2, PUSHMESH_TIMEOUT="0.05")
+def test_a_timeout_is_used_as_given(rank):
+    dist.init_process_group("pushmesh", timeout=dist.default_pg_timeout)
+    by_options = dist.new_group()
+    work = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
+    if rank == 0:
+        with pytest.raises(pushmesh.Timeout, match=r"after 0\.05 s"):
+            count(by_options)
+        assert not work.is_completed()
+    (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+    assert count() == 2 if rank else work.wait()
+    dist.destroy_process_group()
+
+
+def test_rank_0_that_never_comes_is_named():
+    def body():
+        with pytest.raises(pushmesh.PeerLost, match="worker 0 did not answer"):
+            ProcessGroupPushmesh(dist.HashStore(), 1, 2, timedelta(milliseconds=50))
+
+    run_processes([(body, {})])
+
+
+def as_frameworks_do(store, rank, size):
+    timeout = timedelta(seconds=DEADLINE)
+    group, _ = c10d._new_process_group_helper(size, rank, [], "pushmesh", store, "w", timeout=timeout)
+    c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
+    return group
+
+
+@pytest.mark.parametrize("make", [ProcessGroupPushmesh, as_frameworks_do])
+@pytest.mark.parametrize("launcher", ["torchrun", "gloo", "pushmesh run"])
+def test_a_group_belongs_to_its_store(make, launcher, tmp_path):
+    """Two jobs of two, whose ranks 0 make a third. So all three have one rank and size."""
+
+    def body(job, rank):
+        def side_group(name):
+            return make(dist.FileStore(str(tmp_path / name), 2), job, 2)
+
+        early = side_group("early") if rank == 0 and make is ProcessGroupPushmesh else None
+        dist.init_process_group("gloo" if launcher == "gloo" else "pushmesh")
+        own = default_worker()
+        for side in (early, side_group("late")) if rank == 0 else ():
+            if side:
+                dist.broadcast(weights := torch.tensor(40 + job), 1, side)
+                assert (weights, side.rank()) == (41, job)
+                side.shutdown()
+        assert default_worker() is own
+        dist.all_reduce(total := torch.tensor(job), group=dist.new_group(backend="pushmesh"))
+        assert (total, count()) == (2 * job, 2)
+        dist.destroy_process_group()
+
+    bodies = []
+    for job in range(2):
+        common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+        if launcher == "pushmesh run":
+            common |= {"PUSHMESH_SCHEDULER": f"127.0.0.1:{free_port()}", "PUSHMESH_ROLE": "worker"}
+            common |= {"PUSHMESH_HOST_SCHEDULER": 1, "PUSHMESH_TOKEN": f"token {job}"}
+            common |= {"PUSHMESH_METRICS": free_port()}
+        bodies += [(functools.partial(body, job, i), common | {"RANK": i}) for i in range(2)]
+    run_processes(bodies)

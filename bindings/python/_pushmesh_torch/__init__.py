@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 #: What torch passes on for a time-out that was not given. It differs from torch's own default, so
-#: that a program can give that one.
-NO_TIMEOUT_GIVEN = timedelta(minutes=30, milliseconds=1)
+#: that a program can give that one, and survives the float32 in which it reaches the backend.
+NO_TIMEOUT_GIVEN = timedelta(minutes=30, milliseconds=125)
 
 
 def _create_group(options: object, pg_options: object) -> object:

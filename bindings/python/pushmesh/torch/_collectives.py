@@ -98,15 +98,10 @@ class Collectives(Communicator):
             self._reduce_bits(call, flat(result) if source is None else source, result, start, opts)
             return
         out = None if result is None else writable(result, call)
-        if source is None:
-            source, out = out, None
+        own: torch.Tensor = out if source is None else source
         if op == "scaled sum":
             op, named["prescale"] = "sum", _factor(reduce_op)
-        elif op == "mean" and not source.is_floating_point() and not source.is_complex():
-            op = "sum"  # The library's mean rounds down, and Gloo's and NCCL's towards zero.
-            if result is not None:
-                call.then(lambda: result.div_(self.group.size, rounding_mode="trunc"))
-        self._start(call, kind, source, op=op, out=out, **named)
+        self._start(call, kind, own, op=op, out=None if source is None else out, **named)
 
     def _reduce_bits(
         self, call: Call, own: torch.Tensor, result: torch.Tensor | None, start: int, opts: Options

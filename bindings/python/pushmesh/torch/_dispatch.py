@@ -123,7 +123,13 @@ def make_method(name: str, start: Callable[..., Work]) -> Callable[..., dist.Wor
             result = call_base(group, *args, **named)
         finally:
             _thread.passage = outer
-        return passage.works.get(result, result)
+        work = passage.works.get(result)
+        if work is None:
+            return result
+        if c10d._allow_inflight_collective_as_graph_input():
+            # C++ has listed it for `wait_tensor`, and this is the one call that strikes it off.
+            work.after_wait = functools.partial(dist.Work.synchronize, result)
+        return work
 
     def call_base(group: dist.ProcessGroup, *args: object, **named: object) -> dist.Work:
         return getattr(dist.ProcessGroup, name)(group, *args, **named)
@@ -142,14 +148,15 @@ def make_alias(alias: str) -> property:
     inherited = getattr(dist.ProcessGroup, alias, None)
 
     def get(group: dist.ProcessGroup) -> object:
-        hidden = inherited and _thread.passage
-        return inherited.__get__(group) if hidden else getattr(group, ALIASES[alias])
+        if inherited and _thread.passage:
+            return inherited.__get__(group)
+        return getattr(group, ALIASES[alias])
 
     return property(get)
 
 
 @functools.cache
-def register_kernels(group_class: type) -> torch.library.Library:
+def register_kernels(group_class: type[dist.ProcessGroup]) -> torch.library.Library:
     """The kernels come just before torch's own, to which they pass other groups' calls."""
     library = torch.library.Library("c10d", "IMPL")
     for name, route in ROUTES.items():
@@ -159,7 +166,7 @@ def register_kernels(group_class: type) -> torch.library.Library:
     return library
 
 
-def _make_kernel(group_class: type, name: str, operator: Any) -> Callable[..., object]:  # noqa: ANN401
+def _make_kernel(group_class: type[dist.ProcessGroup], name: str, operator: Any) -> Callable[..., object]:  # noqa: ANN401
     schema = operator._schema
     names = [argument.name for argument in schema.arguments]
     split = names.index("process_group")

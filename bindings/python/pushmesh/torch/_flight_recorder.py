@@ -1,11 +1,13 @@
 """The latest collectives, for torch's flight recorder, which Python cannot write to."""
 
+import atexit
 import itertools
 import os
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,10 +39,11 @@ class Label:
 class Entry:
     """It holds no tensor, and is cheap to make."""
 
-    __slots__ = ("call", "completed_ns", "retired", "work")
+    __slots__ = ("call", "completed_ns", "retired", "stack", "work")
 
     def __init__(self, call: tuple[Any, ...], work: Work) -> None:
         self.call = call
+        self.stack = gather_traceback(True, False, False)
         self.work = weakref.ref(work)
         self.retired = False
         self.completed_ns: int | None = None
@@ -60,8 +63,8 @@ def record(
         given = [(each.shape, each.dtype) for each in inputs]
         tensors = work.tensors
         taken = given if tensors is inputs else [(each.shape, each.dtype) for each in tensors]
-        where = threading.current_thread(), gather_traceback(True, False, False)
-        entry = Entry((label, sequence, name, given, taken, timeout, time.time_ns(), *where), work)
+        thread = threading.current_thread()
+        entry = Entry((label, sequence, name, given, taken, timeout, time.time_ns(), thread), work)
         _entries.append(entry)
         work.on_end.append(entry.retire)
 
@@ -69,6 +72,8 @@ def record(
 def add_to(dump: dict[str, Any], *, collectives: bool, stacks: bool, only_active: bool) -> None:
     """Adds these entries and their groups to one of torch's dumps."""
     entries = list(_entries)
+    if stacks:
+        _symbolize(entries)
     for entry in entries:
         if (work := entry.work()) is not None and work.ops:
             work.poll()
@@ -87,8 +92,18 @@ def add_to(dump: dict[str, Any], *, collectives: bool, stacks: bool, only_active
         listed.sort(key=lambda each: each["time_created_ns"])
 
 
+def _symbolize(entries: Iterable[Entry]) -> None:
+    raw = [entry for entry in entries if not isinstance(entry.stack, list)]
+    for entry, frames in zip(raw, symbolize_tracebacks([each.stack for each in raw]), strict=True):
+        entry.stack = frames
+
+
+# A raw stack holds code, which torch.compile complains of if it outlives the compiler's modules.
+atexit.register(lambda: _symbolize(list(_entries)))
+
+
 def _describe(entry: Entry, record_id: int, stacks: bool) -> dict[str, Any]:
-    label, sequence, name, inputs, outputs, timeout, created_ns, thread, stack = entry.call
+    label, sequence, name, inputs, outputs, timeout, created_ns, thread = entry.call
     described = {
         "record_id": record_id,
         "pg_id": label.id,
@@ -111,7 +126,7 @@ def _describe(entry: Entry, record_id: int, stacks: bool) -> dict[str, Any]:
         described[f"{side}_sizes"] = [list(shape) for shape, _ in tensors]
         described[f"{side}_dtypes"] = [_scalar_type(dtype) for _, dtype in tensors]
     if stacks:
-        described["frames"] = symbolize_tracebacks([stack])[0]
+        described["frames"] = entry.stack
     return described
 
 

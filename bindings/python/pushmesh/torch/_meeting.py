@@ -1,7 +1,7 @@
 """How the ranks that share a store of torch's find their scheduler.
 
-A store can outlive a job, as torchrun's does when it restarts the workers, and then holds what ranks
-that have died left there. So nobody believes a key that it has not helped to name:
+A store can outlive a job, as torchrun's does when it restarts the workers, and then holds what
+dead ranks left there. So nobody believes a key that it has not helped to name:
 
 1. Every other rank draws a number from a counter.
 2. Rank 0 answers each number with a random name for this meeting.

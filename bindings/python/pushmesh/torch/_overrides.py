@@ -1,6 +1,6 @@
 """Functions that torch keeps for its own backends, extended to this one.
 
-Each takes torch's function of the same name, which `_pushmesh_torch` has wrapped, and its arguments.
+Each is given torch's function of that name, which `_pushmesh_torch` has wrapped, and its arguments.
 """
 
 import json
@@ -96,3 +96,6 @@ def _set_forward_pass_work_handle(
 
 
 eager(wrap(dist.Reducer, "_set_forward_pass_work_handle", _set_forward_pass_work_handle))
+
+# The calls for objects begin with this, which the compiler cannot trace for any backend.
+eager(dist.distributed_c10d._get_object_coll_device)

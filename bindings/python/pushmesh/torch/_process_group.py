@@ -27,7 +27,7 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
     """A process group of those who share `store`, apart from any other that they are in.
 
     It returns when all `size` ranks have come. Pass it as `group` to torch.distributed's calls, and
-    end it with `shutdown`. `timeout` limits the meeting and each call, and `options` are a Worker's.
+    end it with `shutdown`. `timeout` limits the meeting and each call. `options` are a Worker's.
     """
 
     # torch asks these of the backend behind a group. This group is its own.

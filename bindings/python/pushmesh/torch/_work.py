@@ -44,6 +44,8 @@ class Work(dist.Work):
     observed = False
     #: For a recv, returns the sender's rank in the group.
     source: Callable[[], int] | None = None
+    #: Called by the first `wait` that succeeds.
+    after_wait: Callable[[], object] | None = None
     _steps: "_Steps | None" = None
     _future: torch.futures.Future[Tensors] | None = None
 
@@ -107,6 +109,9 @@ class Work(dist.Work):
         """
         self.observed = True
         self.complete(timeout.total_seconds() if timeout else None)
+        if callback := self.after_wait:
+            self.after_wait = None
+            callback()
         return True
 
     @eager
