@@ -77,6 +77,14 @@ TEST(Options, ArgumentsComeBeforeVariablesAndLaunchers) {
   EXPECT_EQ(resolve(Role::server, launcher).scheduler, "[::1]:3");
 }
 
+TEST(Options, ATokenFileThatComesWithASchedulerComesBeforeTheVariablesToken) {
+  const std::string job = "PUSHMESH_SCHEDULER=b:2 PUSHMESH_TOKEN=secret ";
+  EXPECT_EQ(resolve(Role::server, job + "scheduler=a:1 token_file=f").token, "");
+  EXPECT_EQ(resolve(Role::server, job + "scheduler=a:1 token_file=f token=t").token, "t");
+  EXPECT_EQ(resolve(Role::server, job + "scheduler=a:1").token, "secret");
+  EXPECT_EQ(resolve(Role::server, job + "token_file=f").token, "secret");
+}
+
 TEST(Options, TakeValuesAsPeopleTypeThem) {
   Options options;
   options.set(" Peer-Timeout ", " 30 ms ");

@@ -68,13 +68,13 @@ def check(tensor: torch.Tensor, expected: int) -> None:
 
 class Row(NamedTuple):
     run: Callable[[], list[int]]
-    target: float | None
+    target: float
 
 
 ROWS = {
     "small": Row(partial(exchange, 8, 1000), 0.35),
     "bulk": Row(partial(exchange, 64 * MIB, 8), 0.55),
-    "allreduce_4k": Row(partial(allreduce, 4096, 200), None),
+    "allreduce_4k": Row(partial(allreduce, 4096, 200), 0.1),
     "allreduce_25m": Row(partial(allreduce, 25 * MIB, 12), 0.4),
 }
 
@@ -105,7 +105,7 @@ def report(name: str, medians: dict[str, list[float]], as_json: bool) -> str:
     ratio, target = ours / gloo, ROWS[name].target
     if as_json:
         return json.dumps({"row": name, "p50_us": ours, "gloo_p50_us": gloo, "ratio": ratio})
-    verdict = f"<= {target:<5} {'met' if ratio <= target else 'MISSED'}" if target else ""
+    verdict = f"<= {target:<5} {'met' if ratio <= target else 'MISSED'}"
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     return line(name, f"{ours:.1f}", f"{gloo:.1f}", f"{ratio:.2f}", spread, verdict)
 

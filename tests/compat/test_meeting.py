@@ -206,6 +206,22 @@ def test_hosts_whose_default_route_is_a_vpns(program):
     assert sums(run(script, hosts=2, PUSHMESH_TCP_STREAMS=2)) == [2, 2]
 
 
+@pytest.mark.parametrize("method", ["file:///proc/self/cwd/store", "tcp://host0:29500"])
+def test_the_backend_keeps_to_the_interface_with_any_store(method):
+    """Host names, and the way to the store, lead over eth0."""
+    how = f'"{method}", rank=int(os.environ["NETLAB_HOST"]), world_size=2'
+    Path("add.py").write_text(ADD.replace('("pushmesh")', f'("pushmesh", {how})'))
+    script = f"""
+    [ $NETLAB_HOST = 1 ] || ip link add fast0 type veth peer name fast0 netns host1
+    until ip link set fast0 up 2>/dev/null; do sleep 0.05; done
+    ip address add 198.19.1.$((NETLAB_HOST + 1))/24 dev fast0
+    PUSHMESH_INTERFACE=fast0 python add.py torch
+    """
+    output = run(script, hosts=2)
+    assert sums(output) == [2, 2]
+    assert ("198.19.1.1" in output, "198.18.0." in output) == (True, False), output
+
+
 def test_mpirun_on_hosts_whose_default_route_is_a_vpns():
     script = f"""{VPN}
     touch ready$NETLAB_HOST; [ $NETLAB_HOST = 0 ] || exit 0

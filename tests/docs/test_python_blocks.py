@@ -159,6 +159,12 @@ def test_pytorch(blocks, scaffold, shell):
     assert shell("pushmesh run -w 2 -- python routes.py").count("all four routes agree") == 2
 
 
+def test_side_group(blocks, scaffold, shell):
+    scaffold("side_group.py", blocks)
+    job = f"pushmesh run -w 1 -- python side_group.py {free_address().split(':')[1]}"
+    assert shell(f"{job} 0 & {job} 1; wait $!").count("has the trainer's weights") == 2
+
+
 def test_digits(blocks, shell):
     [script] = blocks
     # Where torch comes from conda-forge, its commands are not beside the interpreter.

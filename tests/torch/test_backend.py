@@ -102,7 +102,7 @@ def test_sends_to_oneself(rank):
     for value, tag in ((2, 8), (1, 7), (3, 7)):
         assert (dist.recv(x, rank, tag=tag), x) == (rank, value)
     dist.isend(x, rank)
-    with pytest.raises(pushmesh.Mismatch, match="sent itself 1 of torch.int64"):
+    with pytest.raises(pushmesh.Mismatch, match=r"sent itself 1 of torch\.int64"):
         dist.recv(torch.zeros(2), rank)
     with pytest.raises(pushmesh.Timeout, match="has sent itself nothing with tag 0"):
         dist.recv(x, rank, dist.new_group(timeout=timedelta(milliseconds=10)))

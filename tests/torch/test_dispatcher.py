@@ -61,7 +61,10 @@ class Wrapper(torch.Tensor):
 def exchange(group, wrap=lambda tensor: tensor):
     rank, inboxes = group.rank(), [torch.zeros(4, 3) for _ in range(2)]
     sends = [dist.isend(wrap(sample(rank + tag)), 1 - rank, group, tag) for tag in range(2)]
-    senders = [dist.recv(wrap(inboxes[0]), 1 - rank, group), dist.recv(wrap(inboxes[1]), None, group, 1)]
+    senders = [
+        dist.recv(wrap(inboxes[0]), 1 - rank, group),
+        dist.recv(wrap(inboxes[1]), None, group, 1),
+    ]
     assert all(send.wait() for send in sends)
     return inboxes, senders
 
@@ -182,6 +185,10 @@ def recorded(group, dump=None):
     return [each for each in entries if each["process_group"][0] == group.group_name]
 
 
+def functions(entry):
+    return [frame["name"] for frame in entry["frames"]]
+
+
 @on_workers(2, "pushmesh")
 def test_the_flight_recorder_and_sequence_numbers(rank):
     def observe(group):
@@ -190,7 +197,7 @@ def test_the_flight_recorder_and_sequence_numbers(rank):
         dist.barrier(group)
         fields = ("collective_seq_id", "input_sizes", "input_dtypes", "output_sizes", "is_p2p")
         entries = recorded(group)
-        assert all(any(frame["name"] == "observe" for frame in each["frames"]) for each in entries)
+        assert "observe" in functions(entries[1])
         described = [[each[field] for field in fields] for each in entries]
         names = [each["profiling_name"].removeprefix(group.name()) for each in entries]
         exchange(group)
@@ -209,8 +216,14 @@ def test_the_flight_recorder_and_sequence_numbers(rank):
         while not (active := recorded(world, json.loads(_dump_fr_trace_json(onlyActive=True)))):
             time.sleep(0.001)
         assert [(each["input_sizes"], each["retired"]) for each in active] == [([[5]], False)]
+        assert "all_reduce" in functions(recorded(world)[-1])
     dist.barrier(signals)
     stuck.run() if rank else stuck.join()
+    with pytest.raises(pushmesh.Mismatch):
+        dist.all_reduce(torch.ones(1 + rank))
+    failed = recorded(world)[-1]
+    assert (failed["state"], failed["retired"]) == ("started", True)
+    assert "test_the_flight_recorder_and_sequence_numbers" in functions(failed)
 
 
 @on_workers(3, "pushmesh")
@@ -225,3 +238,12 @@ def test_time_outs_and_the_monitored_barrier(rank):
             monitored_barrier(timeout=short)
     dist.barrier()
     monitored_barrier(dist.new_group(backend="gloo"))
+
+
+@on_workers(2, "gloo")
+def test_a_group_under_another_default_backend(rank):
+    group, ops = dist.new_group(backend="pushmesh"), torch.ops._c10d_functional
+    whole = ops.all_gather_into_tensor_out(sample(rank), 2, group.group_name, out=torch.zeros(8, 3))
+    assert_close(ops.wait_tensor(whole), torch.cat([sample(0), sample(1)]))
+    with Operators():
+        assert_close(collectives(group), collectives(None))

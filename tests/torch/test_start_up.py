@@ -170,7 +170,9 @@ def test_rank_0_that_never_comes_is_named():
 
 def as_frameworks_do(store, rank, size):
     timeout = timedelta(seconds=DEADLINE)
-    group, _ = c10d._new_process_group_helper(size, rank, [], "pushmesh", store, "w", timeout=timeout)
+    group, _ = c10d._new_process_group_helper(
+        size, rank, [], "pushmesh", store, "w", timeout=timeout
+    )
     c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
     return group
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .._errors import InvalidArgument, Mismatch
 from ._communicator import Call, Communicator, Options, only
-from ._flat import apart, flat, joined, spread, writable
+from ._flat import apart, flat, is_direct, joined, spread, writable
 from ._sums import start_sum
 from ._work import Tensors, Work
 
@@ -24,6 +24,10 @@ _REDUCTIONS = {
     _KIND.PRODUCT: "product",
     _KIND.PREMUL_SUM: "scaled sum",
 }
+# By the hash of the ReduceOp, which is its kind, and takes a third as long to get as its `op`.
+_PLAIN_REDUCTIONS = {
+    hash(dist.ReduceOp(kind)): op for kind, op in _REDUCTIONS.items() if kind != _KIND.PREMUL_SUM
+}
 _BITWISE = {
     _KIND.BAND: torch.bitwise_and,
     _KIND.BOR: torch.bitwise_or,
@@ -33,7 +37,12 @@ _BITWISE = {
 
 class Collectives(Communicator):
     def allreduce(self, tensors: Tensors, opts: Options) -> Work:
-        only(tensors)
+        tensor = only(tensors)
+        if not opts.asyncOp and is_direct(tensor) and tensor.is_cpu and self._may_shortcut():
+            op = _PLAIN_REDUCTIONS.get(hash(opts.reduceOp))
+            if op is not None:
+                run = self.worker.allreduce
+                return self._shortcut("all_reduce", tensors, opts, run, flat(tensor), op)
         return self.allreduce_coalesced(tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options) -> Work:
@@ -122,7 +131,7 @@ class Collectives(Communicator):
             op, scale = "sum", _factor(opts.reduceOp)
         where: dict[str, Any] = {"group": self.group, "timeout": call.timeout}
         started = start_sum(self.worker, tensor, op, prescale=scale, **where)
-        call.ops += started.ops
+        call.ops += tuple(started.ops)
         call.then(lambda: tensor.copy_(started.wait()))
 
     def broadcast(self, tensors: Tensors, opts: Options) -> Work:

@@ -1,7 +1,7 @@
 """A process group's side of a worker: how its calls start, are kept track of, and end."""
 
 import contextlib
-import itertools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,7 +14,7 @@ from torch.autograd import profiler
 from .._errors import Closed, InvalidArgument
 from .._group import Group
 from .._worker import Worker
-from . import _flight_recorder
+from ._flight_recorder import Entry, Label
 from ._work import Tensors, Work
 
 T = TypeVar("T")
@@ -57,10 +57,10 @@ class Communicator:
         self.worker = worker
         self.group = group
         self.timeout = timeout
-        self.label = _flight_recorder.Label(list(group.ranks))
+        self.label = Label(list(group.ranks))
         #: The number of calls so far, sends and recvs included.
         self.sequence = 0
-        self._collectives = itertools.count(1)
+        self._ranks = group.ranks
         self._owns_worker = owns_worker
         self._closed = False
         # Collectives that a barrier or a shutdown must wait for.
@@ -69,7 +69,7 @@ class Communicator:
         self._failed: Work | None = None
 
     def _member(self, index: int) -> int:
-        ranks = self.group.ranks
+        ranks = self._ranks
         if not 0 <= index < len(ranks):
             raise InvalidArgument(f"rank {index} is not in this group of {len(ranks)}")
         return ranks[index]
@@ -88,12 +88,37 @@ class Communicator:
         call = self._new_call(name, outputs)
         if self._outstanding:
             self._retire_ended()
-        if (timeout := opts.timeout) > _NO_TIME:
-            call.timeout = timeout.total_seconds()
+        call.timeout = self._timeout_of(opts)
         call.blocking = not opts.asyncOp and (not outputs or outputs[0].is_cpu)
-        number = next(self._collectives)
-        _flight_recorder.record(self.label, number, name, inputs, call, call.timeout)
+        entry = Entry(self.label, name, inputs, outputs, call.timeout)
+        entry.work = weakref.ref(call)
+        if not call.blocking:
+            entry.keep_caller()
+        call.on_end += (entry.retire,)
         return call
+
+    def _timeout_of(self, opts: Options) -> float | None:
+        timeout = opts.timeout
+        return timeout.total_seconds() if timeout > _NO_TIME else self.timeout
+
+    def _may_shortcut(self) -> bool:
+        """Whether a blocking call that needs no step can do without a `Call`, and its 10 us."""
+        if self._outstanding:
+            self._retire_ended()
+        return not (self._closed or profiler._is_profiler_enabled)
+
+    def _shortcut(
+        self, name: str, tensors: Tensors, opts: Options, run: Callable[..., object], *args: object
+    ) -> Work:
+        self.sequence += 1
+        timeout = self._timeout_of(opts)
+        entry, succeeded = Entry(self.label, name, tensors, tensors, timeout), False
+        try:
+            run(*args, group=self.group, timeout=timeout)
+            succeeded = True
+        finally:
+            entry.retire(succeeded)
+        return Work(tensors)
 
     def _start(self, call: Call, kind: str, *args: object, **named: object) -> Callable[[], Any]:
         """Adds the worker's operation of that kind, and returns what will give its result."""
@@ -107,7 +132,7 @@ class Communicator:
             raise
         if call.blocking:
             return lambda: started
-        call.ops.append(started)
+        call.ops += (started,)
         result: Callable[[], Any] = started.wait
         return result
 
@@ -117,7 +142,7 @@ class Communicator:
             return call
         if is_collective:
             self._outstanding[call] = None
-            call.on_end.append(partial(self._retire, call))
+            call.on_end += (partial(self._retire, call),)
         if call.ends_by_itself:
             call.when_ended(call.poll)
         return call
@@ -133,6 +158,8 @@ class Communicator:
 
     def barrier(self, opts: Options) -> Work:
         """Ends when all members have called it, and this one's earlier collectives have ended."""
+        if not opts.asyncOp and self._may_shortcut() and not (self._outstanding or self._failed):
+            return self._shortcut("barrier", (), opts, self.worker.barrier)
         call = self._new_collective("barrier", (), (), opts)
         earlier = [*self._outstanding]
         failed, self._failed = self._failed, None
@@ -140,7 +167,7 @@ class Communicator:
             earlier.insert(0, failed)
         self._start(call, "barrier")
         if earlier:
-            call.ops += [op for work in earlier for op in work.ops if not op.done()]
+            call.ops += tuple(op for work in earlier for op in work.ops if not op.done())
             call.check(partial(_complete_all, earlier))
         return self._launch(call)
 
@@ -183,5 +210,5 @@ def _profile(call: Call, name: str) -> None:
     ended = torch.futures.Future()
     with profiler.record_function(f"pushmesh:{name}") as event:
         event._call_end_callbacks_on_future(ended)
-    call.on_end.append(ended.set_result)
+    call.on_end += (ended.set_result,)
     call.ends_by_itself = True

@@ -2,7 +2,7 @@
 
 On torch's own backends every call is a `c10d` operator, which dispatch modes, subclasses of Tensor,
 meta tensors and the profiler act on. Here a call that none of those would notice goes straight to
-the communicator, which takes half the time. Any other passes the dispatcher, and comes out at a
+the communicator, which saves some 70 us. Any other passes the dispatcher, and comes out at a
 kernel that is registered from Python.
 """
 
@@ -20,6 +20,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 from .._errors import InvalidArgument
+from ._communicator import Communicator
 from ._eager import eager
 from ._work import Work, for_cpp
 
@@ -85,6 +86,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_registering = threading.Lock()
 
 
 def _are_plain(arguments: Iterable[Any]) -> bool:
@@ -117,6 +119,7 @@ def make_method(name: str, start: Callable[..., Work]) -> Callable[..., dist.Wor
             and _are_plain(args)
         ):
             return start(group.communicator, *args)
+        register_kernels(every=True)
         outer, passage = _thread.passage, _Passage([*args, *named.values()])
         _thread.passage = passage
         try:
@@ -156,25 +159,35 @@ def make_alias(alias: str) -> property:
 
 
 @functools.cache
-def register_kernels(group_class: type[dist.ProcessGroup]) -> torch.library.Library:
-    """The kernels come just before torch's own, to which they pass other groups' calls."""
+def register_kernels(every: bool) -> None:
+    """A kernel costs every backend's calls some 15 us, so most can wait until a call needs one.
+
+    Two cannot, since compiled code reaches them from C++, past the group's methods.
+    """
+    for name in ROUTES if every else ("all_gather_single", "reduce_scatter_single"):
+        with _registering:
+            _register_kernel(name)
+
+
+@functools.cache
+def _register_kernel(name: str) -> torch.library.Library:
+    """It comes just before torch's own, to which it passes other groups' calls."""
     library = torch.library.Library("c10d", "IMPL")
-    for name, route in ROUTES.items():
-        if operator := getattr(torch.ops.c10d, route.operator, None):
-            kernel = _make_kernel(group_class, name, operator.default)
-            library.impl(route.operator, kernel, "BackendSelect", with_keyset=True)
+    if operator := getattr(torch.ops.c10d, ROUTES[name].operator, None):
+        kernel = _make_kernel(name, operator.default)
+        library.impl(ROUTES[name].operator, kernel, "BackendSelect", with_keyset=True)
     return library
 
 
-def _make_kernel(group_class: type[dist.ProcessGroup], name: str, operator: Any) -> Callable[..., object]:  # noqa: ANN401
+def _make_kernel(name: str, operator: Any) -> Callable[..., object]:  # noqa: ANN401
     schema = operator._schema
     names = [argument.name for argument in schema.arguments]
     split = names.index("process_group")
 
     @eager
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> object:  # noqa: ANN401
-        group = dist.ProcessGroup.unbox(args[split])
-        if not isinstance(group, group_class) or keys.has(torch.DispatchKey.Meta):
+        communicator = getattr(dist.ProcessGroup.unbox(args[split]), "communicator", None)
+        if not isinstance(communicator, Communicator) or keys.has(torch.DispatchKey.Meta):
             return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
         given = dict(zip(names, args, strict=False))  # Defaults at the end are left out.
         tensors = () if name == "barrier" else args[:split]
@@ -183,7 +196,7 @@ def _make_kernel(group_class: type[dist.ProcessGroup], name: str, operator: Any)
         else:
             splits = [given[each] for each in names if each.endswith("_split_sizes")]
             rest = (*splits, _options(given))
-        work = getattr(group.communicator, name)(*tensors, *rest)
+        work = getattr(communicator, name)(*tensors, *rest)
         held = for_cpp(work)
         if _thread.passage:
             _thread.passage.works[held] = work

@@ -9,7 +9,12 @@ from ._work import Tensors, Work
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """For reading."""
-    return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
+    return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+
+
+def is_direct(tensor: torch.Tensor) -> bool:
+    """Whether `flat` gives a view that can be written to."""
+    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
 def joined(tensors: Tensors) -> torch.Tensor:
@@ -19,8 +24,8 @@ def joined(tensors: Tensors) -> torch.Tensor:
 
 def writable(tensor: torch.Tensor, work: Work) -> torch.Tensor:
     """A view of `tensor`, or else a copy, which `work` copies back."""
-    if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():
-        return tensor if tensor.dim() == 1 else tensor.detach().view(-1)
+    if is_direct(tensor):
+        return flat(tensor)
     copy = joined([tensor])
     work.then(partial(spread, copy, [tensor]))
     return copy

@@ -1,20 +1,23 @@
 """The latest collectives, for torch's flight recorder, which Python cannot write to."""
 
-import atexit
 import itertools
 import os
-import threading
-import time
-import weakref
+import sys
+import traceback
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from threading import current_thread
+from time import time_ns
+from types import FrameType
 from typing import Any
 
 import torch
-from torch._C._profiler import gather_traceback, symbolize_tracebacks
 
 from ._work import Tensors, Work
+
+#: A frame's function, file and line.
+Place = tuple[str, str, int | None]
 
 #: torch's own groups count from 0.
 _group_ids = itertools.count(1 << 20)
@@ -33,49 +36,62 @@ class Label:
     ranks: list[int]
     name: str = ""
     description: str = ""
+    collectives: int = 0
     id: int = field(default_factory=_group_ids.__next__)
 
 
+_entries: deque["Entry"] = deque(maxlen=_capacity())
+
+
 class Entry:
-    """It holds no tensor, and is cheap to make."""
+    """A collective, which is recorded as this is made. It holds no tensor.
+
+    Taking a stack would add a quarter to a small call. So only a blocking call that fails, or that
+    is under way during a dump, has all of its own, and an asynchronous one has the program's line.
+    """
 
     __slots__ = ("call", "completed_ns", "retired", "stack", "work")
 
-    def __init__(self, call: tuple[Any, ...], work: Work) -> None:
-        self.call = call
-        self.stack = gather_traceback(True, False, False)
-        self.work = weakref.ref(work)
+    def __init__(
+        self, label: Label, name: str, inputs: Tensors, outputs: Tensors, timeout: float | None
+    ) -> None:
+        label.collectives = sequence = label.collectives + 1
+        given = [(each.shape, each.dtype) for each in inputs]
+        taken = given if outputs is inputs else [(each.shape, each.dtype) for each in outputs]
+        self.call = label, sequence, name, given, taken, timeout, time_ns(), current_thread()
+        self.work: Callable[[], Work | None] | None = None
+        self.stack: list[Place] | None = None
         self.retired = False
         self.completed_ns: int | None = None
+        _entries.append(self)
 
     def retire(self, succeeded: bool) -> None:
         self.retired = True
-        self.completed_ns = time.time_ns() if succeeded else None
+        if succeeded:
+            self.completed_ns = time_ns()
+        elif self.stack is None:
+            self.stack = _stack(sys._getframe(1))
+
+    def keep_caller(self) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+            frame = frame.f_back
+        self.stack = [(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)]
 
 
-_entries: deque[Entry] = deque(maxlen=_capacity())
+_LIBRARIES = ("pushmesh.", "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 
 
-def record(
-    label: Label, sequence: int, name: str, inputs: Tensors, work: Work, timeout: float | None
-) -> None:
-    if _entries.maxlen:
-        given = [(each.shape, each.dtype) for each in inputs]
-        tensors = work.tensors
-        taken = given if tensors is inputs else [(each.shape, each.dtype) for each in tensors]
-        thread = threading.current_thread()
-        entry = Entry((label, sequence, name, given, taken, timeout, time.time_ns(), thread), work)
-        _entries.append(entry)
-        work.on_end.append(entry.retire)
+def _stack(innermost: FrameType) -> list[Place]:
+    frames = traceback.walk_stack(innermost)
+    return [(frame.f_code.co_name, frame.f_code.co_filename, line) for frame, line in frames]
 
 
 def add_to(dump: dict[str, Any], *, collectives: bool, stacks: bool, only_active: bool) -> None:
     """Adds these entries and their groups to one of torch's dumps."""
     entries = list(_entries)
-    if stacks:
-        _symbolize(entries)
     for entry in entries:
-        if (work := entry.work()) is not None and work.ops:
+        if entry.work and (work := entry.work()) and work.ops:
             work.poll()
         label, sequence = entry.call[:2]
         config = {"name": label.name, "desc": label.description, "ranks": str(label.ranks)}
@@ -90,16 +106,6 @@ def add_to(dump: dict[str, Any], *, collectives: bool, stacks: bool, only_active
         shown = [entry for entry in entries if not (only_active and entry.completed_ns)]
         listed += (_describe(entry, first + i, stacks) for i, entry in enumerate(shown))
         listed.sort(key=lambda each: each["time_created_ns"])
-
-
-def _symbolize(entries: Iterable[Entry]) -> None:
-    raw = [entry for entry in entries if not isinstance(entry.stack, list)]
-    for entry, frames in zip(raw, symbolize_tracebacks([each.stack for each in raw]), strict=True):
-        entry.stack = frames
-
-
-# A raw stack holds code, which torch.compile complains of if it outlives the compiler's modules.
-atexit.register(lambda: _symbolize(list(_entries)))
 
 
 def _describe(entry: Entry, record_id: int, stacks: bool) -> dict[str, Any]:
@@ -126,7 +132,9 @@ def _describe(entry: Entry, record_id: int, stacks: bool) -> dict[str, Any]:
         described[f"{side}_sizes"] = [list(shape) for shape, _ in tensors]
         described[f"{side}_dtypes"] = [_scalar_type(dtype) for _, dtype in tensors]
     if stacks:
-        described["frames"] = entry.stack
+        blocked = None if entry.retired else sys._current_frames().get(thread.ident or 0)
+        stack = entry.stack or (_stack(blocked) if blocked else [])
+        described["frames"] = [{"name": n, "filename": f, "line": line} for n, f, line in stack]
     return described
 
 

@@ -15,7 +15,7 @@ from .._errors import Cancelled, Mismatch, Timeout
 from .._group import Group
 from .._worker import Worker
 from ._communicator import Communicator, only
-from ._flat import flat, joined, spread, writable
+from ._flat import flat, is_direct, joined, spread, writable
 from ._work import Tensors, Work
 
 _TAGS = 2**64
@@ -27,31 +27,46 @@ class PointToPoint(Communicator):
         self, worker: Worker, group: Group, timeout: float | None, owns_worker: bool
     ) -> None:
         super().__init__(worker, group, timeout, owns_worker)
+        self._rank = worker.rank
         self._to_self = _SelfSends()
 
     def send(self, tensors: Tensors, index: int, tag: int) -> Work:
         tensor, rank = only(tensors), self._member(index)
+        if rank != self._rank and tensor.is_cpu and _caller_blocks() and self._may_shortcut():
+            self.sequence += 1
+            self.worker.send(
+                flat(tensor), rank, tag % _TAGS, group=self.group, timeout=self.timeout
+            )
+            return Work(tensors)
         call = self._new_call("send", tensors)
-        if index == self.group.index:
+        if rank == self._rank:
             self._to_self.send(tag, joined(tensors))
         else:
-            call.blocking = tensor.is_cpu and _caller_blocks()
             self._start(call, "send", flat(tensor), rank, tag % _TAGS)
         return self._launch(call, is_collective=False)
 
     def recv(self, tensors: Tensors, index: int, tag: int) -> Work:
-        return self._receive(tensors, index, tag, _caller_blocks())
+        tensor, rank = only(tensors), self._member(index)
+        direct = rank != self._rank and tensor.is_cpu and is_direct(tensor)
+        if direct and _caller_blocks() and self._may_shortcut():
+            self.sequence += 1
+            self.worker.recv(
+                flat(tensor), rank, tag % _TAGS, group=self.group, timeout=self.timeout
+            )
+            work = Work(tensors)
+            work.source = lambda: index
+            return work
+        return self._receive(tensor, rank, tag, blocking=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        index = self.group.index if self._to_self.has_sent(tag) else None
-        return self._receive(tensors, index, tag, _caller_blocks())
+        rank = self._rank if self._to_self.has_sent(tag) else None
+        return self._receive(only(tensors), rank, tag, _caller_blocks())
 
-    def _receive(self, tensors: Tensors, index: int | None, tag: int, blocking: bool) -> Work:
-        tensor, rank = only(tensors), None if index is None else self._member(index)
-        call = self._new_call("recv", tensors)
-        if index == self.group.index:
+    def _receive(self, tensor: torch.Tensor, rank: int | None, tag: int, blocking: bool) -> Work:
+        call = self._new_call("recvAnySource" if rank is None else "recv", [tensor])
+        if rank == self._rank:
             op = self._to_self.recv(tag, call.timeout)
-            call.ops.append(op)
+            call.ops = (op,)
             call.then(lambda: _copy(op.wait(), tensor))
             call.source = lambda: self.group.index
         else:

@@ -55,9 +55,11 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
         c10d._world.pg_group_ranks[self] = {each: each for each in range(size)}
         c10d._register_process_group(self.getGroupName(), self)
 
-    def _attach(self, store: dist.Store, communicator: _Communicator) -> Self:
+    def _attach(
+        self, store: dist.Store, communicator: _Communicator, is_default: bool = False
+    ) -> Self:
         dist.ProcessGroup.__init__(self, communicator.group.index, communicator.group.size)
-        _dispatch.register_kernels(ProcessGroupPushmesh)
+        _dispatch.register_kernels(every=is_default)
         self.communicator = communicator
         self._store = store
         return self
@@ -161,4 +163,5 @@ def create_group(options: Options, is_default: bool) -> ProcessGroupPushmesh:
     group = worker.group(range(size) if owner or is_default else ranks, name)
     communicator = _Communicator(worker, group, timeout, owner)
     communicator.label.ranks = ranks or communicator.label.ranks
-    return ProcessGroupPushmesh.__new__(ProcessGroupPushmesh)._attach(store, communicator)
+    blank = ProcessGroupPushmesh.__new__(ProcessGroupPushmesh)
+    return blank._attach(store, communicator, is_default)

@@ -40,6 +40,9 @@ class Work(dist.Work):
     Whichever thread first finds the operations ended takes the steps.
     """
 
+    ops: tuple[Operation, ...] = ()
+    #: Each is called once, with whether the work succeeded.
+    on_end: tuple[Callable[[bool], object], ...] = ()
     #: Whether the program has had the chance to see an error.
     observed = False
     #: For a recv, returns the sender's rank in the group.
@@ -49,12 +52,9 @@ class Work(dist.Work):
     _steps: "_Steps | None" = None
     _future: torch.futures.Future[Tensors] | None = None
 
-    def __init__(self, tensors: Tensors, ops: Sequence[Operation] = ()) -> None:
+    def __init__(self, tensors: Tensors) -> None:
         dist.Work.__init__(self)
         self.tensors = tensors
-        self.ops = [*ops]
-        #: Each is called once, with whether the work succeeded.
-        self.on_end: list[Callable[[bool], object]] = []
 
     def then(self, step: Callable[[], object]) -> None:
         if self._steps is None:
@@ -76,7 +76,7 @@ class Work(dist.Work):
             self.announce(True)
 
     def announce(self, succeeded: bool) -> None:
-        callbacks, self.on_end = self.on_end, []
+        callbacks, self.on_end = self.on_end, ()
         for callback in callbacks:
             callback(succeeded)
 
@@ -108,7 +108,8 @@ class Work(dist.Work):
         end, and the next kernel load or `x.cpu()` would lock the driver until the stream went on.
         """
         self.observed = True
-        self.complete(timeout.total_seconds() if timeout else None)
+        if self.ops or self._steps:
+            self.complete(timeout.total_seconds() if timeout else None)
         if callback := self.after_wait:
             self.after_wait = None
             callback()
