@@ -211,7 +211,7 @@ def test_the_backend_keeps_to_the_interface_with_any_store(method):
     """Host names, and the way to the store, lead over eth0."""
     how = f'"{method}", rank=int(os.environ["NETLAB_HOST"]), world_size=2'
     Path("add.py").write_text(ADD.replace('("pushmesh")', f'("pushmesh", {how})'))
-    script = f"""
+    script = """
     [ $NETLAB_HOST = 1 ] || ip link add fast0 type veth peer name fast0 netns host1
     until ip link set fast0 up 2>/dev/null; do sleep 0.05; done
     ip address add 198.19.1.$((NETLAB_HOST + 1))/24 dev fast0
