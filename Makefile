@@ -4,6 +4,7 @@
 JOBS ?= $(shell nproc)
 PREFIX ?= /usr/local
 WERROR ?= OFF
+TIDY_UNITY ?= ON
 TIDY_CACHE ?= build/lint/passed
 BENCH ?=
 
@@ -16,6 +17,8 @@ MPI := $(CURDIR)/build/mpi/bin
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPUSHMESH_WERROR=$(WERROR)
 BUILD := cmake --build
 CTEST := ctest --output-on-failure --no-tests=error -j$(JOBS) --test-dir
+# For the builds that .ci/run starts early, and that `test` may reach before they have ended.
+ALONE = mkdir -p build && flock build/$@.lock
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Tests and benchmarks leave no token in the home folder.
 export PUSHMESH_TOKEN_FILE := $(CURDIR)/build/token
@@ -28,7 +31,7 @@ files = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1
 
 .NOTPARALLEL:
 .PHONY: build setup demo test test-native test-address test-thread test-python python-package \
-        lint lint-tools lint-tidy format bench bench-store install clean
+        build-address build-thread lint lint-tools lint-tidy format bench bench-store install clean
 
 build:
 	@$(SETUP) build
@@ -44,7 +47,7 @@ demo: build
 	  -L$(RELEASE)/lib -Wl,-rpath,'$$ORIGIN/release/lib' -lpushmesh -lm
 	$(RELEASE)/bin/pushmesh run -w 2 -s 2 --serve build/demo -- build/demo
 
-test: test-native test-python test-address test-thread
+test: test-native test-python
 
 test-native:
 	@$(SETUP) build gtest softroce cuda
@@ -52,12 +55,14 @@ test-native:
 	$(BUILD) $(RELEASE)
 	$(CTEST) $(RELEASE)
 
-test-address: SANITIZE := address,undefined
-test-thread: SANITIZE := thread
-test-address test-thread: test-%:
+build-address: SANITIZE := address,undefined
+build-thread: SANITIZE := thread
+build-address build-thread: build-%:
 	@$(SETUP) build gtest cuda
-	$(CONFIGURE) -B build/$* -DPUSHMESH_TESTS=ON -DPUSHMESH_SANITIZE=$(SANITIZE)
-	$(BUILD) build/$*
+	$(ALONE) $(CONFIGURE) -B build/$* -DPUSHMESH_TESTS=ON -DPUSHMESH_SANITIZE=$(SANITIZE)
+	$(ALONE) $(BUILD) build/$*
+
+test-address test-thread: test-%: build-%
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
 
 # In the same depth of folder as the release build, so that ccache can reuse its objects.
@@ -85,7 +90,8 @@ lint: lint-tools lint-tidy
 lint-tidy: lint-tools
 	@$(SETUP) build gtest mpi cuda
 	$(CONFIGURE) -B build/lint -DPUSHMESH_WERROR=OFF -DPUSHMESH_TESTS=ON -DPUSHMESH_PYTHON=ON \
-	  -DPUSHMESH_UNITY=OFF -DPython_EXECUTABLE="$(LINTERS)/python" -DPUSHMESH_MPICC="$(MPI)/mpicc"
+	  -DPUSHMESH_UNITY=$(TIDY_UNITY) -DPython_EXECUTABLE="$(LINTERS)/python" \
+	  -DPUSHMESH_MPICC="$(MPI)/mpicc"
 	@"$(LINTERS)/python" packaging/tidy.py --clang-tidy "$(LINTERS)/clang-tidy" --build build/lint \
 	  --cache "$(TIDY_CACHE)" --jobs $(JOBS) $(call files,'*.c' '*.cc')
 
@@ -112,3 +118,6 @@ clean:
 
 # Each of these adds its own targets, and hangs them on test, lint, format and dist.
 include $(wildcard bindings/*/targets.mk packaging/targets.mk tests/*/targets.mk)
+
+# Last, which gives their builds the most time to run beside the other suites.
+test: test-address test-thread test-fuzz

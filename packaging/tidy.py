@@ -1,7 +1,8 @@
 """Runs clang-tidy on C and C++ files, but not on those that have passed with the same inputs.
 
-A file's inputs are clang-tidy's version and configuration, its compile command, and the contents of
-everything that it includes.
+It takes files in the batches that the unity build makes of them, since most of its time goes into
+headers. A file's inputs are clang-tidy's version and configuration, its compile command, and the
+contents of everything that it includes.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -41,9 +43,19 @@ class Linter:
     def __init__(self, clang_tidy: str, build: Path, cache: Path) -> None:
         # A file that CMake does not build borrows a neighbour's flags, which may lack this path.
         self._command = [clang_tidy, "--quiet", f"-p={build}", f"--extra-arg=-I{ROOT}/capi/include"]
+        self._command.append("--extra-arg=-Wno-unknown-warning-option")  # The flags are GCC's.
         self._version = subprocess.check_output([clang_tidy, "--version"], text=True)
         self._entries = json.loads((build / "compile_commands.json").read_text())
         self._cache = cache
+
+    def batches(self, sources: list[Path]) -> list[Path]:
+        """Replaces the sources that a unity file includes with that file."""
+        batches: dict[Path, Path] = {}
+        for file in (Path(entry["file"]).resolve() for entry in self._entries):
+            if file.parent.name == "Unity":
+                names = re.findall(r'#include "(.*)"', file.read_text())
+                batches |= {Path(name).resolve(): file for name in names}
+        return list(dict.fromkeys(batches.get(source, source) for source in sources))
 
     def check(self, source: Path) -> bool:
         key = self._key(source)
@@ -81,10 +93,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     linter = Linter(arguments.clang_tidy, arguments.build, arguments.cache)
-    sources = [source.resolve() for source in arguments.sources]
+    sources = linter.batches([source.resolve() for source in arguments.sources])
     with ThreadPoolExecutor(arguments.jobs) as pool:
         passed = sum(pool.map(linter.check, sources))
-    print(f"clang-tidy: {passed} of {len(sources)} files pass")
+    print(f"clang-tidy: {passed} of {len(sources)} files and batches pass")
     sys.exit(0 if passed == len(sources) else 1)
 
 

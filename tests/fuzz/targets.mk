@@ -20,14 +20,12 @@ run_fuzzers = export ASAN_SYMBOLIZER_PATH=$$(command -v llvm-symbolizer || comma
       -print_funcs=0 -artifact_prefix=$(FUZZ)/$$name- $(1) || exit; \
   done
 
-test: test-fuzz
-
 fuzzers:
 	@$(SETUP) build gtest fuzz
-	$(CONFIGURE) -B $(FUZZ) -DPUSHMESH_TESTS=ON -DPUSHMESH_CUDA=OFF -DPUSHMESH_WERROR=OFF \
+	$(ALONE) $(CONFIGURE) -B $(FUZZ) -DPUSHMESH_TESTS=ON -DPUSHMESH_CUDA=OFF -DPUSHMESH_WERROR=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER="$(CURDIR)/build/clang++" \
 	  -DCMAKE_CXX_FLAGS="$(FUZZ_FLAGS)"
-	$(BUILD) $(FUZZ) --target $(FUZZERS:%=%_fuzzer)
+	$(ALONE) $(BUILD) $(FUZZ) --target $(FUZZERS:%=%_fuzzer)
 
 test-fuzz: fuzzers
 	$(call run_fuzzers,-seed=1 -runs=300 -verbosity=0)
