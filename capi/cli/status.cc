@@ -94,10 +94,11 @@ void choose_job(StatusOptions& options) {
     const std::vector<LocalJob> jobs =
         options.pid ? jobs_of_process(*options.pid) : jobs_named(options.job.find("job_name"));
     if (jobs.size() > 1) {
-      throw Failure(fmt::format("{} jobs are running; choose one with `pushmesh status PID` or "
-                                "`pushmesh status --scheduler SCHEDULER`\n{}",
-                                jobs.size(), table_of(jobs)),
-                    usage_status);
+      throw Failure(
+          fmt::format("{} jobs are running; choose one with {}"
+                      "`pushmesh status --scheduler SCHEDULER`\n{}",
+                      jobs.size(), options.pid ? "" : "`pushmesh status PID` or ", table_of(jobs)),
+          usage_status);
     }
     options.job.set("scheduler", jobs.front().front().field("scheduler"));
     take_token(jobs.front().front(), options.job);

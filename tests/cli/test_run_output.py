@@ -21,6 +21,7 @@ def by_prefix(text):
 def test_each_process_learns_its_place(cli, script):
     program = script(PRINT_ENVIRONMENT)
     stale = {"PUSHMESH_RANK": "7", "PUSHMESH_ROLE": "x", "PUSHMESH_TEAMS": "3", "KEPT": "yes"}
+    stale["PUSHMESH_TOKEN"] = "mine"
     result = cli(
         "run", "-w2", "-s3", "--peer-timeout=9", "--serve", program, "--", program, env=stale
     )
@@ -41,6 +42,7 @@ def test_each_process_learns_its_place(cli, script):
             "PEER_TIMEOUT": "9",
             "SCHEDULER": first["PUSHMESH_SCHEDULER"],
             "TOKEN": first["PUSHMESH_TOKEN"],
+            "OUTER_TOKEN": "mine",
             "TOKEN_FILE": os.environ["PUSHMESH_TOKEN_FILE"],
         }
 

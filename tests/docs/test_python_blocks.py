@@ -161,8 +161,9 @@ def test_pytorch(blocks, scaffold, shell):
 
 def test_side_group(blocks, scaffold, shell):
     scaffold("side_group.py", blocks)
-    job = f"pushmesh run -w 1 -- python side_group.py {free_address().split(':')[1]}"
-    assert shell(f"{job} 0 & {job} 1; wait $!").count("has the trainer's weights") == 2
+    job = f"python side_group.py {free_address().split(':')[1]}"
+    output = shell(f"pushmesh run -w 1 -- {job} 0 & {job} 1; wait $!", PUSHMESH_TOKEN="secret")
+    assert output.count("has the trainer's weights") == 2
 
 
 def test_digits(blocks, shell):

@@ -1,6 +1,7 @@
 """torch.distributed's calls on the pushmesh backend."""
 
 import queue
+import sys
 import time
 import weakref
 from datetime import timedelta
@@ -265,3 +266,32 @@ def test_errors_leave_the_group_usable(rank):
     dist.destroy_process_group(impatient)
     dist.all_reduce(x := torch.ones(1))
     assert x == 2
+
+
+@on_workers(2, "pushmesh")
+def test_works_end_while_others_start(rank):
+    sys.setswitchinterval(1e-6)
+    outputs = [[torch.zeros(1), torch.zeros(1)] for _ in range(1500)]
+    for step, pieces in enumerate(outputs):
+        dist.all_gather(pieces, torch.tensor([step + rank / 2]), async_op=True)
+    dist.barrier()
+    assert_close(torch.tensor(outputs).flatten(), torch.arange(3000) / 2)
+
+
+@on_workers(2, "pushmesh")
+def test_autograd_does_not_notice_a_collective(rank):
+    y = (weight := torch.zeros(2, 3, requires_grad=True)).t().exp()
+    dist.all_reduce(y)
+    y.sum().backward()
+    assert weight.grad.unique() == 2
+
+
+@on_workers(2, "pushmesh")
+def test_abort_ends_what_is_pending(rank):
+    group = dist.new_group()
+    if rank == 0:
+        works = [dist.irecv(torch.ones(1), source, group) for source in (0, 1)]
+        works.append(dist.all_reduce(torch.ones(1), group=group, async_op=True))
+        group.abort()
+        assert [type(work.exception()) for work in works] == [pushmesh.Cancelled] * 3
+    dist.barrier()

@@ -48,6 +48,16 @@ def test_calls_that_become_part_of_the_graph(rank):
     expected = step(sample(rank), dist.new_group(backend="gloo"))
     assert_close(compiled(step, fullgraph=True)(sample(rank), dist.group.WORLD), expected)
 
+    def swap(x):
+        inbox = torch.empty_like(x)
+        pair = [dist.P2POp(dist.isend, x, 1 - rank), dist.P2POp(dist.irecv, inbox, 1 - rank)]
+        for work in dist.batch_isend_irecv(pair):
+            work.wait()
+        return inbox + 1
+
+    with torch._dynamo.config.patch(enable_p2p_compilation=True):
+        assert_close(compiled(swap, fullgraph=True)(sample(rank)), sample(1 - rank) + 1)
+
     # Inductor turns a collective into this where it can reuse a buffer.
     ops, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
     whole = ops.all_gather_into_tensor_out(sample(rank), 2, name, out=torch.zeros(8, 3))

@@ -68,6 +68,19 @@ def test_joining_divides_as_on_gloo(rank):
 
 
 @on_workers(2, "pushmesh")
+def test_the_built_in_hooks(rank):
+    def gradients(group, kind):
+        model = DistributedDataParallel(mlp(), process_group=group)
+        model._register_builtin_comm_hook(kind)
+        square_loss(model, 0, rank).backward()
+        return [each.grad for each in model.parameters()]
+
+    gloo = dist.new_group(backend="gloo")
+    for kind in (dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS):
+        assert_close(gradients(None, kind), gradients(gloo, kind))
+
+
+@on_workers(2, "pushmesh")
 def test_uneven_inputs_and_a_hook_of_torch(rank):
     def loss(model, step, rank, part):
         return square_loss(model, step, rank) * (rank == 1 or step < 2)

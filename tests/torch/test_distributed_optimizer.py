@@ -132,3 +132,16 @@ def test_sums_overlap_the_pass_and_first_layers_come_first(rank):
     expected = [("b.weight", 0), ("a.weight", 1), ("first layer's turn", None), ("c.weight", 2)]
     assert events[:4] == expected
     assert default_worker() is default_worker()
+
+
+@on_workers(2)
+def test_a_buffer_of_gradients_that_is_no_views_base(rank):
+    weight, buffer = torch.nn.Parameter(torch.ones(2)), torch.zeros(4)
+    optimizer = DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+    weight.grad = torch.zeros(2)
+    weight.grad.data = buffer[:2]
+    for _ in range(3):
+        buffer.zero_()
+        (weight * (1 + 2 * rank)).sum().backward()
+        optimizer.step()
+        assert buffer.tolist() == [2, 2, 0, 0]

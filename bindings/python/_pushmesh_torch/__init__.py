@@ -106,7 +106,8 @@ def _install(dist: Any) -> None:  # noqa: ANN401
     wrap(c10d, "_get_default_timeout", _default_timeout)
     wrap(c10d.BackendConfig, "get_device_backend_map", _pushmesh_first)
     # Programs import these by name, before they make a group.
-    dist.monitored_barrier = wrap(c10d, "monitored_barrier", _once_loaded)
+    for name in ("destroy_process_group", "monitored_barrier"):
+        setattr(dist, name, wrap(c10d, name, _once_loaded))
     wrap(c10d, "_set_pg_timeout", _once_loaded)
     for name in ("_dump_fr_trace", "_dump_fr_trace_json", "_register_work"):
         wrap(sys.modules["torch._C._distributed_c10d"], name, _once_loaded)

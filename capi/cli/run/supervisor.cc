@@ -30,6 +30,9 @@ std::string random_token() {
 
 /// Starts the scheduler, and leaves in our environment what all the job's nodes have in common.
 Scheduler open_job(const Job& job) {
+  // For groups that a node forms with other jobs' nodes, which cannot have this job's token.
+  const char* const users_token = std::getenv("PUSHMESH_TOKEN");
+  setenv("PUSHMESH_OUTER_TOKEN", users_token != nullptr ? users_token : "", 0);
   for (const std::string& name : placement_options) {
     unsetenv(variable_for(name).c_str());
   }

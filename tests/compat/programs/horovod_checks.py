@@ -56,6 +56,13 @@ def check_allreduce():
         hvd.allreduce(given, op=hvd.Adasum)
 
 
+def check_a_polled_average_is_there():
+    handle = hvd.allreduce_async_(x := torch.tensor([2 * SIZE * (hvd.rank() == 0)]))
+    while not hvd.poll(handle):
+        pass
+    equal(x, [2])
+
+
 def check_integer_averages_round_towards_zero():
     alone = torch.tensor([-3, -5, 3, -4 * SIZE]) * (RANK == 0)
     expected = [int(-3 / SIZE), int(-5 / SIZE), int(3 / SIZE), -4]

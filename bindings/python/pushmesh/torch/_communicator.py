@@ -1,6 +1,7 @@
 """A process group's side of a worker: how its calls start, are kept track of, and end."""
 
 import contextlib
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -44,9 +45,6 @@ class Call(Work):
         self.ends_by_itself = True
         super().then(step)
 
-    def check(self, step: Callable[[], object]) -> None:
-        super().then(step)
-
 
 class Communicator:
     """Ranks in arguments are positions in `group`, which the worker calls by their own ranks."""
@@ -67,6 +65,8 @@ class Communicator:
         self._outstanding: OrderedDict[Work, None] = OrderedDict()
         # One that failed with nobody looking, for the next barrier to raise.
         self._failed: Work | None = None
+        self._lock = threading.RLock()  # The thread for callbacks ends works too.
+        self._sends_and_recvs: weakref.WeakSet[Work] = weakref.WeakSet()
 
     def _member(self, index: int) -> int:
         ranks = self._ranks
@@ -141,30 +141,41 @@ class Communicator:
             call.complete()
             return call
         if is_collective:
-            self._outstanding[call] = None
             call.on_end += (partial(self._retire, call),)
+        with self._lock:
+            if is_collective:
+                self._outstanding[call] = None
+            else:
+                self._sends_and_recvs.add(call)
         if call.ends_by_itself:
             call.when_ended(call.poll)
         return call
 
     def _retire(self, work: Work, succeeded: bool) -> None:
-        self._outstanding.pop(work, None)
-        if not succeeded and not work.observed and (not self._failed or self._failed.observed):
-            self._failed = work
+        with self._lock:
+            self._outstanding.pop(work, None)
+            if not succeeded and not work.observed and (not self._failed or self._failed.observed):
+                self._failed = work
 
     def _retire_ended(self) -> None:
-        while (oldest := next(iter(self._outstanding), None)) and oldest.is_completed():
-            self._outstanding.pop(oldest, None)
+        while True:
+            with self._lock:
+                oldest = next(iter(self._outstanding), None)
+            if oldest is None or not oldest.ended():
+                return
+            self._retire(oldest, oldest.poll() is None)
+
+    def _take_earlier(self) -> list[Work]:
+        with self._lock:
+            failed, self._failed = self._failed, None
+            return [*([failed] if failed and not failed.observed else ()), *self._outstanding]
 
     def barrier(self, opts: Options) -> Work:
         """Ends when all members have called it, and this one's earlier collectives have ended."""
         if not opts.asyncOp and self._may_shortcut() and not (self._outstanding or self._failed):
             return self._shortcut("barrier", (), opts, self.worker.barrier)
         call = self._new_collective("barrier", (), (), opts)
-        earlier = [*self._outstanding]
-        failed, self._failed = self._failed, None
-        if failed and not failed.observed:
-            earlier.insert(0, failed)
+        earlier = self._take_earlier()
         self._start(call, "barrier")
         if earlier:
             call.ops += tuple(op for work in earlier for op in work.ops if not op.done())
@@ -180,21 +191,24 @@ class Communicator:
 
     def shutdown(self) -> None:
         """Lets collectives end first, since other members may be waiting for them."""
-        for work in [*self._outstanding]:
+        for work in self._take_earlier():
             with contextlib.suppress(RuntimeError):
                 work.complete()
         self._close()
 
     def abort(self) -> None:
-        for work in [*self._outstanding]:
+        with self._lock:
+            works = [*self._outstanding, *self._sends_and_recvs]
+        for work in works:
             for op in work.ops:
                 op.cancel()
         self._close()
 
     def _close(self) -> None:
         self._closed = True
-        self._outstanding.clear()
-        self._failed = None
+        with self._lock:
+            self._outstanding.clear()
+            self._failed = None
         if self._owns_worker:
             self.worker.close()
 

@@ -66,6 +66,10 @@ ALIASES = {
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
 }
 
+# Compiled code reaches the first two from C++, past the group's methods. The placeholder backend
+# would ignore the others, and not refuse them.
+_ALWAYS = ("all_gather_single", "reduce_scatter_single", "send", "recv", "recv_anysource")
+
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _NO_TENSOR = frozenset(route.last for route in ROUTES.values())
 
@@ -160,11 +164,8 @@ def make_alias(alias: str) -> property:
 
 @functools.cache
 def register_kernels(every: bool) -> None:
-    """A kernel costs every backend's calls some 15 us, so most can wait until a call needs one.
-
-    Two cannot, since compiled code reaches them from C++, past the group's methods.
-    """
-    for name in ROUTES if every else ("all_gather_single", "reduce_scatter_single"):
+    """A kernel costs every backend's calls some 15 us, so most can wait until a call needs one."""
+    for name in ROUTES if every else _ALWAYS:
         with _registering:
             _register_kernel(name)
 

@@ -32,8 +32,9 @@ def writable(tensor: torch.Tensor, work: Work) -> torch.Tensor:
 
 
 def spread(whole: torch.Tensor, pieces: Tensors) -> None:
+    """Like the library's own writes, these do not count as changes for autograd."""
     for piece, part in zip(pieces, whole.split([each.numel() for each in pieces]), strict=True):
-        piece.copy_(part.view(piece.shape))
+        piece.data.copy_(part.view(piece.shape))
 
 
 def apart(tensor: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

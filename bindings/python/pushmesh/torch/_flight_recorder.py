@@ -91,8 +91,11 @@ def add_to(dump: dict[str, Any], *, collectives: bool, stacks: bool, only_active
     """Adds these entries and their groups to one of torch's dumps."""
     entries = list(_entries)
     for entry in entries:
-        if entry.work and (work := entry.work()) and work.ops:
+        work = entry.work() if entry.work else None
+        if work and work.ops:
             work.poll()
+        elif entry.work and not work:  # It ended, or its arguments were refused.
+            entry.retired = True
         label, sequence = entry.call[:2]
         config = {"name": label.name, "desc": label.description, "ranks": str(label.ranks)}
         dump["pg_config"][label.name] = config

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import InvalidArgument
@@ -34,7 +35,7 @@ _CENSUS_PRIORITY = 2**30
 _names: "weakref.WeakKeyDictionary[Worker, Counter[tuple[object, ...]]]" = (
     weakref.WeakKeyDictionary()
 )
-# The hook of each parameter. A later optimizer takes it over, so that nothing is summed twice.
+# The hooks of each parameter. A later optimizer takes them over, so that nothing is summed twice.
 _hooks = WeakIdKeyDictionary()
 
 
@@ -46,16 +47,22 @@ class Slot:
     name: str
     layout: torch.layout
     hook: Any = None
+    pre_hook: Any = None
     priority: int = 0
     fresh: bool = False
     kind: int = _ABSENT
     sum: Sum | None = None
-    #: A gradient that `grad` held before the pass, so that its memory is nobody else's.
-    kept: weakref.ref[torch.Tensor] | None = None
+    #: Whether `grad` was None before this round's passes, so that autograd has chosen its memory.
+    installed: bool = False
 
     @property
     def watched(self) -> bool:
         return self.hook is not None and self.hook.id in (self.hook.hooks_dict_ref() or ())
+
+    def before_accumulating(self, _: torch.Tensor) -> None:
+        if not self.fresh:
+            with torch._C.DisableTorchFunctionSubclass():
+                self.installed = self.parameter.grad is None
 
 
 class Gradients:
@@ -97,21 +104,23 @@ class Gradients:
     def _watch(self, slot: Slot) -> None:
         parameter = slot.parameter
         if parameter in _hooks:
-            _hooks[parameter].remove()
-        if parameter.grad is not None:
-            slot.kept = weakref.ref(parameter.grad)
+            for earlier in _hooks[parameter]:
+                earlier.remove()
         # Frozen and uninitialized parameters refuse hooks, but may be trained later.
         with torch._C.DisableTorchFunctionSubclass():
             trained = parameter.requires_grad
             parameter.requires_grad_(True)
-            hook = parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
+            before = unserializable_hook(partial(Slot.before_accumulating, slot))
+            slot.pre_hook = parameter.register_hook(before)
+            slot.hook = parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
             parameter.requires_grad_(trained)
-        slot.hook = _hooks[parameter] = hook
+        _hooks[parameter] = slot.pre_hook, slot.hook
 
     def close(self) -> None:
         """Stops watching, and gives up a round that is under way."""
         for slot in self.slots.values():
             if slot.hook is not None:
+                slot.pre_hook.remove()
                 slot.hook.remove()
         cancel(self._take_sums().values())
 
@@ -162,7 +171,7 @@ class Gradients:
         if gradient.layout == torch.strided:
             slot.kind = _DENSE
             gradient = _layouts.materialized(gradient)
-            if _layouts.shares_memory(gradient) and not (slot.kept and slot.kept() is gradient):
+            if slot.fresh and slot.installed and _layouts.shares_memory(gradient):
                 gradient = gradient.clone()
         else:
             gradient = gradient.to_sparse_coo()

@@ -32,11 +32,10 @@ def _may_overlap(tensor: torch.Tensor) -> bool:
 def shares_memory(gradient: torch.Tensor) -> bool:
     """Whether autograd may have given a dense gradient's memory to another tensor as well.
 
-    In `x + p.view(...)`, the gradient of `p` is that of `x`, which the pass has yet to read. A view
-    is not autograd's work, but a program's, which keeps its gradients in one buffer.
+    In `x + p.view(...)`, the gradient of `p` is that of `x`, which the pass has yet to read.
     """
     storage = gradient.untyped_storage()  # This object is the second user.
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2 and not gradient._is_view())
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def in_memory_order(

@@ -68,8 +68,9 @@ def side_job(
         own["timeline"] = f"{timeline}.{secrets.token_hex(4)}"
     if _variable("METRICS"):
         own["metrics"] = "127.0.0.1:0"
-    # `pushmesh run` gives each job a token that no other has.
-    if _variable("ROLE") and _variable("SCHEDULER").startswith("127.0.0.1:"):
+    # `pushmesh run` gives each job a token that no other has, and keeps the user's here.
+    if "PUSHMESH_OUTER_TOKEN" in os.environ:
+        own["token"] = _variable("OUTER_TOKEN")
         own["token_file"] = _variable("TOKEN_FILE") or "~/.pushmesh-token"
     return new_job(store, rank, size, timeout, {**own, **options})
 

@@ -52,9 +52,8 @@ class _GradientsInPlace(Gradients):
             census.wait()
             for slot, started in sums.items():
                 gradient = slot.parameter.grad = started.wait()
-                slot.kept = weakref.ref(gradient)
                 if not self._repeatable:
-                    self._summed[slot] = slot.kept
+                    self._summed[slot] = weakref.ref(gradient)
         except BaseException:
             census.cancel()
             cancel(sums.values())

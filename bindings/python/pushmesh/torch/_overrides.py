@@ -11,15 +11,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from _pushmesh_torch import wrap
 
 from . import _flight_recorder
 from ._eager import eager
-from ._process_group import ProcessGroupPushmesh
+from ._process_group import ProcessGroupPushmesh, list_standalone, standalone
 from ._work import for_cpp
 
 Original = Callable[..., Any]
+
+
+@eager
+def destroy_process_group(original: Original, group: dist.ProcessGroup | None = None) -> None:
+    if group is not None and group in standalone:
+        group.shutdown()
+    else:
+        original(group)
+        list_standalone()
 
 
 @eager
@@ -78,6 +88,22 @@ def _dump_fr_trace_json(
         dump, collectives=collectives, stacks=False, only_active=bool(onlyActive)
     )
     return json.dumps(dump).encode()
+
+
+def _register_builtin_comm_hook(
+    original: Original, model: DistributedDataParallel, comm_hook_type: dist.BuiltinCommHookType
+) -> None:
+    """The one in C++ cannot read the value of a future that Python has made."""
+    halves = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+    if halves and isinstance(model.process_group, ProcessGroupPushmesh):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
+    else:
+        original(model, comm_hook_type)
+
+
+wrap(DistributedDataParallel, "_register_builtin_comm_hook", _register_builtin_comm_hook)
 
 
 # These two, and `Work.boxed`, are all the ways in which torch lets Python give C++ a work to keep.

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from itertools import chain
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ class PointToPoint(Communicator):
             work.source = lambda: index
             return work
         return self._receive(tensor, rank, tag, blocking=False)
+
+    def _close(self) -> None:
+        self._to_self.close()
+        super()._close()
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         rank = self._rank if self._to_self.has_sent(tag) else None
@@ -121,7 +126,8 @@ class _SelfRecv:
         self.sent.cancel()
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self.sent.add_done_callback(callback)
+        once = [callback]  # A future keeps its callbacks, and through this one the tensor.
+        self.sent.add_done_callback(lambda _: once.pop()(self))
 
 
 class _SelfSends:
@@ -131,6 +137,12 @@ class _SelfSends:
         self._lock = threading.Lock()
         self._sent: dict[int, deque[torch.Tensor]] = {}
         self._waiting: dict[int, deque[_SelfRecv]] = {}
+
+    def close(self) -> None:
+        with self._lock:
+            waiting, self._waiting, self._sent = self._waiting, {}, {}
+        for recv in chain.from_iterable(waiting.values()):
+            recv.cancel()
 
     def has_sent(self, tag: int) -> bool:
         return tag in self._sent

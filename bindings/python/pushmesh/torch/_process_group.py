@@ -2,7 +2,8 @@
 
 import secrets
 from datetime import timedelta
-from typing import Self
+from types import SimpleNamespace
+from typing import NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -50,10 +51,9 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
         seconds = _job.seconds(timeout)
         worker = side_job(dist.PrefixStore("pushmesh/", store), rank, size, seconds, options)
         self._attach(store, _Communicator(worker, worker.group(range(size)), seconds, True))
-        # Calls look ranks up in the one table, and functional collectives the name in the other.
         self.setGroupName(f"pushmesh-{secrets.token_hex(4)}")
-        c10d._world.pg_group_ranks[self] = {each: each for each in range(size)}
-        c10d._register_process_group(self.getGroupName(), self)
+        standalone.add(self)
+        list_standalone()
 
     def _attach(
         self, store: dist.Store, communicator: _Communicator, is_default: bool = False
@@ -62,6 +62,7 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
         _dispatch.register_kernels(every=is_default)
         self.communicator = communicator
         self._store = store
+        _add_placeholder_backend(self)
         return self
 
     @eager
@@ -99,6 +100,17 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self.communicator.sequence
 
+    @property
+    def options(self) -> SimpleNamespace:
+        seconds = self.communicator.timeout
+        timeout = dist.default_pg_timeout if seconds is None else timedelta(seconds=seconds)
+        return SimpleNamespace(backend="pushmesh", _timeout=timeout)
+
+    def split_group(self, *_: object, **__: object) -> NoReturn:
+        raise InvalidArgument(
+            "a pushmesh group cannot be split: use new_group, which sends nothing"
+        )
+
     def _has_hooks(self) -> bool:
         return False
 
@@ -133,9 +145,34 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
         self._unlist()
 
     def _unlist(self) -> None:
-        """torch does this for the groups that it has made."""
-        if self not in c10d._world.pg_map and c10d._world.pg_group_ranks.pop(self, None):
-            c10d._unregister_process_group(self.getGroupName())
+        if self in standalone:
+            standalone.remove(self)
+            if c10d._world.pg_group_ranks.pop(self, None):
+                c10d._unregister_process_group(self.getGroupName())
+
+
+#: The live groups that the constructor has made. Those that torch lists end with its world.
+standalone: set[ProcessGroupPushmesh] = set()
+
+
+def list_standalone() -> None:
+    """Calls look ranks up in the one table, and functional collectives the name in the other."""
+    for group in standalone - c10d._world.pg_group_ranks.keys():
+        c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+        c10d._register_process_group(group.getGroupName(), group)
+
+
+def _add_placeholder_backend(group: ProcessGroupPushmesh) -> None:
+    """A compiled `batch_isend_irecv` asks a backend in C++ whether it coalesces."""
+    # It is to fail in any other use. Where Backend has no constructor yet, the fake one can do that.
+    try:
+        backend = torch._C._distributed_c10d.Backend(group.rank(), group.size())
+    except TypeError:
+        fake = torch._C._distributed_c10d.FakeProcessGroup
+        (options := fake.Options()).error_on_collective = True
+        backend = fake._create_internal(group.rank(), group.size(), options)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, backend)
 
 
 for _name in _dispatch.ROUTES:

@@ -57,9 +57,16 @@ class Work(dist.Work):
         self.tensors = tensors
 
     def then(self, step: Callable[[], object]) -> None:
-        if self._steps is None:
-            self._steps = _Steps(self.tensors)
+        """Adds a step that writes to the tensors."""
+        steps = self.check(step)
+        if self.tensors and self.tensors[0].is_cuda:
+            steps.stream = torch.cuda.current_stream(self.tensors[0].device)
+
+    def check(self, step: Callable[[], object]) -> "_Steps":
+        """Adds a step that only raises errors."""
+        self._steps = self._steps or _Steps(self.tensors)
         self._steps.due.append(step)
+        return self._steps
 
     def complete(self, timeout: float | None = None) -> None:
         """Waits, and raises the error if there is one."""
@@ -202,31 +209,30 @@ class _Steps:
         self.due: list[Callable[[], object]] = []
         self._lock = threading.RLock()
         self._inference = any(tensor.is_inference() for tensor in tensors)
-        on_gpu = tensors and tensors[0].is_cuda
-        # The caller's, to which the allocator returns the buffers that the steps read.
-        self._stream = torch.cuda.current_stream(tensors[0].device) if on_gpu else None
-        self._taken: torch.cuda.Event | None = None
+        #: The caller's, to which the allocator returns the buffers that the steps read.
+        self.stream: torch.cuda.Stream | None = None
 
     def take(self) -> None:
         with self._lock:
             if self.due:
-                with self._callers_context():
+                with (
+                    torch.inference_mode(self._inference),
+                    torch.no_grad(),
+                    torch._C._DisableTorchDispatch(),
+                    _on_stream(self.stream) if self.stream else contextlib.nullcontext(),
+                ):
                     while self.due:  # One that raises stays, to raise again for the next waiter.
                         self.due[0]()
                         del self.due[0]
-        if self._stream and self._taken:
-            torch.cuda.current_stream(self._stream.device).wait_event(self._taken)
 
-    @contextlib.contextmanager
-    def _callers_context(self) -> Iterator[None]:
-        with (
-            torch.inference_mode(self._inference),
-            torch.no_grad(),
-            torch._C._DisableTorchDispatch(),
-            torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(),
-        ):
-            yield
-        self._taken = self._stream and self._stream.record_event()
+
+@contextlib.contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Waits for the copies, so that a work that has ended is complete for every stream."""
+    # The device comes first, or a new thread would make a context on GPU 0.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+        stream.synchronize()
 
 
 class _Holder(dist.ProcessGroup):

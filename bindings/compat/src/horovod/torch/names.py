@@ -18,7 +18,19 @@ class Call:
         self._awaited = False
 
     def done(self) -> bool:
-        return all(op.done() for op in self._ops)
+        """Once it says so, the outputs are filled."""
+        if not all(op.done() for op in self._ops):
+            return False
+        self._has_failed()
+        return True
+
+    def _has_failed(self) -> bool:
+        try:
+            for op in self._ops:
+                op.wait()
+        except Error:
+            return True
+        return False
 
     def wait(self) -> list[Any]:
         self._awaited = True
@@ -30,16 +42,7 @@ class Call:
 
     def holds_name(self) -> bool:
         """It does until it has succeeded, or the program has been told how it ended."""
-        if self._awaited:
-            return False
-        if not self.done():
-            return True
-        try:
-            for op in self._ops:
-                op.wait()
-        except Error:
-            return True
-        return False
+        return not self._awaited and (not self.done() or self._has_failed())
 
 
 _calls: WeakValueDictionary[tuple[str, str, int | None], Call] = WeakValueDictionary()
