@@ -38,6 +38,15 @@ class Case(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
     __test__ = False
 
 
+class LikeGloo(str):
+    """A backend's name that takes Gloo's branch in the body of a test."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in ("gloo", str(self))
+
+
 def layers(name):
     """The test's decorators, and the test itself."""
     test = getattr(Case, name)
@@ -62,7 +71,7 @@ NAMES = [name for name in dir(Case) if name.startswith("test_") and runs_on_cpu(
 
 def run_as_rank(rank, name, folder):
     # It takes the backend from here, or names Gloo; and its barrier polls only every 0.1 s.
-    suite.BACKEND, new_group = BACKEND, dist.new_group
+    suite.BACKEND, new_group = LikeGloo(BACKEND), dist.new_group
     dist.new_group = lambda *args, **named: new_group(*args, **named | {"backend": BACKEND})
     pauses = {0.1: 0.01}
     suite.time = SimpleNamespace(time=time.time, sleep=lambda s: time.sleep(pauses.get(s, s)))

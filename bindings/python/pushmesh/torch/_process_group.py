@@ -164,7 +164,7 @@ def list_standalone() -> None:
 
 def _add_placeholder_backend(group: ProcessGroupPushmesh) -> None:
     """A compiled `batch_isend_irecv` asks a backend in C++ whether it coalesces."""
-    # It is to fail in any other use. Where Backend has no constructor yet, the fake one can do that.
+    # It must fail in any other use, as the fake one can where Backend has no constructor yet.
     try:
         backend = torch._C._distributed_c10d.Backend(group.rank(), group.size())
     except TypeError:
