@@ -45,7 +45,6 @@ def allreduce_hook(
         done.value()
         return started.wait()
 
-    work = Work([bucket.buffer()])
-    work.ops = tuple(started.ops)
+    work = Work([bucket.buffer()], started.ops)
     work.then(started.wait)
     return work.get_future().then(result)

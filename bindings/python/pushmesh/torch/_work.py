@@ -40,7 +40,6 @@ class Work(dist.Work):
     Whichever thread first finds the operations ended takes the steps.
     """
 
-    ops: tuple[Operation, ...] = ()
     #: Each is called once, with whether the work succeeded.
     on_end: tuple[Callable[[bool], object], ...] = ()
     #: Whether the program has had the chance to see an error.
@@ -52,9 +51,10 @@ class Work(dist.Work):
     _steps: "_Steps | None" = None
     _future: torch.futures.Future[Tensors] | None = None
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, ops: Sequence[Operation] = ()) -> None:
         dist.Work.__init__(self)
         self.tensors = tensors
+        self.ops = tuple(ops)
 
     def then(self, step: Callable[[], object]) -> None:
         """Adds a step that writes to the tensors."""
