@@ -27,18 +27,23 @@ collective::Recipe check_recipe(const pushmesh_reduce_options* given) {
           after ? options.postscale : 1};
 }
 
-/// `start(collectives, submission, group)` gives the job.
-template <typename Start>
-pushmesh_status submit_job(pushmesh_worker* worker, const pushmesh_op_options* options,
-                           pushmesh_op** op, pushmesh_error** error, const Start& start) {
+/// `complete(call)` adds the arguments whose checks may throw.
+template <typename Complete>
+pushmesh_status submit_call(pushmesh_worker* worker, Call call, const pushmesh_op_options* options,
+                            pushmesh_op** op, pushmesh_error** error, const Complete& complete) {
   clear(op);
   return guarded(error, [&] {
     Node& node = *require(worker, "worker").node;
     return submit(
         node.engine(), [&] { return worker->holder(); }, options, op,
         [&](CheckedOptions& checked) -> Operation& {
-          return start(node.collectives(), checked.submission, std::move(checked.group));
-        });
+          collective::Collectives& collectives = node.collectives();
+          complete(call);
+          call.group = std::move(checked.group);
+          return checked.prepare ? collectives.prepare(call, checked.submission)
+                                 : collectives.submit(call, checked.submission);
+        },
+        call.kind == Kind::join ? Preparable::no : Preparable::yes);
   });
 }
 
@@ -46,24 +51,18 @@ pushmesh_status submit_call(pushmesh_worker* worker, Call call,
                             const pushmesh_reduce_options* reduce,
                             const pushmesh_op_options* options, pushmesh_op** op,
                             pushmesh_error** error) {
-  return submit_job(worker, options, op, error,
-                    [&](auto& collectives, const Submission& submission, auto group) -> Operation& {
-                      if (reduce != nullptr) {
-                        call.recipe = check_recipe(reduce);
-                      }
-                      call.group = std::move(group);
-                      return collectives.submit(std::move(call), submission);
-                    });
+  return submit_call(worker, std::move(call), options, op, error, [&](Call& completed) {
+    if (reduce != nullptr) {
+      completed.recipe = check_recipe(reduce);
+    }
+  });
 }
 
-pushmesh_status submit_letter(pushmesh_worker* worker, Kind kind, const pushmesh_tensor* tensor,
-                              int32_t peer, const pushmesh_op_options* options, pushmesh_op** op,
-                              pushmesh_error** error) {
-  return submit_job(worker, options, op, error,
-                    [&](auto& collectives, const Submission& submission, auto group) -> Operation& {
-                      return collectives.submit_letter(kind, require(tensor, "tensor"), peer,
-                                                       std::move(group), submission);
-                    });
+pushmesh_status submit_p2p(pushmesh_worker* worker, Kind kind, const pushmesh_tensor* tensor,
+                           int32_t peer, const pushmesh_op_options* options, pushmesh_op** op,
+                           pushmesh_error** error) {
+  return submit_call(worker, {.kind = kind, .root = peer}, options, op, error,
+                     [&](Call& call) { call.input = &require(tensor, "tensor"); });
 }
 
 }  // namespace
@@ -148,16 +147,9 @@ pushmesh_status pushmesh_worker_alltoall(pushmesh_worker* worker, const pushmesh
                                          const pushmesh_tensor* output, const int64_t* splits,
                                          uint64_t split_count, const pushmesh_op_options* options,
                                          pushmesh_op** op, pushmesh_error** error) {
-  return submit_job(worker, options, op, error,
-                    [&](auto& collectives, const Submission& submission, auto group) -> Operation& {
-                      return collectives.submit(
-                          {.kind = Kind::alltoall,
-                           .input = input,
-                           .output = output,
-                           .splits = require_list(splits, split_count, "splits"),
-                           .group = std::move(group)},
-                          submission);
-                    });
+  return submit_call(worker, {Kind::alltoall, input, output}, options, op, error, [&](Call& call) {
+    call.splits = require_list(splits, split_count, "splits");
+  });
 }
 
 pushmesh_status pushmesh_worker_join(pushmesh_worker* worker, const pushmesh_op_options* options,
@@ -168,26 +160,30 @@ pushmesh_status pushmesh_worker_join(pushmesh_worker* worker, const pushmesh_op_
 pushmesh_status pushmesh_worker_regroup(pushmesh_worker* worker, int32_t min_workers,
                                         const pushmesh_op_options* options, pushmesh_op** op,
                                         pushmesh_error** error) {
-  return submit_job(
-      worker, options, op, error,
-      [&](auto& collectives, const Submission& submission, const auto& group) -> Operation& {
-        if (group) {
-          fail(Code::invalid_argument, "regroup is for all workers, and takes no group");
-        }
-        return collectives.epochs().regroup(min_workers, submission);
-      });
+  clear(op);
+  return guarded(error, [&] {
+    Node& node = *require(worker, "worker").node;
+    return submit(
+        node.engine(), [&] { return worker->holder(); }, options, op,
+        [&](const CheckedOptions& checked) -> Operation& {
+          if (checked.group) {
+            fail(Code::invalid_argument, "regroup is for all workers, and takes no group");
+          }
+          return node.collectives().epochs().regroup(min_workers, checked.submission);
+        });
+  });
 }
 
 pushmesh_status pushmesh_worker_send(pushmesh_worker* worker, const pushmesh_tensor* tensor,
                                      int32_t destination, const pushmesh_op_options* options,
                                      pushmesh_op** op, pushmesh_error** error) {
-  return submit_letter(worker, Kind::send, tensor, destination, options, op, error);
+  return submit_p2p(worker, Kind::send, tensor, destination, options, op, error);
 }
 
 pushmesh_status pushmesh_worker_recv(pushmesh_worker* worker, const pushmesh_tensor* tensor,
                                      int32_t source, const pushmesh_op_options* options,
                                      pushmesh_op** op, pushmesh_error** error) {
-  return submit_letter(worker, Kind::recv, tensor, source, options, op, error);
+  return submit_p2p(worker, Kind::recv, tensor, source, options, op, error);
 }
 
 const pushmesh_result* pushmesh_op_result(const pushmesh_op* op) {

@@ -1,4 +1,4 @@
-#include "handles.h"
+#include "submit.h"
 
 using namespace pushmesh;
 using namespace pushmesh::capi;
@@ -20,7 +20,58 @@ void cancel(Engine& engine, Operation& operation) {
   engine.wait(forever, [&] { return operation.done(); });
 }
 
+/// The caller holds the lock.
+Status wait(Engine& engine, const Operation& operation, Duration limit) {
+  if (engine.wait(limit, [&] { return operation.done(); })) {
+    return operation.status();
+  }
+  return {Code::timeout, fmt::format("{} is still waiting for {} after {:g} s", operation.title(),
+                                     operation.delay(), to_seconds(limit))};
+}
+
+/// With a `limit`, it also waits.
+Status start(pushmesh_op* op, const int64_t* rows, uint64_t count, std::optional<Duration> limit) {
+  Operation& operation = from_handle(require(op, "op"));
+  if (!operation.prepared) {
+    fail(Code::invalid_argument, "{} was not prepared, so it cannot be started", operation.title());
+  }
+  Prepared& prepared = *operation.prepared;
+  Engine& engine = *operation.holder;
+  const auto list = require_list(rows, count, "rows");
+  std::optional<StreamOrder> order;
+  std::shared_ptr<StartCondition> condition;
+  if (prepared.stream_flags != 0) {
+    engine.check_not_inherited();
+    condition = order.emplace().begin(prepared.stream_flags, prepared.stream);
+  }
+  const Engine::Lock lock(engine, limit ? Engine::Call::wait : Engine::Call::other);
+  engine.mesh().check_open();
+  if (!operation.done()) {
+    fail(Code::invalid_argument, "{} has been started already; wait for it first",
+         operation.title());
+  }
+  prepared.start(list, std::move(condition), limit.has_value());
+  if (order) {
+    order->end(operation);
+  }
+  if (limit) {
+    return wait(engine, operation, *limit);
+  }
+  keep_moving(engine, operation, prepared.submission(), order.has_value());
+  return {};
+}
+
 }  // namespace
+
+pushmesh_status pushmesh_op_start(pushmesh_op* op, const int64_t* rows, uint64_t count,
+                                  pushmesh_error** error) {
+  return guarded(error, [&] { return start(op, rows, count, std::nullopt); });
+}
+
+pushmesh_status pushmesh_op_start_and_wait(pushmesh_op* op, const int64_t* rows, uint64_t count,
+                                           double timeout, pushmesh_error** error) {
+  return guarded(error, [&] { return start(op, rows, count, to_timeout(timeout)); });
+}
 
 pushmesh_status pushmesh_op_wait(pushmesh_op* op, double timeout, pushmesh_error** error) {
   return guarded(error, [&]() -> Status {
@@ -28,10 +79,7 @@ pushmesh_status pushmesh_op_wait(pushmesh_op* op, double timeout, pushmesh_error
     const Duration limit = to_timeout(timeout);
     if (!operation.done()) {
       const Engine::Lock lock(*operation.holder, Engine::Call::wait);
-      if (!operation.holder->wait(limit, [&] { return operation.done(); })) {
-        return {Code::timeout, fmt::format("{} is still waiting for {} after {:g} s",
-                                           operation.title(), operation.delay(), timeout)};
-      }
+      return wait(*operation.holder, operation, limit);
     }
     return operation.status();
   });
@@ -91,6 +139,7 @@ void pushmesh_op_release(pushmesh_op* op) {
       const Engine::Lock lock(*operation.holder);
       holder = std::move(operation.holder);
       cancel(*holder, operation);
+      operation.prepared.reset();
       operation.recycle();
     });
   }

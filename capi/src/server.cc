@@ -13,8 +13,8 @@ Request& from_handle(pushmesh_request* request) {
   return reinterpret_cast<Request&>(require(request, "request"));
 }
 
-pushmesh_request* lend(Request& request, const pushmesh_server& server) {
-  request.holder = server.holder();
+pushmesh_request* lend(Request& request, std::shared_ptr<Engine> holder) {
+  request.holder = std::move(holder);
   return reinterpret_cast<pushmesh_request*>(&request);
 }
 
@@ -29,39 +29,58 @@ std::uint64_t sum_time(pushmesh_server* server, Duration SumTimes::* which) {
   return static_cast<std::uint64_t>(std::chrono::nanoseconds(time).count());
 }
 
-exchange::Selection check_selection(const pushmesh_receive_options& options, const Mesh& mesh) {
-  if (options.min_workers < 0 || options.min_workers > mesh.roster().workers) {
-    fail(Code::invalid_argument, "min_workers is {}, but the job has {} workers",
-         options.min_workers, mesh.roster().workers);
+/// The checked arguments of one call that receives.
+class Receiving {
+ public:
+  Receiving(const pushmesh_server& server, const pushmesh_receive_options* options, double timeout)
+      : engine_(server.engine()),
+        service_(server.node->exchange_server()),
+        limit_(to_timeout(timeout)) {
+    if (options != nullptr) {
+      select(*options);
+    }
   }
-  return {options.match_tag != 0 ? std::optional(options.tag) : std::nullopt, options.min_workers};
-}
 
-/// Waits until `take(service, selection)` succeeds.
-template <typename Take>
-Status await_requests(pushmesh_server* server, const pushmesh_receive_options* given,
-                      double timeout, const Take& take) {
-  Engine& engine = require(server, "server").engine();
-  const Engine::Lock lock(engine, Engine::Call::receive);
-  exchange::Server& service = server->node->exchange_server();
-  constexpr std::size_t first_size =
-      offsetof(pushmesh_receive_options, min_workers) + sizeof(int32_t);
-  const auto options = read_options(given, first_size, "pushmesh_receive_options");
-  const exchange::Selection selection = check_selection(options, engine.mesh());
-  if (options.wake != nullptr) {
-    check_owner(*options.wake->engine, engine, "queue");
+  /// Waits until `take(service, selection)` succeeds.
+  template <typename Take>
+  Status wait(const Take& take) {
+    return engine_.wait(limit_, [&] { return take(service_, selection_); }) ? Status() : give_up();
   }
-  if (engine.wait(to_timeout(timeout), [&] { return take(service, selection); })) {
-    return {};
+
+ private:
+  void select(const pushmesh_receive_options& given) {
+    constexpr std::size_t first_size =
+        offsetof(pushmesh_receive_options, min_workers) + sizeof(int32_t);
+    const auto options = read_options(&given, first_size, "pushmesh_receive_options");
+    if (const int32_t workers = engine_.mesh().roster().workers;
+        options.min_workers < 0 || options.min_workers > workers) {
+      fail(Code::invalid_argument, "min_workers is {}, but the job has {} workers",
+           options.min_workers, workers);
+    }
+    selection_ = {options.match_tag != 0 ? std::optional(options.tag) : std::nullopt,
+                  options.min_workers};
+    wake_ = options.wake;
+    if (wake_ != nullptr) {
+      check_owner(*wake_->engine, engine_, "queue");
+    }
   }
-  if (options.wake != nullptr) {
-    engine.wake_at_news(options.wake->queue);
+
+  Status give_up() {
+    if (wake_ != nullptr) {
+      engine_.wake_at_news(wake_->queue);
+    }
+    return {Code::timeout,
+            fmt::format("no request{} came from {} within {:g} s",
+                        selection_.tag ? fmt::format(" with tag {}", *selection_.tag) : "",
+                        to_string(service_.awaited(selection_)), to_seconds(limit_))};
   }
-  return {Code::timeout,
-          fmt::format("no request{} came from {} within {:g} s",
-                      selection.tag ? fmt::format(" with tag {}", *selection.tag) : "",
-                      to_string(service.awaited(selection)), timeout)};
-}
+
+  Engine& engine_;
+  exchange::Server& service_;
+  Duration limit_;
+  exchange::Selection selection_;
+  const pushmesh_queue* wake_ = nullptr;
+};
 
 }  // namespace
 
@@ -80,13 +99,47 @@ pushmesh_node* pushmesh_server_node(pushmesh_server* server) { return server; }
 pushmesh_status pushmesh_server_receive(pushmesh_server* server,
                                         const pushmesh_receive_options* options, double timeout,
                                         pushmesh_request** request, pushmesh_error** error) {
-  return guarded(error, [&] {
-    pushmesh_request*& result = output(request, "request");
-    return await_requests(server, options, timeout, [&](auto& service, const auto& selection) {
-      if (Request* taken = service.try_receive(selection)) {
-        result = lend(*taken, *server);
+  if (request != nullptr) {
+    *request = nullptr;
+  }
+  return pushmesh_server_respond_and_receive(server, request, nullptr, 0, nullptr, 0, options,
+                                             timeout, nullptr, error);
+}
+
+pushmesh_status pushmesh_server_respond_and_receive(
+    pushmesh_server* server, pushmesh_request** request, const pushmesh_tensor* tensors,
+    uint64_t count, const void* meta, uint64_t meta_size, const pushmesh_receive_options* options,
+    double timeout, pushmesh_op** op, pushmesh_error** error) {
+  clear(op);
+  return guarded(error, [&]() -> Status {
+    pushmesh_request*& current = require(request, "request");
+    Engine& engine = require(server, "server").engine();
+    const Engine::Lock lock(engine, Engine::Call::receive);
+    Receiving receiving(*server, options, timeout);
+    std::shared_ptr<Engine> holder;  // It passes from one request to the next.
+    if (current != nullptr) {
+      Request& answered = from_handle(current);
+      check_owner(*answered.holder, engine, "request");
+      Operation& answer =
+          answered.server.respond(answered, exchange::checked_tensors(tensors, count, "reply"),
+                                  exchange::checked_meta(meta, meta_size), {.will_wait = true});
+      holder = std::move(answered.holder);
+      current = nullptr;
+      answered.server.release(answered);
+      if (op != nullptr && !answer.done()) {
+        answer.holder = std::move(holder);
+        *op = to_handle(answer);
+        return {};
       }
-      return result != nullptr;
+      if (Status outcome = run_to_end(engine, answer); !outcome.ok()) {
+        return outcome;
+      }
+    }
+    return receiving.wait([&](auto& service, const auto& selection) {
+      if (Request* taken = service.try_receive(selection)) {
+        current = lend(*taken, holder ? std::move(holder) : server->holder());
+      }
+      return current != nullptr;
     });
   });
 }
@@ -98,14 +151,15 @@ pushmesh_status pushmesh_server_get_batch(pushmesh_server* server,
   return guarded(error, [&] {
     uint64_t& taken = output(count, "count");
     const auto room = require_list(requests, capacity, "requests");
-    return await_requests(server, options, timeout, [&](auto& service, const auto& selection) {
+    const Engine::Lock lock(require(server, "server").engine(), Engine::Call::receive);
+    return Receiving(*server, options, timeout).wait([&](auto& service, const auto& selection) {
       if (const int32_t workers = service.mesh().roster().workers;
           std::cmp_less(capacity, workers)) {
         fail(Code::invalid_argument, "`capacity` is {}, but the job has {} workers", capacity,
              workers);
       }
       for (Request* request : service.try_batch(selection)) {
-        room[taken++] = lend(*request, *server);
+        room[taken++] = lend(*request, server->holder());
       }
       return taken != 0;
     });

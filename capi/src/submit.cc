@@ -12,7 +12,8 @@ void check_options(const pushmesh_op_options& given, const Engine& engine,
   constexpr std::size_t first_size = offsetof(pushmesh_op_options, group) + sizeof(void*);
   const auto options = read_options(&given, first_size, "pushmesh_op_options");
   constexpr uint32_t known = PUSHMESH_OP_ALLOW_SHORT | PUSHMESH_OP_WILL_WAIT |
-                             PUSHMESH_OP_AFTER_STREAM | PUSHMESH_OP_HOLD_STREAM;
+                             PUSHMESH_OP_AFTER_STREAM | PUSHMESH_OP_HOLD_STREAM |
+                             PUSHMESH_OP_PREPARE;
   if ((options.flags & ~known) != 0) {
     fail(Code::invalid_argument, "unknown flags in {:#x}", options.flags);
   }
@@ -36,15 +37,37 @@ void check_options(const pushmesh_op_options& given, const Engine& engine,
     submission.queue = options.queue->queue;
     submission.queue_tag = options.queue_tag;
   }
-  if ((options.flags & (PUSHMESH_OP_AFTER_STREAM | PUSHMESH_OP_HOLD_STREAM)) != 0) {
-    checked.stream_lock.emplace(options.stream);
+  checked.prepare = (options.flags & PUSHMESH_OP_PREPARE) != 0;
+  checked.stream_flags = options.flags & (PUSHMESH_OP_AFTER_STREAM | PUSHMESH_OP_HOLD_STREAM);
+  checked.stream = options.stream;
+}
+
+void check_preparable(Preparable preparable, pushmesh_op* const* op) {
+  if (preparable == Preparable::no) {
+    fail(Code::invalid_argument,
+         "only push_pull, send, recv and collectives that have tensors can be prepared");
   }
-  if ((options.flags & PUSHMESH_OP_AFTER_STREAM) != 0) {
-    submission.start = cuda::mark(options.stream);
+  require(op, "op");
+}
+
+std::shared_ptr<StartCondition> StreamOrder::begin(std::uint32_t flags,
+                                                   const pushmesh_stream& stream) {
+  lock_.emplace(stream);
+  std::shared_ptr<StartCondition> start;
+  if ((flags & PUSHMESH_OP_AFTER_STREAM) != 0) {
+    start = cuda::mark(stream);
   }
   // After the mark, which would otherwise wait for it.
-  if ((options.flags & PUSHMESH_OP_HOLD_STREAM) != 0) {
-    checked.hold = cuda::hold(options.stream);
+  if ((flags & PUSHMESH_OP_HOLD_STREAM) != 0) {
+    hold_ = cuda::hold(stream);
+  }
+  return start;
+}
+
+void StreamOrder::end(Operation& operation) {
+  lock_.reset();
+  if (hold_) {
+    operation.keep_until_done(std::move(hold_));
   }
 }
 

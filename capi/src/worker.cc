@@ -26,8 +26,11 @@ pushmesh_status pushmesh_worker_push_pull(pushmesh_worker* worker,
     return submit(
         node.engine(), [&] { return worker->holder(); }, options, op,
         [&](const CheckedOptions& checked) -> Operation& {
-          return node.exchange_client().submit(list, checked.submission, node.tracing());
-        });
+          exchange::Client& client = node.exchange_client();
+          return checked.prepare ? client.prepare(list, checked.submission, node.tracing())
+                                 : client.submit(list, checked.submission, node.tracing());
+        },
+        Preparable::yes);
   });
 }
 

@@ -1,8 +1,19 @@
 #include "engine/operation.h"
 
 #include "engine/mesh.h"
+#include "engine/prepared.h"
 
 namespace pushmesh {
+
+Operation::Operation(Mesh& mesh, const char* verb) : mesh_(mesh), verb_(verb) {}
+
+Operation::~Operation() = default;
+
+void Operation::forget_outcome() {
+  status_ = {};
+  paths_ = 0;
+  began_ = never;
+}
 
 std::string Operation::title() const {
   return name_.empty() ? verb_ : fmt::format("{} \"{}\"", verb_, name_);

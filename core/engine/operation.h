@@ -20,6 +20,7 @@ namespace pushmesh {
 class Channel;
 class Engine;
 class Mesh;
+class Prepared;
 
 /// An operation that has waited so long is logged.
 inline constexpr Duration stall_warning = std::chrono::seconds(60);
@@ -41,7 +42,7 @@ struct Submission {
 /// It ends only when neither the library nor a peer can touch its buffers any more.
 class Operation : Immovable {
  public:
-  virtual ~Operation() = default;
+  virtual ~Operation();
 
   /// These two need no lock, and status() is valid once done() is true.
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
@@ -90,9 +91,11 @@ class Operation : Immovable {
 
   /// Keeps the node alive while the application has a handle.
   std::shared_ptr<Engine> holder;
+  /// Null unless it can be started again.
+  std::unique_ptr<Prepared> prepared;
 
  protected:
-  Operation(Mesh& mesh, const char* verb) : mesh_(mesh), verb_(verb) {}
+  Operation(Mesh& mesh, const char* verb);
 
   [[nodiscard]] Mesh& mesh() const { return mesh_; }
 
@@ -112,6 +115,10 @@ class Operation : Immovable {
   void amend_failure(std::string_view words);
   [[nodiscard]] bool failed() const { return !status_.ok(); }
 
+  /// Whether it has run, and has a result.
+  [[nodiscard]] bool succeeded() const { return done() && !failed() && began_ != never; }
+  /// For one that is prepared, and so has not run.
+  void forget_outcome();
   void finish();
 
   /// Stops what can be stopped, and calls finish() now or when the buffers are free. If it runs out

@@ -40,7 +40,7 @@ class Node final : public Closable, Immovable {
   [[nodiscard]] bool ready() const { return ready_.load(std::memory_order_acquire); }
 
   void set_tracing(bool enabled) { tracing_.store(enabled, std::memory_order_relaxed); }
-  [[nodiscard]] bool tracing() const { return tracing_.load(std::memory_order_relaxed); }
+  [[nodiscard]] const std::atomic<bool>& tracing() const { return tracing_; }
 
   // These need the engine's lock, and throw until the node is ready.
   Barriers& barriers() { return checked(barriers_); }

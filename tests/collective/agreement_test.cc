@@ -19,8 +19,7 @@ class Agreement : public TeamTest, public testing::WithParamInterface<int> {
   }
   Job& letter(int rank, Kind kind, const Tensor& tensor, int peer,
               const Submission& submission = {}) {
-    return team.keep(
-        team.worker(rank).collectives->submit_letter(kind, tensor, peer, nullptr, submission));
+    return team.keep(team.worker(rank).p2p(kind, tensor, peer, submission));
   }
   const Tensor* filled(std::size_t count, double value, const char* dtype = "float32") {
     return &sample(encode(std::vector(count, value), dtype), dtype).tensor();

@@ -97,10 +97,9 @@ TEST_F(Departure, CollectivesWithALostWorkerEnd) {
     starve([&] {
       Team& team = start(workers, 0, quiet);
       const int victim = workers - 1;
-      std::vector<Operation*> calls{&team.keep(team.worker().collectives->submit_letter(
-                                        Kind::recv, bytes(8), victim, {}, {})),
-                                    &team.keep(team.worker().collectives->submit_letter(
-                                        Kind::send, bytes(40'000), victim, {}, {}))};
+      std::vector<Operation*> calls{
+          &team.keep(team.worker().p2p(Kind::recv, bytes(8), victim)),
+          &team.keep(team.worker().p2p(Kind::send, bytes(40'000), victim))};
       team.worker(victim).frozen = true;
       allreduce(team, victim, "running");
       for (int rank = 0; rank < victim; ++rank) {

@@ -52,8 +52,7 @@ TEST_F(Flow, SmallSendsBeyondTheirLimitStayAtTheSender) {
   Team& team = start(2, 0);
   const Tensor tensor = bytes(2048);
   const auto letter = [&](collective::Kind kind, int rank, const Tensor& contents) -> Operation& {
-    return team.keep(
-        team.worker(rank).collectives->submit_letter(kind, contents, 1 - rank, {}, {}));
+    return team.keep(team.worker(rank).p2p(kind, contents, 1 - rank));
   };
   const Sample& room = sample(Contents(2048), "uint8");
   const std::uint64_t count = collective::max_posted / 2048;

@@ -279,9 +279,10 @@ class Play : Immovable {
     const int bits = input_.byte();
     const std::int32_t rank = (bits & 4) != 0 ? 1 : 0;
     submit([&](Pending& own) -> Operation& {
-      return nodes_[rank].collectives->submit_letter(
-          (bits & 8) != 0 ? collective::Kind::send : collective::Kind::recv,
-          own.add(row_counts[bits % 4]), (bits & 16) != 0 ? PUSHMESH_ANY_RANK : 1 - rank, nullptr,
+      return nodes_[rank].collectives->submit(
+          {.kind = (bits & 8) != 0 ? collective::Kind::send : collective::Kind::recv,
+           .input = &own.add(row_counts[bits % 4]),
+           .root = (bits & 16) != 0 ? PUSHMESH_ANY_RANK : 1 - rank},
           {.allow_short = (bits & 32) != 0});
     });
   }

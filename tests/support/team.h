@@ -18,6 +18,12 @@ struct Actor {
   Actor(const Settings& settings, const Roster& roster, NodeId id, Mesh::ClockSource clock,
         collective::Epochs::Ask ask = {});
 
+  /// A send or a recv among all workers.
+  collective::Job& p2p(collective::Kind kind, const Tensor& tensor, std::int32_t peer,
+                       const Submission& submission = {}) const {
+    return collectives->submit({.kind = kind, .input = &tensor, .root = peer}, submission);
+  }
+
   [[nodiscard]] const Memory& memory() const { return mesh.memory(); }
 
   Mesh mesh;

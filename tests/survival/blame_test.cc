@@ -139,9 +139,8 @@ class Aftermath : Immovable {
       case 0:
         return add(actor.barriers->enter(Scope::workers, {}));
       case 1:
-        add(actor.collectives->submit_letter(Kind::send, fresh(), (rank + 1) % workers_, {}, {}));
-        return add(actor.collectives->submit_letter(Kind::recv, fresh(),
-                                                    (rank + workers_ - 1) % workers_, {}, {}));
+        add(actor.p2p(Kind::send, fresh(), (rank + 1) % workers_));
+        return add(actor.p2p(Kind::recv, fresh(), (rank + workers_ - 1) % workers_));
       case 2:
         return add(actor.collectives->submit({Kind::broadcast, &fresh(), nullptr, 1}, {}));
       case 3:
@@ -199,7 +198,7 @@ class PastLoss : public TeamTest {
   void SetUp() override { lose(2); }
 
   Operation& letter(int rank, Kind kind, int peer) {
-    return team.keep(team.worker(rank).collectives->submit_letter(kind, bytes(4), peer, {}, {}));
+    return team.keep(team.worker(rank).p2p(kind, bytes(4), peer));
   }
   void lose(int rank) {
     Team::kill(team.worker(rank));

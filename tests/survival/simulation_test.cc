@@ -157,7 +157,7 @@ class Trainer : Immovable {
   }
 
   Operation& letter(collective::Kind kind, const Sample& sample, std::int32_t peer) {
-    return actor_.collectives->submit_letter(kind, sample.tensor(), peer, nullptr, submission());
+    return actor_.p2p(kind, sample.tensor(), peer, submission());
   }
 
   Actor& actor_;

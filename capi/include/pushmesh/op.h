@@ -1,5 +1,5 @@
 /** @file
- * Operations: submit, wait, cancel.
+ * Operations: submit or prepare, wait, cancel.
  */
 #ifndef PUSHMESH_OP_H
 #define PUSHMESH_OP_H
@@ -40,7 +40,13 @@ enum pushmesh_op_flag {
    */
   PUSHMESH_OP_AFTER_STREAM = 4,
   /** Later work on that stream waits for the operation, as after pushmesh_op_hold_stream(). */
-  PUSHMESH_OP_HOLD_STREAM = 8
+  PUSHMESH_OP_HOLD_STREAM = 8,
+  /**
+   * Checks the arguments and sends nothing; `op` must not be NULL. pushmesh_op_start() then runs
+   * the operation any number of times, like a persistent request of MPI. It is for push_pull, send,
+   * recv, and the collectives that have tensors.
+   */
+  PUSHMESH_OP_PREPARE = 16
 };
 
 /** A CUDA stream in its device's primary context; see stream.h. */
@@ -75,6 +81,32 @@ typedef struct pushmesh_op_options {
   const pushmesh_group* group;
   pushmesh_stream stream; /**< For PUSHMESH_OP_AFTER_STREAM and PUSHMESH_OP_HOLD_STREAM. */
 } pushmesh_op_options;
+
+/**
+ * Starts an operation that was submitted with PUSHMESH_OP_PREPARE, as that call would have without
+ * the flag. Its options, keys and metadata are those of that call, and its tensors' memory must
+ * last until it is released. That memory is the library's only from a start until its end. A
+ * collective matches the others' calls whether they were prepared or not.
+ *
+ * `rows` sets the first dimensions for this start, from 0 up to those that were prepared. With a
+ * `count` of 0 they are those, and with 1 all are `rows[0]`. Otherwise there is one for each tensor
+ * that was given: the pushes and then the pulls of each exchange, or the input and then the output
+ * if that is another. A 0-d tensor always has 1. An alltoall that was prepared with splits may have
+ * new ones after those.
+ *
+ * Until its first start, `op` counts as ended, with success and no reply or result. A start ends
+ * the life of the last reply or result, and no other thread may use `op` during this call. One that
+ * has failed or was cancelled can be started again.
+ *
+ * Errors: PUSHMESH_INVALID_ARGUMENT, also if `op` has not ended; PUSHMESH_OUT_OF_MEMORY,
+ * PUSHMESH_CLOSED. After these nothing was sent. Waiting gives the operation's own errors.
+ */
+pushmesh_status pushmesh_op_start(pushmesh_op* op, const int64_t* rows, uint64_t count,
+                                  pushmesh_error** error);
+
+/** pushmesh_op_start() and then pushmesh_op_wait(), at less cost than the two. */
+pushmesh_status pushmesh_op_start_and_wait(pushmesh_op* op, const int64_t* rows, uint64_t count,
+                                           double timeout, pushmesh_error** error);
 
 /**
  * Waits for `op` to end and returns its status. If `timeout` passes first, the result is

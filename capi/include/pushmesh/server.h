@@ -150,6 +150,24 @@ pushmesh_status pushmesh_request_respond(pushmesh_request* request, const pushme
                                          pushmesh_error** error);
 
 /**
+ * A server's loop in one call: answers `*request` as pushmesh_request_respond() does without
+ * options, waits until `tensors` are free, releases the request, and then puts the next in
+ * `*request` as pushmesh_server_receive() does with `options` and `timeout`. If `*request` is NULL
+ * it only receives.
+ *
+ * `op` may be NULL. It is for callers that must not block for long: an answer that cannot end at
+ * once is then handed out in `*op`, and the call succeeds with `*request` NULL, having received
+ * nothing. Otherwise `*op` is NULL.
+ *
+ * Errors: those of the two functions. If the arguments are refused or the server is closed, the
+ * request has no answer and is still in `*request`. After any other error `*request` is NULL.
+ */
+pushmesh_status pushmesh_server_respond_and_receive(
+    pushmesh_server* server, pushmesh_request** request, const pushmesh_tensor* tensors,
+    uint64_t count, const void* meta, uint64_t meta_size, const pushmesh_receive_options* options,
+    double timeout, pushmesh_op** op, pushmesh_error** error);
+
+/**
  * Answers with PUSHMESH_REMOTE_ERROR and `message`. It does not block, and succeeds even if the
  * worker is gone. If `message` is NULL, or quotes the error by which this server learnt of a loss,
  * the worker hears the same as for a request that is released without an answer.

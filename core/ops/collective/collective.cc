@@ -51,7 +51,7 @@ void check_overlap(Kind kind, const Operand& input, const Operand& output) {
 
 }  // namespace
 
-void Collective::submit(Call call, const Submission& submission) {
+void Collective::check(Call call, const Submission& submission) {
   group_ = call.group ? call.group : collectives_.everyone();
   if (has_root(call.kind) && group_->index_of(call.root) < 0) {
     pushmesh::fail(Code::invalid_argument, "root {} is not one of the group's {} workers",
@@ -75,13 +75,17 @@ void Collective::submit(Call call, const Submission& submission) {
   if (!name_.empty() || !submission.name.empty()) {
     name_ = call.kind == Kind::join ? "" : submission.name;
   }
+}
+
+void Collective::submit(const Submission& submission) {
+  allocated_.reset();
   reported_.clear();
   // One that follows others that are pending is likely to be followed itself, and shares a frame.
-  open(call.kind, submission,
+  open(description_.kind, submission,
        description_.carried && !group_->has_one_home() && collectives_.idle());
   description_.ticket = ticket();
   description_.priority = submission.priority;
-  description_.stamp = collectives_.next_stamp(*group_, call.kind);
+  description_.stamp = collectives_.next_stamp(*group_, description_.kind);
 }
 
 /// Leaves in `call` the tensors that this member reads and writes.

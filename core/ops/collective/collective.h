@@ -9,24 +9,15 @@
 
 namespace pushmesh::collective {
 
-/// The arguments of one collective. Which of them count depends on the kind; see collective.h.
-struct Call {
-  Kind kind{};
-  const Tensor* input = nullptr;
-  const Tensor* output = nullptr;
-  std::int32_t root = -1;
-  Recipe recipe;
-  std::span<const std::int64_t> splits;
-  std::shared_ptr<const Group> group;  ///< Null for all workers.
-};
-
 /// One worker's call of a collective.
 class Collective final : public Job {
  public:
   explicit Collective(Collectives& collectives) : Job(collectives) {}
 
   /// Throws, having sent nothing, if an argument is bad.
-  void submit(Call call, const Submission& submission);
+  void check(Call call, const Submission& submission);
+  /// Follows check().
+  void submit(const Submission& submission);
 
   Collective* as_collective() override { return this; }
   [[nodiscard]] const Group& group() const { return *group_; }

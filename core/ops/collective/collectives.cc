@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/threads.h"
+#include "engine/prepared.h"
 #include "ops/collective/judge.h"
 
 namespace pushmesh::collective {
@@ -48,19 +49,58 @@ void Collectives::check_startable(const Group* group) const {
   }
 }
 
-Job& Collectives::submit(Call call, const Submission& submission) {
-  check_startable(call.group.get());
-  std::unique_ptr<Collective> job = spare_collectives_.take(*this);
-  job->submit(std::move(call), submission);
+template <typename Op>
+class Collectives::Arguments final : public Prepared {
+ public:
+  Arguments(Collectives& collectives, Op& job, const Call& call, const Submission& submission)
+      : Prepared(submission), collectives_(collectives), job_(job), call_(call) {
+    if (call.input != nullptr) {
+      call_.input = keep({call.input, 1});
+    }
+    if (call.output != nullptr) {
+      call_.output = call.output == call.input ? call_.input : keep({call.output, 1});
+    }
+    call_.splits = keep_splits(call.splits);
+  }
+
+ private:
+  void launch(bool /*changed*/) override {
+    collectives_.check_startable(call_.group.get());
+    job_.check(call_, submission());
+    job_.submit(submission());
+    collectives_.launch(job_);
+  }
+
+  Collectives& collectives_;
+  Op& job_;
+  Call call_;
+};
+
+template <typename Op>
+Job& Collectives::submit(std::unique_ptr<Op> job, const Call& call, const Submission& submission) {
+  job->check(call, submission);
+  job->submit(submission);
   return launch(*job.release());
 }
 
-Job& Collectives::submit_letter(Kind kind, const Tensor& tensor, std::int32_t peer,
-                                std::shared_ptr<const Group> group, const Submission& submission) {
-  check_startable(group.get());
-  std::unique_ptr<Letter> job = spare_letters_.take(*this);
-  job->submit(kind, tensor, peer, std::move(group), submission);
-  return launch(*job.release());
+template <typename Op>
+Job& Collectives::prepare(std::unique_ptr<Op> job, const Call& call, const Submission& submission) {
+  job->check(call, submission);
+  job->set_aside();
+  job->prepared = std::make_unique<Arguments<Op>>(*this, *job, call, submission);
+  return *job.release();
+}
+
+Job& Collectives::submit(const Call& call, const Submission& submission) {
+  check_startable(call.group.get());
+  return call.kind >= Kind::send ? submit(spare_letters_.take(*this), call, submission)
+                                 : submit(spare_collectives_.take(*this), call, submission);
+}
+
+Job& Collectives::prepare(const Call& call, const Submission& submission) {
+  check_startable(call.group.get());
+  return call.kind >= Kind::send ? prepare(spare_letters_.take(*this), call, submission)
+                                 : prepare(spare_collectives_.take(*this), call, submission);
 }
 
 Job& Collectives::launch(Job& job) {

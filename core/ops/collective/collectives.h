@@ -22,10 +22,9 @@ class Collectives final : public Protocol, Home::Verdicts {
   Collectives(Mesh& mesh, Epochs::Ask ask);
 
   // The caller recycles the operation once it has ended.
-  Job& submit(Call call, const Submission& submission);
-  Job& submit_letter(Kind kind, const Tensor& tensor, std::int32_t peer,
-                     std::shared_ptr<const Group> group, const Submission& submission);
-
+  Job& submit(const Call& call, const Submission& submission);
+  /// The same checks, after which Operation::prepared starts it.
+  Job& prepare(const Call& call, const Submission& submission);
   Epochs& epochs() { return epochs_; }
 
   void on_message(Channel& from, std::uint8_t type, Reader& body) override;
@@ -79,6 +78,13 @@ class Collectives final : public Protocol, Home::Verdicts {
   void take_back(Share& share) noexcept { idle_shares_.push_back(&share); }
 
  private:
+  template <typename Op>
+  class Arguments;
+
+  template <typename Op>
+  Job& submit(std::unique_ptr<Op> job, const Call& call, const Submission& submission);
+  template <typename Op>
+  Job& prepare(std::unique_ptr<Op> job, const Call& call, const Submission& submission);
   void check_startable(const Group* group) const;
   Job& launch(Job& job);
   Job* find(Ticket ticket);

@@ -32,6 +32,12 @@ void Job::take_tensors(const Tensor* input, const Tensor* output, Operand::Reach
   device_ = reach == Operand::Reach::host ? nullptr : mesh().memory().kind_of(either->device);
 }
 
+void Job::set_aside() {
+  input_.release();
+  output_.release();
+  forget_outcome();
+}
+
 void Job::open(Kind kind, const Submission& submission, bool self_sufficient) {
   ticket_ = collectives_.enrol(*this);
   set_verb(kind_name(kind));

@@ -14,6 +14,18 @@ namespace pushmesh::collective {
 class Collective;
 class Collectives;
 
+/// The arguments of one collective, send or recv. Which of them count depends on the kind;
+/// see collective.h.
+struct Call {
+  Kind kind{};
+  const Tensor* input = nullptr;
+  const Tensor* output = nullptr;
+  std::int32_t root = -1;  ///< Or the other end of a send or recv, whose tensor is `input`.
+  Recipe recipe;
+  std::span<const std::int64_t> splits;
+  std::shared_ptr<const Group> group;  ///< Null for all workers.
+};
+
 /// What a collective, a send, a recv and a server's share have in common: a ticket, tensors, a time
 /// of waiting for the other side, and then perhaps a plan to carry out.
 class Job : public Operation, Task, Execution::Owner {
@@ -22,12 +34,13 @@ class Job : public Operation, Task, Execution::Owner {
   virtual Collective* as_collective() { return nullptr; }
   [[nodiscard]] bool waiting() const { return stage_ == Stage::waiting; }
   /// Null unless it has succeeded.
-  [[nodiscard]] const pushmesh_result* result() const {
-    return done() && !failed() ? &result_ : nullptr;
-  }
+  [[nodiscard]] const pushmesh_result* result() const { return succeeded() ? &result_ : nullptr; }
 
   [[nodiscard]] std::string awaited() const override;
   [[nodiscard]] std::vector<NodeId> awaited_nodes() const override;
+
+  /// Frees what the checks reserved, for a job that is only prepared.
+  void set_aside();
 
   /// Whether its input is ready, so that launch() may be called.
   bool loaded() { return !gated() && !input_.copying() && !revisit_due(); }

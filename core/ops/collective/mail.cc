@@ -7,9 +7,11 @@
 
 namespace pushmesh::collective {
 
-void Letter::submit(Kind kind, const Tensor& tensor, std::int32_t peer,
-                    std::shared_ptr<const Group> group, const Submission& submission) {
-  group_ = std::move(group);
+void Letter::check(const Call& call, const Submission& submission) {
+  const Kind kind = call.kind;
+  const Tensor& tensor = *call.input;
+  const std::int32_t peer = call.root;
+  group_ = call.group;
   if (!group_) {
     group_ = collectives_.everyone();
   }
@@ -33,11 +35,14 @@ void Letter::submit(Kind kind, const Tensor& tensor, std::int32_t peer,
   description_.dtype = tensor.dtype;
   description_.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
   description_.priority = submission.priority;
-  open(kind, submission, carried);
+}
+
+void Letter::submit(const Submission& submission) {
+  open(description_.kind, submission, description_.carried);
   description_.ticket = ticket();
-  if (carried) {
-    posted_ = size;
-    collectives_.mailbox().posted_to(peer) += size;
+  if (description_.carried) {
+    posted_ = input().size();
+    collectives_.mailbox().posted_to(peer_) += posted_;
   }
 }
 

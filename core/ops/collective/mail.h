@@ -39,9 +39,10 @@ class Letter final : public Job {
  public:
   explicit Letter(Collectives& collectives) : Job(collectives) {}
 
-  /// `peer` is a rank, or for a recv PUSHMESH_ANY_RANK. Throws if an argument is bad.
-  void submit(Kind kind, const Tensor& tensor, std::int32_t peer,
-              std::shared_ptr<const Group> group, const Submission& submission);
+  /// Throws if an argument is bad.
+  void check(const Call& call, const Submission& submission);
+  /// Follows check().
+  void submit(const Submission& submission);
 
   void receive(const Post& post);
 

@@ -20,6 +20,14 @@ PushPull& Client::submit(std::span<const pushmesh_exchange> exchanges, const Sub
   return *operation.release();
 }
 
+PushPull& Client::prepare(std::span<const pushmesh_exchange> exchanges,
+                          const Submission& submission, const std::atomic<bool>& traced) {
+  mesh_.check_open();
+  std::unique_ptr<PushPull> operation = spares_.take(*this);
+  operation->prepare(exchanges, submission, traced);
+  return *operation.release();
+}
+
 bool Client::can_send(const Lane& lane, Call& call) {
   // While the link is congested calls wait here, where an urgent one can still pass them.
   return lane.window.open() && !call.server().congested() && call.loaded();

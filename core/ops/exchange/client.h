@@ -24,6 +24,9 @@ class Client final : public Protocol {
   PushPull& submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                    bool traced);
 
+  PushPull& prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
+                    const std::atomic<bool>& traced);
+
   void on_message(Channel& from, std::uint8_t type, Reader& body) override;
   void on_departure(Channel& peer) override;
   void on_arrival(Channel& peer) override;

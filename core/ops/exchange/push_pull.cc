@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/prepared.h"
+#include "ops/exchange/arguments.h"
 #include "ops/exchange/client.h"
 
 namespace pushmesh::exchange {
@@ -37,6 +39,48 @@ void PushPull::submit(std::span<const pushmesh_exchange> exchanges, const Submis
   call_ended(0);
 }
 
+class PushPull::Arguments final : public Prepared {
+ public:
+  Arguments(PushPull& operation, std::span<const pushmesh_exchange> exchanges,
+            const Submission& submission, const std::atomic<bool>& traced)
+      : Prepared(submission),
+        operation_(operation),
+        traced_(traced),
+        exchanges_(exchanges.begin(), exchanges.end()) {
+    for (pushmesh_exchange& each : exchanges_) {
+      each.push = keep({each.push, each.push_count});
+      each.pull = keep({each.pull, each.pull_count});
+      each.push_keys = keep_keys(each.push_keys, each.push_count);
+      each.pull_keys = keep_keys(each.pull_keys, each.pull_count);
+      const Bytes meta = checked_meta(each.meta, each.meta_size);
+      each.meta = meta_.emplace_back(meta.begin(), meta.end()).data();
+    }
+  }
+
+ private:
+  const std::uint64_t* keep_keys(const std::uint64_t* keys, std::uint64_t count) {
+    return keys == nullptr ? nullptr : keys_.emplace_back(keys, keys + count).data();
+  }
+  void launch(bool /*changed*/) override {
+    operation_.submit(exchanges_, submission(), traced_.load(std::memory_order_relaxed));
+  }
+
+  PushPull& operation_;
+  const std::atomic<bool>& traced_;
+  std::vector<pushmesh_exchange> exchanges_;
+  std::deque<std::vector<std::uint64_t>> keys_;
+  std::deque<std::vector<std::byte>> meta_;
+};
+
+void PushPull::prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
+                       const std::atomic<bool>& traced) {
+  for (const pushmesh_exchange& exchange : exchanges) {
+    Call(client_, *this).prepare(exchange, submission, false);
+  }
+  prepared = std::make_unique<Arguments>(*this, exchanges, submission, traced);
+  forget_outcome();
+}
+
 void PushPull::proceed() {
   for (const auto& call : calls_) {
     call->proceed();
@@ -44,7 +88,7 @@ void PushPull::proceed() {
 }
 
 const pushmesh_reply* PushPull::reply(std::size_t index) const {
-  return done() && !failed() && index < calls_.size() ? &calls_[index]->reply() : nullptr;
+  return succeeded() && index < calls_.size() ? &calls_[index]->reply() : nullptr;
 }
 
 std::vector<NodeId> PushPull::awaited_nodes() const {

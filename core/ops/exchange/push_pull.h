@@ -18,6 +18,10 @@ class PushPull final : public Operation {
   void submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
               bool traced);
 
+  /// The same checks, after which Operation::prepared starts it.
+  void prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
+               const std::atomic<bool>& traced);
+
   /// Null unless the operation has succeeded and has such a call.
   [[nodiscard]] const pushmesh_reply* reply(std::size_t index) const;
 
@@ -32,6 +36,8 @@ class PushPull final : public Operation {
   void call_ended(std::uint32_t paths);
 
  private:
+  class Arguments;
+
   void proceed() override;
   void abort() override;
   void force() override;

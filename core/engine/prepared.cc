@@ -1,0 +1,68 @@
+#include "engine/prepared.h"
+
+#include <utility>
+
+namespace pushmesh {
+
+Prepared::Prepared(Submission submission)
+    : submission_(std::move(submission)),
+      name_(submission_.name),
+      always_waits_(submission_.will_wait) {
+  submission_.name = name_;
+}
+
+const Tensor* Prepared::keep(std::span<const Tensor> tensors) {
+  std::vector<Tensor>& copies = tensors_.emplace_back(tensors.begin(), tensors.end());
+  for (Tensor& tensor : copies) {
+    checked_bytes(tensor);
+    std::int64_t* shape = numbers_.emplace_back(tensor.shape, tensor.shape + tensor.ndim).data();
+    tensor.shape = shape;
+    if (tensor.strides != nullptr) {
+      tensor.strides = numbers_.emplace_back(tensor.strides, tensor.strides + tensor.ndim).data();
+    }
+    rows_.push_back(tensor.ndim == 0 ? Variable{nullptr, 1} : Variable{shape, *shape});
+  }
+  return copies.data();
+}
+
+std::span<const std::int64_t> Prepared::keep_splits(std::span<const std::int64_t> splits) {
+  std::vector<std::int64_t>& copy = numbers_.emplace_back(splits.begin(), splits.end());
+  for (std::int64_t& split : copy) {
+    splits_.push_back({&split, split});
+  }
+  return copy;
+}
+
+void Prepared::set_rows(std::span<const std::int64_t> rows) {
+  const bool with_splits = !splits_.empty() && rows.size() == rows_.size() + splits_.size();
+  if (rows.size() > 1 && rows.size() != rows_.size() && !with_splits) {
+    fail(Code::invalid_argument,
+         "{} numbers of rows were given, but the operation has {} tensors{}", rows.size(),
+         rows_.size(), splits_.empty() ? "" : fmt::format(" and {} splits", splits_.size()));
+  }
+  shortened_ = true;
+  const auto set = [&](const Variable& variable, std::int64_t value) {
+    changed_ = std::exchange(*variable.value, value) != value || changed_;
+  };
+  for (std::size_t index = 0; index < rows_.size(); ++index) {
+    const Variable& tensor = rows_[index];
+    const std::int64_t wanted = rows.size() > 1                           ? rows[index]
+                                : rows.empty() || tensor.value == nullptr ? tensor.prepared
+                                                                          : rows[0];
+    if (wanted > tensor.prepared || wanted < (tensor.value == nullptr ? 1 : 0)) {
+      fail(Code::invalid_argument, "tensor {} cannot start with {} rows: it was prepared {}", index,
+           wanted,
+           tensor.value == nullptr ? "with no dimensions, which counts as 1 row"
+                                   : fmt::format("for 0 to {}", tensor.prepared));
+    }
+    if (tensor.value != nullptr) {
+      set(tensor, wanted);
+    }
+  }
+  for (std::size_t index = 0; index < splits_.size(); ++index) {
+    set(splits_[index], with_splits ? rows[rows_.size() + index] : splits_[index].prepared);
+  }
+  shortened_ = !rows.empty();
+}
+
+}  // namespace pushmesh

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/operation.h"
+#include "memory/tensor.h"
+
+namespace pushmesh {
+
+/// The arguments of an operation that is checked once and started many times, like a persistent
+/// request of MPI. Each protocol adds those that are its own.
+class Prepared : Immovable {
+ public:
+  virtual ~Prepared() = default;
+
+  [[nodiscard]] const Submission& submission() const { return submission_; }
+
+  /// Starts the operation, which is not pending, with `rows` as pushmesh_op_start() takes them. If
+  /// this throws, nothing was sent.
+  void start(std::span<const std::int64_t> rows, std::shared_ptr<StartCondition> condition,
+             bool will_wait) {
+    if (submission_.queue) {
+      submission_.queue->check_room();
+    }
+    if (!rows.empty() || shortened_) {
+      set_rows(rows);
+    }
+    submission_.start.swap(condition);
+    submission_.will_wait = will_wait || always_waits_;
+    launch(changed_);
+    changed_ = false;
+  }
+
+  /// The flags of pushmesh_op_options that order each start with `stream`.
+  std::uint32_t stream_flags = 0;
+  pushmesh_stream stream{};
+
+ protected:
+  explicit Prepared(Submission submission);
+
+  /// Copies of `tensors`, which last as long as this and have the rows of the latest start.
+  const Tensor* keep(std::span<const Tensor> tensors);
+  /// A copy of an alltoall's splits, which a start may replace.
+  std::span<const std::int64_t> keep_splits(std::span<const std::int64_t> splits);
+
+  /// `changed` says that the rows may differ from those of the last launch.
+  virtual void launch(bool changed) = 0;
+
+ private:
+  /// A number that a start may set.
+  struct Variable {
+    std::int64_t* value;  ///< Null for the one row of a 0-d tensor.
+    std::int64_t prepared;
+  };
+
+  void set_rows(std::span<const std::int64_t> rows);
+
+  Submission submission_;
+  std::string name_;
+  bool always_waits_;
+  std::deque<std::vector<Tensor>> tensors_;
+  std::deque<std::vector<std::int64_t>> numbers_;
+  std::vector<Variable> rows_;
+  std::vector<Variable> splits_;
+  bool shortened_ = false;
+  bool changed_ = true;
+};
+
+}  // namespace pushmesh
