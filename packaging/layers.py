@@ -99,9 +99,9 @@ def violations(source: str, text: str) -> Iterator[str]:
 
     >>> def check(source, text):
     ...     print(*(found.split(", but ")[-1] for found in violations(source, text)), sep="; ")
-    >>> check("core/base/a.cc", '#include "engine/mesh.h"')
+    >>> check("core/base/a.cc", '#include "engine/context.h"')
     engine is above base
-    >>> check("core/wire/a.cc", "#  include <engine/mesh.h>")
+    >>> check("core/wire/a.cc", "#  include <engine/context.h>")
     engine is above wire
     >>> check("core/new/a.cc", "")
     core/new/a.cc is in no layer of core/CMakeLists.txt

@@ -36,11 +36,11 @@ pushmesh_status pushmesh_node_alloc(pushmesh_node* node, uint64_t bytes, pushmes
   return guarded(error, [&] {
     pushmesh_buffer*& result = output(buffer, "buffer");
     Engine& engine = require(node, "node").engine();
-    const Memory& memory = engine.mesh().memory();
+    const Memory& memory = engine.context().memory();
     DeviceMemory* gpu = nullptr;
     {
       const Engine::Lock lock(engine);
-      engine.mesh().check_open();
+      engine.context().check_open();
       const bool pinned = device.type == PUSHMESH_DEVICE_CUDA_HOST;
       gpu = memory.kind_of(pinned ? pushmesh_device{PUSHMESH_DEVICE_CUDA, device.id} : device);
     }

@@ -4,12 +4,12 @@
 
 using namespace pushmesh;
 using namespace pushmesh::capi;
-using collective::Call;
+using collective::Arguments;
 using collective::Kind;
 
 namespace {
 
-collective::Recipe check_recipe(const pushmesh_reduce_options* given) {
+collective::ReduceOptions check_reduce_options(const pushmesh_reduce_options* given) {
   constexpr std::size_t first_size = offsetof(pushmesh_reduce_options, postscale) + sizeof(double);
   const auto options = read_options(given, first_size, "pushmesh_reduce_options");
   const bool before = (options.flags & PUSHMESH_REDUCE_PRESCALE) != 0;
@@ -29,8 +29,9 @@ collective::Recipe check_recipe(const pushmesh_reduce_options* given) {
 
 /// `complete(call)` adds the arguments whose checks may throw.
 template <typename Complete>
-pushmesh_status submit_call(pushmesh_worker* worker, Call call, const pushmesh_op_options* options,
-                            pushmesh_op** op, pushmesh_error** error, const Complete& complete) {
+pushmesh_status submit_call(pushmesh_worker* worker, Arguments call,
+                            const pushmesh_op_options* options, pushmesh_op** op,
+                            pushmesh_error** error, const Complete& complete) {
   clear(op);
   return guarded(error, [&] {
     Node& node = *require(worker, "worker").node;
@@ -47,13 +48,13 @@ pushmesh_status submit_call(pushmesh_worker* worker, Call call, const pushmesh_o
   });
 }
 
-pushmesh_status submit_call(pushmesh_worker* worker, Call call,
+pushmesh_status submit_call(pushmesh_worker* worker, Arguments call,
                             const pushmesh_reduce_options* reduce,
                             const pushmesh_op_options* options, pushmesh_op** op,
                             pushmesh_error** error) {
-  return submit_call(worker, std::move(call), options, op, error, [&](Call& completed) {
+  return submit_call(worker, std::move(call), options, op, error, [&](Arguments& completed) {
     if (reduce != nullptr) {
-      completed.recipe = check_recipe(reduce);
+      completed.reduce_options = check_reduce_options(reduce);
     }
   });
 }
@@ -62,7 +63,7 @@ pushmesh_status submit_p2p(pushmesh_worker* worker, Kind kind, const pushmesh_te
                            int32_t peer, const pushmesh_op_options* options, pushmesh_op** op,
                            pushmesh_error** error) {
   return submit_call(worker, {.kind = kind, .root = peer}, options, op, error,
-                     [&](Call& call) { call.input = &require(tensor, "tensor"); });
+                     [&](Arguments& call) { call.input = &require(tensor, "tensor"); });
 }
 
 }  // namespace
@@ -73,13 +74,13 @@ pushmesh_status pushmesh_group_create(pushmesh_worker* worker, const int32_t* ra
   return guarded(error, [&] {
     pushmesh_group*& result = output(group, "group");
     const Engine::Lock lock(require(worker, "worker").engine());
-    const Mesh& mesh = worker->node->collectives().mesh();
-    mesh.check_open();
+    const Context& context = worker->node->collectives().context();
+    context.check_open();
     auto members = collective::Group::create(require_list(ranks, count, "ranks"),
-                                             name == nullptr ? "" : name, mesh.roster().workers);
-    if (members->index_of(mesh.self().rank) < 0) {
+                                             name == nullptr ? "" : name, context.roster().workers);
+    if (members->index_of(context.self().rank) < 0) {
       fail(Code::invalid_argument, "the group does not include its caller, {}",
-           to_string(mesh.self()));
+           to_string(context.self()));
     }
     result = new pushmesh_group{worker->holder(), std::move(members)};
   });
@@ -147,9 +148,9 @@ pushmesh_status pushmesh_worker_alltoall(pushmesh_worker* worker, const pushmesh
                                          const pushmesh_tensor* output, const int64_t* splits,
                                          uint64_t split_count, const pushmesh_op_options* options,
                                          pushmesh_op** op, pushmesh_error** error) {
-  return submit_call(worker, {Kind::alltoall, input, output}, options, op, error, [&](Call& call) {
-    call.splits = require_list(splits, split_count, "splits");
-  });
+  return submit_call(
+      worker, {Kind::alltoall, input, output}, options, op, error,
+      [&](Arguments& call) { call.splits = require_list(splits, split_count, "splits"); });
 }
 
 pushmesh_status pushmesh_worker_join(pushmesh_worker* worker, const pushmesh_op_options* options,
@@ -188,7 +189,7 @@ pushmesh_status pushmesh_worker_recv(pushmesh_worker* worker, const pushmesh_ten
 
 const pushmesh_result* pushmesh_op_result(const pushmesh_op* op) {
   const auto* operation = reinterpret_cast<const Operation*>(op);
-  if (const auto* job = dynamic_cast<const collective::Job*>(operation)) {
+  if (const auto* job = dynamic_cast<const collective::GroupOp*>(operation)) {
     return job->result();
   }
   const auto* regroup = dynamic_cast<const collective::Regroup*>(operation);

@@ -5,9 +5,9 @@ using namespace pushmesh::capi;
 
 namespace {
 
-/// The mesh of a node whose place in its job is settled, or null.
-const Mesh* settled(const pushmesh_node* node) {
-  return node != nullptr && node->node->ready() ? &node->engine().mesh() : nullptr;
+/// The context of a node whose place in its job is settled, or null.
+const Context* settled(const pushmesh_node* node) {
+  return node != nullptr && node->node->ready() ? &node->engine().context() : nullptr;
 }
 
 }  // namespace
@@ -27,18 +27,18 @@ pushmesh_role pushmesh_node_role(const pushmesh_node* node) {
 }
 
 int32_t pushmesh_node_rank(const pushmesh_node* node) {
-  const Mesh* mesh = settled(node);
-  return mesh == nullptr ? -1 : mesh->self().rank;
+  const Context* context = settled(node);
+  return context == nullptr ? -1 : context->self().rank;
 }
 
 int32_t pushmesh_node_num_workers(const pushmesh_node* node) {
-  const Mesh* mesh = settled(node);
-  return mesh == nullptr ? -1 : mesh->roster().workers;
+  const Context* context = settled(node);
+  return context == nullptr ? -1 : context->roster().workers;
 }
 
 int32_t pushmesh_node_num_servers(const pushmesh_node* node) {
-  const Mesh* mesh = settled(node);
-  return mesh == nullptr ? -1 : mesh->roster().servers;
+  const Context* context = settled(node);
+  return context == nullptr ? -1 : context->roster().servers;
 }
 
 const char* pushmesh_node_transport(pushmesh_node* node, pushmesh_role role, int32_t rank) {
@@ -47,8 +47,8 @@ const char* pushmesh_node_transport(pushmesh_node* node, pushmesh_role role, int
     guarded(nullptr, [&] {
       const Engine::Lock lock(node->engine());
       const NodeId peer{static_cast<Role>(role), rank};
-      if (Mesh& mesh = node->engine().mesh(); mesh.is_member(peer)) {
-        name = mesh.channel(peer).capabilities().transport;
+      if (Context& context = node->engine().context(); context.is_member(peer)) {
+        name = context.peer(peer).capabilities().transport;
       }
     });
   }

@@ -8,7 +8,7 @@ namespace {
 /// Makes what progress needs no waiting, since a caller that only asks never waits.
 bool done_by_now(Operation& operation) {
   if (!operation.done()) {
-    const Engine::Lock lock(*operation.holder, Engine::Call::wait);
+    const Engine::Lock lock(*operation.holder, Engine::CallKind::wait);
     operation.holder->wait({}, [&] { return operation.done(); });
   }
   return operation.done();
@@ -44,8 +44,8 @@ Status start(pushmesh_op* op, const int64_t* rows, uint64_t count, std::optional
     engine.check_not_inherited();
     condition = order.emplace().begin(prepared.stream_flags, prepared.stream);
   }
-  const Engine::Lock lock(engine, limit ? Engine::Call::wait : Engine::Call::other);
-  engine.mesh().check_open();
+  const Engine::Lock lock(engine, limit ? Engine::CallKind::wait : Engine::CallKind::other);
+  engine.context().check_open();
   if (!operation.done()) {
     fail(Code::invalid_argument, "{} has been started already; wait for it first",
          operation.title());
@@ -78,7 +78,7 @@ pushmesh_status pushmesh_op_wait(pushmesh_op* op, double timeout, pushmesh_error
     Operation& operation = from_handle(require(op, "op"));
     const Duration limit = to_timeout(timeout);
     if (!operation.done()) {
-      const Engine::Lock lock(*operation.holder, Engine::Call::wait);
+      const Engine::Lock lock(*operation.holder, Engine::CallKind::wait);
       return wait(*operation.holder, operation, limit);
     }
     return operation.status();
@@ -99,7 +99,7 @@ pushmesh_status pushmesh_op_wait_any(pushmesh_op* const* ops, uint64_t count, do
         fail(Code::invalid_argument, "the operations belong to different nodes");
       }
     }
-    const Engine::Lock lock(engine, Engine::Call::wait);
+    const Engine::Lock lock(engine, Engine::CallKind::wait);
     const bool found = engine.wait(to_timeout(timeout), [&] {
       const auto done =
           std::ranges::find_if(list, [](pushmesh_op* op) { return from_handle(*op).done(); });

@@ -9,7 +9,7 @@ pushmesh_status pushmesh_queue_create(pushmesh_node* node, pushmesh_queue** queu
     pushmesh_queue*& result = output(queue, "queue");
     Engine& engine = require(node, "node").engine();
     const Engine::Lock lock(engine);
-    result = new pushmesh_queue{node->holder(), engine.mesh().create_queue()};
+    result = new pushmesh_queue{node->holder(), engine.context().create_queue()};
   });
 }
 
@@ -38,13 +38,13 @@ pushmesh_status pushmesh_queue_poll(pushmesh_queue* queue, double timeout,
     if (room.empty()) {
       fail(Code::invalid_argument, "`capacity` is 0");
     }
-    const Engine::Lock lock(engine, Engine::Call::wait);
+    const Engine::Lock lock(engine, Engine::CallKind::wait);
     engine.wait(to_timeout(timeout), [&] { return queue->queue->ready(); });
     taken = queue->queue->take(room);
     if (taken == 0 && queue->queue->ready()) {
-      engine.mesh().check_open();
+      engine.context().check_open();
     }
-    if (queue->queue->has_descriptor() && !engine.mesh().quiet()) {
+    if (queue->queue->has_descriptor() && !engine.context().quiet()) {
       engine.call_background();
     }
   });

@@ -52,7 +52,7 @@ class Receiving {
     constexpr std::size_t first_size =
         offsetof(pushmesh_receive_options, min_workers) + sizeof(int32_t);
     const auto options = read_options(&given, first_size, "pushmesh_receive_options");
-    if (const int32_t workers = engine_.mesh().roster().workers;
+    if (const int32_t workers = engine_.context().roster().workers;
         options.min_workers < 0 || options.min_workers > workers) {
       fail(Code::invalid_argument, "min_workers is {}, but the job has {} workers",
            options.min_workers, workers);
@@ -67,7 +67,7 @@ class Receiving {
 
   Status give_up() {
     if (wake_ != nullptr) {
-      engine_.wake_at_news(wake_->queue);
+      engine_.wake_at_event(wake_->queue);
     }
     return {Code::timeout,
             fmt::format("no request{} came from {} within {:g} s",
@@ -114,7 +114,7 @@ pushmesh_status pushmesh_server_respond_and_receive(
   return guarded(error, [&]() -> Status {
     pushmesh_request*& current = require(request, "request");
     Engine& engine = require(server, "server").engine();
-    const Engine::Lock lock(engine, Engine::Call::receive);
+    const Engine::Lock lock(engine, Engine::CallKind::receive);
     Receiving receiving(*server, options, timeout);
     std::shared_ptr<Engine> holder;  // It passes from one request to the next.
     if (current != nullptr) {
@@ -151,9 +151,9 @@ pushmesh_status pushmesh_server_get_batch(pushmesh_server* server,
   return guarded(error, [&] {
     uint64_t& taken = output(count, "count");
     const auto room = require_list(requests, capacity, "requests");
-    const Engine::Lock lock(require(server, "server").engine(), Engine::Call::receive);
+    const Engine::Lock lock(require(server, "server").engine(), Engine::CallKind::receive);
     return Receiving(*server, options, timeout).wait([&](auto& service, const auto& selection) {
-      if (const int32_t workers = service.mesh().roster().workers;
+      if (const int32_t workers = service.context().roster().workers;
           std::cmp_less(capacity, workers)) {
         fail(Code::invalid_argument, "`capacity` is {}, but the job has {} workers", capacity,
              workers);
@@ -184,7 +184,7 @@ pushmesh_status pushmesh_server_unregister_buffer(pushmesh_server* server,
   return guarded(error, [&] {
     const Engine::Lock lock(require(server, "server").engine());
     exchange::Server& service = server->node->exchange_server();
-    const Duration patience = server->engine().mesh().settings().cancel_timeout;
+    const Duration patience = server->engine().context().settings().cancel_timeout;
     const auto removed = [&] { return service.try_unregister_buffer(require(tensor, "tensor")); };
     if (server->engine().wait(patience, removed) || removed()) {
       return Status();

@@ -45,7 +45,7 @@ void check_preparable(Preparable preparable, pushmesh_op* const* op);
 inline void keep_moving(Engine& engine, const Operation& operation, const Submission& submission,
                         bool on_stream) {
   if (!submission.will_wait && !operation.done() &&
-      (engine.mesh().pulse().bulk > 0 || on_stream ||
+      (engine.context().activity().bulk > 0 || on_stream ||
        (submission.queue && submission.queue->has_descriptor()))) {
     engine.call_background();
   }
@@ -70,7 +70,7 @@ Status submit(Engine& engine, const Holder& holder, const pushmesh_op_options* o
       submission.start = order.emplace().begin(checked.stream_flags, checked.stream);
     }
   }
-  const Engine::Lock lock(engine, op == nullptr ? Engine::Call::wait : Engine::Call::other);
+  const Engine::Lock lock(engine, op == nullptr ? Engine::CallKind::wait : Engine::CallKind::other);
   if (submission.queue) {
     submission.queue->check_room();
   }

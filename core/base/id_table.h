@@ -17,23 +17,23 @@ class IdTable {
 
   /// Returns an id other than 0.
   Id insert(T value) {
-    if (2 * (size_ + 1) > slots_.size()) {
+    if (2 * (size_ + 1) > entries_.size()) {
       grow();
     }
     ++last_;
-    while (last_ == 0 || slot(last_).id != 0) {
+    while (last_ == 0 || entry_of(last_).id != 0) {
       ++last_;
     }
-    slot(last_) = {last_, std::move(value)};
+    entry_of(last_) = {last_, std::move(value)};
     ++size_;
     return last_;
   }
 
-  T* find(Id id) { return id != 0 && slot(id).id == id ? &slot(id).value : nullptr; }
+  T* find(Id id) { return id != 0 && entry_of(id).id == id ? &entry_of(id).value : nullptr; }
 
   void erase(Id id) {
     if (find(id) != nullptr) {
-      slot(id) = {};
+      entry_of(id) = {};
       --size_;
     }
   }
@@ -41,7 +41,7 @@ class IdTable {
   /// A copy, so that the caller may change the table while going through it.
   [[nodiscard]] std::vector<T> values() const {
     std::vector<T> all;
-    for (const Slot& entry : slots_) {
+    for (const Entry& entry : entries_) {
       if (entry.id != 0) {
         all.push_back(entry.value);
       }
@@ -52,24 +52,24 @@ class IdTable {
   [[nodiscard]] std::size_t size() const { return size_; }
 
  private:
-  struct Slot {
+  struct Entry {
     Id id = 0;
     T value{};
   };
 
-  Slot& slot(Id id) { return slots_[id & (slots_.size() - 1)]; }
+  Entry& entry_of(Id id) { return entries_[id & (entries_.size() - 1)]; }
 
   /// Ids that differ modulo n also differ modulo 2n, so doubling causes no collision.
   void grow() {
-    std::vector<Slot> old = std::exchange(slots_, std::vector<Slot>(2 * slots_.size()));
-    for (Slot& entry : old) {
+    std::vector<Entry> old = std::exchange(entries_, std::vector<Entry>(2 * entries_.size()));
+    for (Entry& entry : old) {
       if (entry.id != 0) {
-        slot(entry.id) = std::move(entry);
+        entry_of(entry.id) = std::move(entry);
       }
     }
   }
 
-  std::vector<Slot> slots_ = std::vector<Slot>(8);
+  std::vector<Entry> entries_ = std::vector<Entry>(8);
   std::size_t size_ = 0;
   Id last_ = 0;
 };

@@ -11,7 +11,7 @@ namespace pushmesh {
 struct Interface {
   std::string name;
   std::vector<std::string> addresses;
-  bool running = true;  ///< It has a carrier.
+  bool running = true;  ///< It has an I/O thread.
   bool tunnel = false;  ///< It is point-to-point, as a VPN's is.
 };
 

@@ -98,7 +98,7 @@ Lookup look_up_name(const std::string& host, Time deadline, const Signal& stop) 
 
 }  // namespace
 
-Endpoint parse_endpoint(std::string_view text) {
+HostPort parse_endpoint(std::string_view text) {
   const std::string_view whole = trim(text);
   const std::size_t colon = whole.rfind(':');
   std::string host(trim(whole.substr(0, colon)));
@@ -123,12 +123,12 @@ Endpoint parse_endpoint(std::string_view text) {
   }
 }
 
-std::string to_string(const Endpoint& endpoint) {
+std::string to_string(const HostPort& endpoint) {
   return is_ipv6(endpoint.host) ? fmt::format("[{}]:{}", endpoint.host, endpoint.port)
                                 : fmt::format("{}:{}", endpoint.host, endpoint.port);
 }
 
-std::optional<SocketAddress> socket_address(const Endpoint& endpoint) {
+std::optional<SocketAddress> socket_address(const HostPort& endpoint) {
   const Lookup found =
       look_up(endpoint.host, AI_NUMERICHOST, std::to_string(endpoint.port).c_str());
   if (!found.list) {
@@ -152,7 +152,7 @@ std::uint16_t remote_port(int socket) { return port_of(socket, getpeername); }
 
 std::string local_host(int socket) { return host_of(socket, getsockname); }
 
-Descriptor start_connecting(const Endpoint& target) {
+Descriptor start_connecting(const HostPort& target) {
   const std::optional<SocketAddress> address = socket_address(target);
   if (!address) {
     return {};
@@ -195,7 +195,7 @@ bool is_loopback(const std::string& host) {
   return address.starts_with("127.") || address == "::1";
 }
 
-std::vector<std::string> resolve_scheduler(const Endpoint& scheduler, Time deadline,
+std::vector<std::string> resolve_scheduler(const HostPort& scheduler, Time deadline,
                                            const Signal& stop) {
   if (normalize(scheduler.host) == "localhost") {
     return {"127.0.0.1", "::1"};
@@ -226,7 +226,7 @@ std::vector<std::string> resolve_scheduler(const Endpoint& scheduler, Time deadl
   return hosts;
 }
 
-void require_route(const std::vector<std::string>& hosts, const Endpoint& scheduler) {
+void require_route(const std::vector<std::string>& hosts, const HostPort& scheduler) {
   int cause = 0;
   for (const std::string& host : hosts) {
     const SocketAddress target = socket_address({host, 1}).value_or(SocketAddress{});

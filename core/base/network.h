@@ -14,14 +14,14 @@
 
 namespace pushmesh {
 
-struct Endpoint {
+struct HostPort {
   std::string host;  ///< A name or a numeric address, without brackets.
   std::uint16_t port = 0;
 };
 
 /// "name:port", "1.2.3.4:port" or "[::1]:port". Throws invalid_argument.
-Endpoint parse_endpoint(std::string_view text);
-std::string to_string(const Endpoint& endpoint);
+HostPort parse_endpoint(std::string_view text);
+std::string to_string(const HostPort& endpoint);
 
 /// An endpoint as bind() and connect() take it.
 struct SocketAddress {
@@ -33,7 +33,7 @@ struct SocketAddress {
 };
 
 /// Nothing if the host is a name, since looking that up could block past any deadline.
-std::optional<SocketAddress> socket_address(const Endpoint& endpoint);
+std::optional<SocketAddress> socket_address(const HostPort& endpoint);
 
 /// The host of an IPv4 or IPv6 address, as text.
 std::string numeric_host(const sockaddr* address);
@@ -49,7 +49,7 @@ std::string local_host(int socket);
 ///
 /// Dialling a vacant port of one's own host can draw that very port as the source, and connect the
 /// socket to itself. Such a socket does not keep a listener from the port.
-Descriptor start_connecting(const Endpoint& target);
+Descriptor start_connecting(const HostPort& target);
 
 /// For a socket that has become writable: 0 if it is connected to another, or else an errno value.
 int connect_error(int socket);
@@ -66,10 +66,10 @@ bool is_loopback(const std::string& host);
 /// All numeric addresses of a scheduler's host, IPv4 first. A name that does not resolve yet is
 /// retried until `deadline`, and then is peer_lost. Throws closed when `stop` is raised, however
 /// slow the name server is.
-std::vector<std::string> resolve_scheduler(const Endpoint& scheduler, Time deadline,
+std::vector<std::string> resolve_scheduler(const HostPort& scheduler, Time deadline,
                                            const Signal& stop);
 
 /// Throws unavailable unless this host has a route to one of `hosts`, which are `scheduler`'s.
-void require_route(const std::vector<std::string>& hosts, const Endpoint& scheduler);
+void require_route(const std::vector<std::string>& hosts, const HostPort& scheduler);
 
 }  // namespace pushmesh

@@ -33,9 +33,9 @@ class ReusedVector {
 
 /// A bounded stock of used objects.
 template <typename T>
-class Spares {
+class ObjectPool {
  public:
-  Spares() { stock_.reserve(most); }
+  ObjectPool() { stock_.reserve(most); }
 
   /// A used object, or else a new one made from `args`.
   template <typename... Args>
@@ -62,9 +62,9 @@ class Spares {
 
 /// The same for the nodes of a map, whose keys and values stay as they were left.
 template <typename Map>
-class SpareNodes {
+class NodePool {
  public:
-  SpareNodes() { stock_.reserve(most); }
+  NodePool() { stock_.reserve(most); }
 
   typename Map::node_type take() {
     if (stock_.empty()) {

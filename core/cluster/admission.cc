@@ -70,7 +70,7 @@ void SchedulerProtocol::join(const Connection& from, const Join& join, Time now)
              // too.
   }
   if (state.team.objection(join).empty()) {
-    seat(from, join);
+    slot(from, join);
   } else {
     state.contenders.emplace(from, join);
     call_roll(state, now);
@@ -83,11 +83,11 @@ void SchedulerProtocol::join(const Connection& from, const Join& join, Time now)
 /// A node that dials again has given up its earlier connection, whatever the kernel knows of that.
 /// Returns false if `join` is itself the earlier one, and was overtaken.
 bool SchedulerProtocol::supersede(const Join& join) {
-  const auto seated = incarnations_.find(join.member.incarnation);
-  if (seated == incarnations_.end()) {
+  const auto placed = incarnations_.find(join.member.incarnation);
+  if (placed == incarnations_.end()) {
     return true;
   }
-  const Connection connection = seated->second;
+  const Connection connection = placed->second;
   if (sessions_.at(connection).attempt >= join.attempt) {
     return false;
   }
@@ -142,7 +142,7 @@ std::string SchedulerProtocol::make_room(const Join& join) {
   return {};
 }
 
-void SchedulerProtocol::seat(const Connection& from, const Join& join) {
+void SchedulerProtocol::slot(const Connection& from, const Join& join) {
   TeamState& state = teams_.at(join.team);
   if (!abandoned_.empty() && !state.team.assembled()) {
     send(from, Refusal{Code::peer_lost, abandoned_});
@@ -195,7 +195,7 @@ void SchedulerProtocol::decide(const std::string& name, TeamState& state) {
                                     ? state.team.objection(join)
                                     : of_another_job(join, job_name_);
     if (problem.empty()) {
-      seat(connection, join);
+      slot(connection, join);
     } else {
       refuse(connection, join.member, problem);
     }

@@ -54,7 +54,7 @@ Beacon::Beacon(const std::string& host, const std::string& job_name, std::uint16
       thread_ = start_thread("pushmesh-beacon", [this] { serve(); });
       return;
     }
-    const Endpoint holder{is_numeric(host) ? host : "127.0.0.1", port};
+    const HostPort holder{is_numeric(host) ? host : "127.0.0.1", port};
     if (const auto twin = dial_any({holder}, job_name, never, stop_)) {
       fail(Code::unavailable,
            "port {} is already in use by the scheduler of another job that is also called \"{}\"; "

@@ -38,7 +38,7 @@ int try_listen(const std::string& address, std::uint16_t port, Descriptor& resul
 
 }  // namespace
 
-std::optional<Listener> listen_if_free(const Endpoint& wanted) {
+std::optional<Listener> listen_if_free(const HostPort& wanted) {
   const bool loopback = is_loopback(wanted.host);
   Listener listener{.endpoint = wanted};
   int error = try_listen(loopback && !is_numeric(wanted.host) ? "127.0.0.1" : wanted.host,
@@ -64,7 +64,7 @@ std::optional<Listener> listen_if_free(const Endpoint& wanted) {
   return listener;
 }
 
-Listener listen_at(const Endpoint& wanted) {
+Listener listen_at(const HostPort& wanted) {
   std::optional<Listener> listener = listen_if_free(wanted);
   if (!listener) {
     fail(Code::unavailable,

@@ -26,7 +26,7 @@ constexpr Duration address_lifetime = std::chrono::seconds(5);
 
 /// One connection that is only made to see who is there.
 struct Dial {
-  Endpoint target;
+  HostPort target;
   Descriptor socket;
   Time expiry = deadline_in(dial_time);
   bool connected = false;
@@ -77,14 +77,14 @@ std::optional<Route> advance_dials(std::list<Dial>& dials, const std::vector<pol
   return std::nullopt;
 }
 
-std::vector<Endpoint> list_targets(const Settings& settings, const std::vector<std::string>& hosts,
+std::vector<HostPort> list_targets(const Settings& settings, const std::vector<std::string>& hosts,
                                    std::uint16_t port) {
   std::vector<std::uint16_t> ports{port};
   if (settings.beacon) {
     const auto announcing = beacon_ports(settings.job_name);
     ports.assign(announcing.begin(), announcing.end());
   }
-  std::vector<Endpoint> targets;
+  std::vector<HostPort> targets;
   for (const std::uint16_t each : ports) {
     for (const std::string& host : hosts) {
       targets.push_back({host, each});
@@ -95,7 +95,7 @@ std::vector<Endpoint> list_targets(const Settings& settings, const std::vector<s
 
 }  // namespace
 
-std::optional<Route> dial_any(const std::vector<Endpoint>& targets, std::string_view beacon_of,
+std::optional<Route> dial_any(const std::vector<HostPort>& targets, std::string_view beacon_of,
                               Time deadline, const Signal& stop) {
   std::list<Dial> dials;
   auto next = targets.begin();
@@ -134,8 +134,8 @@ std::optional<Route> dial_any(const std::vector<Endpoint>& targets, std::string_
 
 std::optional<Route> find_scheduler(const Settings& settings, Time deadline, const Signal& stop,
                                     std::size_t attempt) {
-  const Endpoint named = parse_endpoint(settings.scheduler);
-  std::vector<Endpoint> targets;
+  const HostPort named = parse_endpoint(settings.scheduler);
+  std::vector<HostPort> targets;
   Time stale = Time::min();
   for (Duration pause = first_search_pause;; pause = std::min(2 * pause, longest_search_pause)) {
     if (Clock::now() >= stale) {

@@ -15,14 +15,14 @@
 namespace pushmesh::control {
 
 struct Route {
-  Endpoint scheduler;  ///< Numeric.
+  HostPort scheduler;  ///< Numeric.
   std::string source;  ///< This host's address on the way there.
 };
 
 /// Dials each of the numeric `targets` once, in order, without waiting long for one that is silent.
 /// Returns the first that accepts; or, given a job's name, the scheduler that the first of that
 /// job's beacons announces. Throws closed when `stop` is raised.
-std::optional<Route> dial_any(const std::vector<Endpoint>& targets, std::string_view beacon_of,
+std::optional<Route> dial_any(const std::vector<HostPort>& targets, std::string_view beacon_of,
                               Time deadline, const Signal& stop);
 
 /// Tries all of the scheduler's addresses until one accepts, or until `deadline`. Each further

@@ -22,8 +22,8 @@ Status silent_scheduler(std::string_view how, std::string_view address, Duration
           {Role::scheduler, 0}};
 }
 
-MemberProtocol::MemberProtocol(const Settings& settings, Member self, Membership::Events events,
-                               Time now)
+MemberProtocol::MemberProtocol(const Settings& settings, Member self,
+                               SchedulerClient::Events events, Time now)
     : scheduler_(settings.scheduler),
       join_timeout_(settings.join_timeout),
       peer_timeout_(settings.peer_timeout),
@@ -88,11 +88,11 @@ void MemberProtocol::follow(const Message& message) {
     if (is_peer(arrival->member.id)) {
       events_.arrived(arrival->member);
     }
-  } else if (const auto* const lineup = std::get_if<Lineup>(&message)) {
-    if (lineup->ranks.back() < size_.workers &&
-        std::ranges::binary_search(lineup->ranks, join_.member.id.rank)) {
+  } else if (const auto* const epoch_members = std::get_if<EpochMembers>(&message)) {
+    if (epoch_members->ranks.back() < size_.workers &&
+        std::ranges::binary_search(epoch_members->ranks, join_.member.id.rank)) {
       deadline_ = never;
-      events_.regrouped(*lineup);
+      events_.regrouped(*epoch_members);
     }
   } else if (const auto* const refusal = std::get_if<Refusal>(&message)) {
     abort({refusal->code, refusal->reason, {Role::scheduler, 0}});

@@ -8,8 +8,8 @@
 
 #include "base/clock.h"
 #include "base/settings.h"
-#include "cluster/membership.h"
 #include "cluster/messages.h"
+#include "cluster/scheduler_client.h"
 
 namespace pushmesh::control {
 
@@ -20,7 +20,7 @@ Status silent_scheduler(std::string_view how, std::string_view address, Duration
 /// at a time, calls tick() at next_tick(), and sends what take_messages() returns.
 class MemberProtocol {
  public:
-  MemberProtocol(const Settings& settings, Member self, Membership::Events events, Time now);
+  MemberProtocol(const Settings& settings, Member self, SchedulerClient::Events events, Time now);
 
   /// The driver has begun a new connection, which may take any time to come up.
   void dial();
@@ -64,7 +64,7 @@ class MemberProtocol {
   std::string scheduler_;
   Duration join_timeout_;
   Duration peer_timeout_;
-  Membership::Events events_;
+  SchedulerClient::Events events_;
   Join join_;
   Phase phase_ = Phase::joining;
   Time deadline_;

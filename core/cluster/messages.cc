@@ -35,7 +35,7 @@ auto fields(Roster& m) {
 auto fields(Departures& m) { return std::tie(m.members); }
 auto fields(Arrival& m) { return std::tie(m.member); }
 auto fields(Regroup& m) { return std::tie(m.epoch, m.min_workers, m.lost); }
-auto fields(Lineup& m) { return std::tie(m.epoch, m.ranks, m.senior); }
+auto fields(EpochMembers& m) { return std::tie(m.epoch, m.ranks, m.senior); }
 auto fields(monitor::Query& m) { return std::tie(m.watch_ms, m.reader, m.most_spans); }
 auto fields(Inquiry& m) { return std::tie(m.query); }
 auto fields(Question& m) { return std::tie(m.round, m.asked, m.query); }
@@ -121,9 +121,11 @@ bool valid(const Roster& roster) {
   });
 }
 
-bool valid(const Lineup& lineup) {
-  return std::ranges::adjacent_find(lineup.ranks, std::greater_equal{}) == lineup.ranks.end() &&
-         std::ranges::count(lineup.ranks, lineup.senior) == 1 && lineup.ranks.front() >= 0;
+bool valid(const EpochMembers& epoch_members) {
+  return std::ranges::adjacent_find(epoch_members.ranks, std::greater_equal{}) ==
+             epoch_members.ranks.end() &&
+         std::ranges::count(epoch_members.ranks, epoch_members.senior) == 1 &&
+         epoch_members.ranks.front() >= 0;
 }
 
 bool valid(const Refusal& refusal) {

@@ -3,8 +3,9 @@
 //   node        Hello           Join                    Heartbeat              Leave
 //   scheduler         Challenge      Roster | Refusal  Heartbeat  Departures        Farewell
 //
-// A newcomer gets its Roster at once, and the others an Arrival. Regroup gets a Lineup or a
-// Refusal. No message shows the token: a Channel carries none between ends whose tokens differ.
+// A newcomer gets its Roster at once, and the others an Arrival. Regroup gets an EpochMembers or a
+// Refusal. No message shows the token: a ControlSocket carries none between ends whose tokens
+// differ.
 #pragma once
 
 #include <cstddef>
@@ -139,7 +140,7 @@ struct Findings {
 /// A message's index is its code on the wire, so new ones go at the end.
 using Message =
     std::variant<Hello, Refusal, Challenge, Join, Roster, Heartbeat, Departures, Leave, Farewell,
-                 Arrival, Regroup, Lineup, Inquiry, Question, Answer, Findings>;
+                 Arrival, Regroup, EpochMembers, Inquiry, Question, Answer, Findings>;
 
 std::string encode(const Message& message);
 

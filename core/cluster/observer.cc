@@ -4,7 +4,7 @@
 
 #include "base/launchers.h"
 #include "base/network.h"
-#include "cluster/channel.h"
+#include "cluster/control_socket.h"
 #include "cluster/keys.h"
 #include "cluster/locator.h"
 #include "monitor/timeline.h"
@@ -23,14 +23,14 @@ class Observer {
  public:
   explicit Observer(const Settings& settings)
       : address_(settings.scheduler),
-        channel_(located(settings), settings.token, settings.token_file) {
-    channel_.send(control::Hello{protocol_version});
+        control_socket_(located(settings), settings.token, settings.token_file) {
+    control_socket_.send(control::Hello{protocol_version});
     await<control::Challenge>();
     greeted_ = true;
   }
 
   monitor::Survey ask(const monitor::Query& query) {
-    channel_.send(control::Inquiry{query});
+    control_socket_.send(control::Inquiry{query});
     auto survey = monitor::decode_survey(await<control::Findings>().survey);
     if (!survey) {
       fail(Code::mismatch, "the answer of the scheduler at {} is malformed", address_);
@@ -39,7 +39,7 @@ class Observer {
   }
 
  private:
-  [[nodiscard]] Endpoint located(const Settings& settings) const {
+  [[nodiscard]] HostPort located(const Settings& settings) const {
     const auto route = control::find_scheduler(settings, deadline_in(observer_patience), Signal());
     if (!route) {
       give_up_waiting();
@@ -51,12 +51,12 @@ class Observer {
   Wanted await() {
     const Time deadline = deadline_in(observer_patience);
     while (Clock::now() < deadline) {
-      auto received = channel_.receive();
-      if (!received && channel_.broken()) {
+      auto received = control_socket_.receive();
+      if (!received && control_socket_.broken()) {
         give_up(greeted_ ? "hung up: the job has ended, or goes on without it" : "hung up");
       }
       if (!received) {
-        channel_.wait(deadline, nullptr);
+        control_socket_.wait(deadline, nullptr);
       } else if (!received->message) {
         continue;
       } else if (auto* const wanted = std::get_if<Wanted>(&*received->message)) {
@@ -81,7 +81,7 @@ class Observer {
   }
 
   std::string address_;
-  control::Channel channel_;
+  control::ControlSocket control_socket_;
   bool greeted_ = false;
 };
 
@@ -102,7 +102,7 @@ monitor::Overview observe_job(const Settings& settings, Duration duration,
   }
   const auto ask = [&] {
     monitor::Survey survey = observer.ask(query);
-    for (const monitor::Sighting& node : survey.nodes) {
+    for (const monitor::NodeInfo& node : survey.nodes) {
       if (file) {
         file->add(node, survey.time);
       }

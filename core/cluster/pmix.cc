@@ -54,9 +54,9 @@ void* load(const Environment& environment) {
   return library == nullptr ? dlopen(name, flags) : library;
 }
 
-class PmixBoard final : public Noticeboard {
+class PmixStore final : public BootstrapStore {
  public:
-  PmixBoard(void* library, const std::string& key) {
+  PmixStore(void* library, const std::string& key) {
     resolve(library, init_, "PMIx_Init");
     resolve(library, finalize_, "PMIx_Finalize");
     resolve(library, publish_, "PMIx_Publish");
@@ -69,7 +69,7 @@ class PmixBoard final : public Noticeboard {
 
   /// mpirun fails the job if a client exits without this, and a later MPI_Init fails in a process
   /// that is still a client.
-  ~PmixBoard() override { finalize_(nullptr, 0); }
+  ~PmixStore() override { finalize_(nullptr, 0); }
 
   std::optional<std::string> read() override {
     Published entry{.key = key_};
@@ -116,9 +116,9 @@ class PmixBoard final : public Noticeboard {
 
 }  // namespace
 
-std::unique_ptr<Noticeboard> open_pmix(const Environment& environment, const std::string& key) {
+std::unique_ptr<BootstrapStore> open_pmix(const Environment& environment, const std::string& key) {
   void* const library = load(environment);
-  return library == nullptr ? nullptr : std::make_unique<PmixBoard>(library, key);
+  return library == nullptr ? nullptr : std::make_unique<PmixStore>(library, key);
 }
 
 }  // namespace pushmesh

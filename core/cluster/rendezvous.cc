@@ -8,8 +8,8 @@
 #include "base/network.h"
 #include "base/text.h"
 #include "base/token_file.h"
+#include "cluster/bootstrap_store.h"
 #include "cluster/keys.h"
-#include "cluster/noticeboard.h"
 
 namespace pushmesh {
 namespace {
@@ -46,12 +46,12 @@ std::string notice_of(const std::vector<std::string>& hosts, std::uint16_t port,
                       const std::string& token) {
   std::string addresses;
   for (const std::string& host : hosts) {
-    append_item(addresses, to_string(Endpoint{host, port}), ",");
+    append_item(addresses, to_string(HostPort{host, port}), ",");
   }
   return addresses + ' ' + token;
 }
 
-std::string await_notice(Noticeboard& board, Duration timeout, const Signal& stop) {
+std::string await_notice(BootstrapStore& board, Duration timeout, const Signal& stop) {
   const Time deadline = deadline_in(timeout);
   for (Duration pause = std::chrono::milliseconds(2);; pause = std::min(2 * pause, longest_pause)) {
     if (auto notice = board.read()) {
@@ -75,7 +75,7 @@ std::string await_notice(Noticeboard& board, Duration timeout, const Signal& sto
 
 std::unique_ptr<Scheduler> meet_through_mpirun(const Environment& environment, Settings& settings,
                                                const Signal& stop) {
-  const auto board = open_noticeboard(environment);
+  const auto board = open_bootstrap_store(environment);
   settings.beacon = board->guesses_port();
   if (settings.beacon) {
     add_to_job_name(fmt::format("mpirun {:.128}", variable(environment, "PMIX_NAMESPACE")),

@@ -39,7 +39,7 @@ struct Roster {
 };
 
 /// The workers that call collectives together in one epoch.
-struct Lineup {
+struct EpochMembers {
   std::uint32_t epoch = 0;
   std::vector<std::int32_t> ranks;  ///< Ascending.
   std::int32_t senior = 0;          ///< The first of those that have been members for longest.

@@ -10,9 +10,9 @@
 #include "base/threads.h"
 #include "cluster/advertisement.h"
 #include "cluster/beacon.h"
-#include "cluster/channel.h"
+#include "cluster/control_socket.h"
+#include "cluster/job_monitor.h"
 #include "cluster/scheduler_protocol.h"
-#include "cluster/watchtower.h"
 
 namespace pushmesh {
 namespace {
@@ -30,8 +30,8 @@ std::string listening_host(const Settings& settings) {
 }
 
 control::Listener open_listener(const Settings& settings) {
-  const Endpoint named = parse_endpoint(settings.scheduler);
-  Endpoint wanted{listening_host(settings), named.port};
+  const HostPort named = parse_endpoint(settings.scheduler);
+  HostPort wanted{listening_host(settings), named.port};
   // Nodes can have such an address only from this scheduler, so none will dial another interface.
   if (wanted.host == "0.0.0.0" && wanted.port == 0 && !settings.interface.empty()) {
     wanted.host = interface_address(settings.interface);
@@ -58,9 +58,9 @@ struct Scheduler::State {
                                                        listener.endpoint.port)
                    : nullptr),
         protocol(settings, random_digest(), control::connection_capacity(), Clock::now()),
-        watchtower(settings, protocol, wake),
-        channel(std::make_unique<control::Channel>(std::move(listener), settings.token,
-                                                   Log(settings.log_level))),
+        job_monitor(settings, protocol, wake),
+        channel(std::make_unique<control::ControlSocket>(std::move(listener), settings.token,
+                                                         Log(settings.log_level))),
         advertisement(control::advertise(settings, address, protocol.id())) {}
 
   void run() noexcept {
@@ -82,21 +82,21 @@ struct Scheduler::State {
     }
     advertisement.reset();
     beacon.reset();
-    watchtower.close();
+    job_monitor.close();
     channel.reset();
   }
 
   void drain_timeline() {
-    watchtower.inquiries().drain(Clock::now());
+    job_monitor.status_poller().drain(Clock::now());
     send();
     for (const Time deadline = deadline_in(flush_time);
-         !watchtower.inquiries().drained() && Clock::now() < deadline;) {
+         !job_monitor.status_poller().drained() && Clock::now() < deadline;) {
       step(deadline, nullptr);
     }
   }
 
   void step(Time deadline, const Signal* interrupt) {
-    deadline = std::min({deadline, protocol.next_tick(), watchtower.inquiries().next_tick()});
+    deadline = std::min({deadline, protocol.next_tick(), job_monitor.status_poller().next_tick()});
     channel->wait(unreachable.empty() ? deadline : Time::min(), interrupt);
     wake.clear();
     // A send can fail while the node's goodbye is still unread, so input comes first.
@@ -105,7 +105,7 @@ struct Scheduler::State {
       protocol.unreachable(connection);
     }
     protocol.tick(Clock::now());
-    watchtower.tick(Clock::now());
+    job_monitor.tick(Clock::now());
     send();
   }
 
@@ -116,7 +116,7 @@ struct Scheduler::State {
         return;
       }
       if (received->message) {
-        watchtower.inquiries().receive(received->from, *received->message, Clock::now());
+        job_monitor.status_poller().receive(received->from, *received->message, Clock::now());
         protocol.receive(received->from, *received->message, Clock::now());
       }
     }
@@ -126,7 +126,7 @@ struct Scheduler::State {
     for (const auto& [to, message] : protocol.take_deliveries()) {
       if (std::holds_alternative<Roster>(message)) {
         // First, so that the timeline has the nodes' very first operations.
-        watchtower.inquiries().fetch_spans(to, Clock::now());
+        job_monitor.status_poller().fetch_spans(to, Clock::now());
         send_for_observers();
       }
       channel->send(to, message, unreachable);
@@ -138,7 +138,7 @@ struct Scheduler::State {
   }
 
   void send_for_observers() {
-    for (const auto& [to, message] : watchtower.inquiries().take_deliveries()) {
+    for (const auto& [to, message] : job_monitor.status_poller().take_deliveries()) {
       channel->send(to, message, unreachable);
     }
   }
@@ -158,8 +158,8 @@ struct Scheduler::State {
 
   // Only the thread uses these.
   control::SchedulerProtocol protocol;
-  control::Watchtower watchtower;
-  std::unique_ptr<control::Channel> channel;
+  control::JobMonitor job_monitor;
+  std::unique_ptr<control::ControlSocket> channel;
   Descriptor advertisement;
   std::vector<control::Connection> unreachable;
 

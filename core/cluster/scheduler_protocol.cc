@@ -53,7 +53,7 @@ void SchedulerProtocol::receive(const Connection& from, const Message& message, 
   } else if (const auto* const wish = std::get_if<Regroup>(&message)) {
     on_regroup(from, *wish);
   } else if (std::holds_alternative<Heartbeat>(message) && session == sessions_.end()) {
-    challenge(from);  // It lost its seat while it was frozen, and may ask again.
+    challenge(from);  // It lost its slot while it was frozen, and may ask again.
   }
 }
 
@@ -128,14 +128,14 @@ Time SchedulerProtocol::next_tick() const {
   return next;
 }
 
-std::optional<monitor::Sighting> SchedulerProtocol::sight(const Connection& connection) const {
+std::optional<monitor::NodeInfo> SchedulerProtocol::sight(const Connection& connection) const {
   const auto session = sessions_.find(connection);
   if (session == sessions_.end()) {
     return std::nullopt;
   }
   const std::string& team = session->second.team;
   const Member& member = teams_.at(team).team.member(connection);
-  return monitor::Sighting{team, member.id, member.incarnation, member.host, member.pid};
+  return monitor::NodeInfo{team, member.id, member.incarnation, member.host, member.pid};
 }
 
 /// Nodes speak only when spoken to, so their silence counts only while the scheduler runs.

@@ -52,10 +52,10 @@ class SchedulerProtocol {
   /// Whether every node has hung up after close(), and so has read all that it was sent.
   [[nodiscard]] bool finished() const { return closing_ && sessions_.empty(); }
 
-  // For Inquiries.
+  // For StatusPoller.
 
-  /// The node that is seated on `connection`, if any.
-  [[nodiscard]] std::optional<monitor::Sighting> sight(const Connection& connection) const;
+  /// The node that has joined on `connection`, if any.
+  [[nodiscard]] std::optional<monitor::NodeInfo> sight(const Connection& connection) const;
   void for_each_team(const auto& visit) const {
     for (const auto& [name, state] : teams_) {
       visit(name, state.team);
@@ -70,7 +70,7 @@ class SchedulerProtocol {
   };
   struct TeamState {
     Team team;
-    std::map<Connection, Join> contenders;  ///< Will be refused, unless the roll call frees a seat.
+    std::map<Connection, Join> contenders;  ///< Will be refused, unless the roll call frees a slot.
     Time roll_call_ends = never;
     std::vector<Departure> news;
     Time next_news = Time::min();
@@ -89,7 +89,7 @@ class SchedulerProtocol {
   bool supersede(const Join& join);
   [[nodiscard]] std::string shortage(Size size, std::int32_t teams) const;
   std::string make_room(const Join& join);
-  void seat(const Connection& from, const Join& join);
+  void slot(const Connection& from, const Join& join);
   void evict_misfits(Team& team);
   void call_roll(TeamState& state, Time now);
   void decide(const std::string& name, TeamState& state);

@@ -61,7 +61,7 @@ void SchedulerProtocol::regroup(const std::string& name, TeamState& state) {
     std::erase_if(failures_, [&](const Failure& failure) {
       return failure.team == name && failure.status.peer().role == Role::worker;
     });
-    deliveries_.push_back({std::move(decision->members), std::move(decision->lineup)});
+    deliveries_.push_back({std::move(decision->members), std::move(decision->epoch_members)});
   }
 }
 

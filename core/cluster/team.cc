@@ -71,7 +71,7 @@ std::string Team::objection_to_newcomer(const Join& join) const {
 
 void Team::add(const Connection& connection, const Join& join) {
   const NodeId id = join.member.id;
-  seats_[connection] = {join.member, join.size, arrivals_++, join.elasticity};
+  slots_[connection] = {join.member, join.size, arrivals_++, join.elasticity};
   if (id.rank >= 0) {
     holders_[id] = connection;
   }
@@ -82,19 +82,19 @@ void Team::add(const Connection& connection, const Join& join) {
 void Team::remove(const Connection& connection) {
   const NodeId id = member(connection).id;
   holders_.erase(id);
-  seats_.erase(connection);
+  slots_.erase(connection);
   --(id.role == Role::worker ? workers_ : servers_);
   if (!assembled()) {
     size_ = told_;
-    for (const auto& [key, seat] : seats_) {
-      size_ = merge(size_, seat.size);
+    for (const auto& [key, slot] : slots_) {
+      size_ = merge(size_, slot.size);
     }
   }
 }
 
 void Team::excuse(const Connection& connection) {
   if (excused_.size() < max_nodes) {
-    excused_.push_back({member(connection).id, seats_.at(connection).size});
+    excused_.push_back({member(connection).id, slots_.at(connection).size});
   }
 }
 
@@ -137,7 +137,7 @@ Roster Team::assemble(std::uint64_t job) {
   NodeId next_worker{Role::worker, 0};
   NodeId next_server{Role::server, 0};
   for (const Connection& connection : by_arrival()) {
-    NodeId& id = seats_.at(connection).member.id;
+    NodeId& id = slots_.at(connection).member.id;
     NodeId& next = id.role == Role::worker ? next_worker : next_server;
     if (id.rank < 0) {
       while (holders_.contains(next)) {
@@ -154,9 +154,9 @@ Roster Team::assemble(std::uint64_t job) {
     spare_ranks_ = std::max(spare_ranks_, wish.max_workers - workers_);
   };
   heed(elasticity_);
-  for (auto& [connection, seat] : seats_) {
-    seat.epoch = seat.first_epoch = epoch_;
-    heed(seat.elasticity);
+  for (auto& [connection, slot] : slots_) {
+    slot.epoch = slot.first_epoch = epoch_;
+    heed(slot.elasticity);
   }
   return roster();
 }
@@ -197,9 +197,9 @@ std::string Team::missing_among(const std::vector<Claim>& claims, Size size) {
 
 std::string Team::missing() const {
   std::vector<Claim> present;
-  present.reserve(seats_.size());
-  for (const auto& [connection, seat] : seats_) {
-    present.push_back({seat.member.id, seat.size});
+  present.reserve(slots_.size());
+  for (const auto& [connection, slot] : slots_) {
+    present.push_back({slot.member.id, slot.size});
   }
   std::vector<Claim> seen = present;
   seen.insert(seen.end(), excused_.begin(), excused_.end());
@@ -209,13 +209,13 @@ std::string Team::missing() const {
 }
 
 const Member& Team::member(const Connection& connection) const {
-  return seats_.at(connection).member;
+  return slots_.at(connection).member;
 }
 
 std::vector<Connection> Team::connections() const {
   std::vector<Connection> all;
-  all.reserve(seats_.size());
-  for (const auto& [connection, seat] : seats_) {
+  all.reserve(slots_.size());
+  for (const auto& [connection, slot] : slots_) {
     all.push_back(connection);
   }
   return all;
@@ -224,7 +224,7 @@ std::vector<Connection> Team::connections() const {
 std::vector<Connection> Team::by_arrival() const {
   std::vector<Connection> all = connections();
   std::ranges::sort(all, {},
-                    [this](const Connection& connection) { return seats_.at(connection).arrival; });
+                    [this](const Connection& connection) { return slots_.at(connection).arrival; });
   return all;
 }
 

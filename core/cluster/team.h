@@ -23,17 +23,17 @@ class Team {
 
   struct Regrouping {
     std::vector<Connection> members;
-    Lineup lineup;
+    EpochMembers epoch_members;
   };
 
   /// The arguments are what the scheduler itself was told.
   explicit Team(Size told, Elasticity elasticity = {})
       : told_(told), size_(told), elasticity_(elasticity) {}
 
-  /// Why `join` cannot have a seat, or "" if it can.
+  /// Why `join` cannot have a slot, or "" if it can.
   [[nodiscard]] std::string objection(const Join& join) const;
 
-  /// Seats a node to which there is no objection.
+  /// Places a node to which there is no objection.
   void add(const Connection& connection, const Join& join);
 
   /// Before assembly this frees the node's rank, and forgets the size that it stated.
@@ -42,7 +42,7 @@ class Team {
   /// Keeps missing() from blaming a node that is about to be removed for having waited too long.
   void excuse(const Connection& connection);
 
-  /// Nodes that were seated while the size was unknown, and do not fit it.
+  /// Nodes that were placed while the size was unknown, and do not fit it.
   [[nodiscard]] std::vector<Rejection> misfits() const;
 
   [[nodiscard]] bool complete() const;
@@ -57,7 +57,7 @@ class Team {
 
   [[nodiscard]] bool has_vacancy_for(NodeId id) const;
   [[nodiscard]] bool takes_newcomers() const { return elastic_; }
-  /// Seats a newcomer to which there is no objection, at the lowest vacant rank if it claims none.
+  /// Places a newcomer to which there is no objection, at the lowest vacant rank if it claims none.
   const Member& admit(const Connection& connection, Join join);
   [[nodiscard]] Roster roster() const;
 
@@ -71,7 +71,7 @@ class Team {
 
   [[nodiscard]] bool assembled() const { return epoch_ > 0; }
   [[nodiscard]] Size size() const { return size_; }
-  [[nodiscard]] bool empty() const { return seats_.empty(); }
+  [[nodiscard]] bool empty() const { return slots_.empty(); }
   [[nodiscard]] const Member& member(const Connection& connection) const;
   [[nodiscard]] std::vector<Connection> connections() const;
 
@@ -80,7 +80,7 @@ class Team {
     NodeId id;
     Size size;
   };
-  struct Seat {
+  struct RankSlot {
     Member member;
     Size size;
     std::uint64_t arrival = 0;
@@ -101,9 +101,9 @@ class Team {
   static std::string missing_among(const std::vector<Claim>& claims, Size size);
 
   Size told_;
-  Size size_;  ///< What the scheduler or any seated node states.
+  Size size_;  ///< What the scheduler or any placed node states.
   Elasticity elasticity_;
-  std::map<Connection, Seat> seats_;
+  std::map<Connection, RankSlot> slots_;
   std::map<NodeId, Connection> holders_;
   std::vector<Claim> excused_;
   std::int32_t workers_ = 0;

@@ -1,4 +1,5 @@
-// The half of Team that follows assembly: newcomers, and the workers' agreement on a new lineup.
+// The half of Team that follows assembly: newcomers, and the workers' agreement on a new list of
+// members.
 #include <algorithm>
 #include <set>
 #include <tuple>
@@ -41,26 +42,26 @@ const Member& Team::admit(const Connection& connection, Join join) {
     }
   }
   add(connection, join);
-  Member& member = seats_.at(connection).member;
+  Member& member = slots_.at(connection).member;
   member.arrival = ++newcomers_;
   return member;
 }
 
 void Team::request(const Connection& connection, const Regroup& request) {
-  // One that crossed the lineup that answers it is for an epoch that has passed.
-  if (Seat& seat = seats_.at(connection);
-      seat.member.id.role == Role::worker && request.epoch == seat.epoch) {
-    seat.request = request;
+  // One that crossed the list of members that answers it is for an epoch that has passed.
+  if (RankSlot& slot = slots_.at(connection);
+      slot.member.id.role == Role::worker && request.epoch == slot.epoch) {
+    slot.request = request;
   }
 }
 
 std::vector<Connection> Team::candidates() const {
   std::vector<Connection> asked;
   for (const auto& [id, connection] : holders_) {
-    const Seat& seat = seats_.at(connection);
-    if (seat.request) {
+    const RankSlot& slot = slots_.at(connection);
+    if (slot.request) {
       asked.push_back(connection);
-    } else if (id.role == Role::worker && seat.epoch != 0) {
+    } else if (id.role == Role::worker && slot.epoch != 0) {
       return {};
     }
   }
@@ -75,7 +76,7 @@ std::vector<Team::Rejection> Team::outcasts() const {
   }
   std::map<Connection, std::set<Connection>> broken;
   for (const auto& [incarnation, connection] : by_incarnation) {
-    for (const std::uint64_t lost : seats_.at(connection).request->lost) {
+    for (const std::uint64_t lost : slots_.at(connection).request->lost) {
       if (const auto other = by_incarnation.find(lost);
           other != by_incarnation.end() && lost != incarnation) {
         broken[connection].insert(other->second);
@@ -86,7 +87,7 @@ std::vector<Team::Rejection> Team::outcasts() const {
   std::vector<Rejection> rejections;
   while (!broken.empty()) {
     const auto worst = broken.extract(std::ranges::max_element(broken, {}, [&](const auto& entry) {
-      return std::pair(entry.second.size(), seats_.at(entry.first).juniority());
+      return std::pair(entry.second.size(), slots_.at(entry.first).juniority());
     }));
     std::vector<NodeId> others;
     for (const Connection& other : worst.mapped()) {
@@ -106,21 +107,21 @@ std::vector<Team::Rejection> Team::outcasts() const {
 std::optional<Team::Regrouping> Team::regroup() {
   const std::vector<Connection> members = candidates();
   if (members.empty() || std::ranges::any_of(members, [&](const Connection& connection) {
-        return seats_.at(connection).request->min_workers > std::ssize(members);
+        return slots_.at(connection).request->min_workers > std::ssize(members);
       })) {
     return std::nullopt;
   }
   const Connection& senior = *std::ranges::min_element(
-      members, {}, [&](const Connection& connection) { return seats_.at(connection).juniority(); });
-  Lineup lineup{.epoch = ++epoch_, .senior = member(senior).id.rank};
+      members, {}, [&](const Connection& connection) { return slots_.at(connection).juniority(); });
+  EpochMembers epoch_members{.epoch = ++epoch_, .senior = member(senior).id.rank};
   for (const Connection& connection : members) {
-    Seat& seat = seats_.at(connection);
-    seat.request.reset();
-    seat.epoch = epoch_;
-    seat.first_epoch = std::min(seat.first_epoch, epoch_);
-    lineup.ranks.push_back(seat.member.id.rank);
+    RankSlot& slot = slots_.at(connection);
+    slot.request.reset();
+    slot.epoch = epoch_;
+    slot.first_epoch = std::min(slot.first_epoch, epoch_);
+    epoch_members.ranks.push_back(slot.member.id.rank);
   }
-  return Regrouping{members, std::move(lineup)};
+  return Regrouping{members, std::move(epoch_members)};
 }
 
 }  // namespace pushmesh::control

@@ -54,7 +54,7 @@ std::string curve_hello(const Digest& server) {
 /// A connection whose calls all give up at one deadline.
 class Probe {
  public:
-  Probe(const Endpoint& target, const Signal* stop)
+  Probe(const HostPort& target, const Signal* stop)
       : stop_(stop), socket_(start_connecting(target)) {}
 
   bool connected() { return ready(POLLOUT) && connect_error(socket_.get()) == 0; }
@@ -93,7 +93,7 @@ class Probe {
 
 }  // namespace
 
-std::string probe_token(const Endpoint& scheduler, const std::optional<CurveKeys>& keys,
+std::string probe_token(const HostPort& scheduler, const std::optional<CurveKeys>& keys,
                         const Signal* stop) {
   Probe probe(scheduler, stop);
   const auto theirs =

@@ -14,7 +14,7 @@ namespace pushmesh::control {
 ///
 /// libzmq cannot say: a CURVE server hangs up without a word on a client that has the wrong key for
 /// it, as a dying one does. So this goes through the start of a handshake on a socket of its own.
-std::string probe_token(const Endpoint& scheduler, const std::optional<CurveKeys>& keys,
+std::string probe_token(const HostPort& scheduler, const std::optional<CurveKeys>& keys,
                         const Signal* stop);
 
 }  // namespace pushmesh::control

@@ -5,7 +5,7 @@
 #include <bit>
 #include <random>
 
-#include "cuda/disposal.h"
+#include "cuda/deferred_free.h"
 #include "cuda/recorded_uses.h"
 #include "kernels/combine.h"
 #include "kernels/element.h"
@@ -28,7 +28,7 @@ std::uint64_t this_process() {
 
 /// Another owner of `segment`. When the last such goes, `undo` is handed the segment to dispose of.
 template <typename Undo>
-std::shared_ptr<Segment> with_undo(const Context& context, std::shared_ptr<Segment> segment,
+std::shared_ptr<Segment> with_undo(const PrimaryContext& context, std::shared_ptr<Segment> segment,
                                    Undo undo) {
   Segment* same = segment.get();
   return {same, [&context, segment = std::move(segment), undo](Segment*) mutable {
@@ -37,8 +37,8 @@ std::shared_ptr<Segment> with_undo(const Context& context, std::shared_ptr<Segme
           }};
 }
 
-std::shared_ptr<Segment> allocate(const Context& context, std::uint64_t size) {
-  const Context::Scope scope(context);
+std::shared_ptr<Segment> allocate(const PrimaryContext& context, std::uint64_t size) {
+  const PrimaryContext::Scope scope(context);
   CUdeviceptr address = 0;
   check(driver().cuMemAlloc(&address, size),
         fmt::format("allocate {} bytes on CUDA device {}", size, context.index()));
@@ -49,9 +49,9 @@ std::shared_ptr<Segment> allocate(const Context& context, std::uint64_t size) {
                    });
 }
 
-std::shared_ptr<Segment> try_to_pin(const Context& context,
+std::shared_ptr<Segment> try_to_pin(const PrimaryContext& context,
                                     const std::shared_ptr<Segment>& segment) {
-  const Context::Scope scope(context);
+  const PrimaryContext::Scope scope(context);
   constexpr unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
   if (driver().cuMemHostRegister(segment->data(), segment->size(), flags) != CUDA_SUCCESS) {
     return nullptr;
@@ -61,7 +61,7 @@ std::shared_ptr<Segment> try_to_pin(const Context& context,
   });
 }
 
-Heap::Source own_memory(const Context& context) {
+Heap::Source own_memory(const PrimaryContext& context) {
   std::size_t capacity = 0;
   check(driver().cuDeviceTotalMem(&capacity, context.device()), "look at a CUDA device");
   RecordedUses& uses = RecordedUses::of_process();
@@ -72,7 +72,7 @@ Heap::Source own_memory(const Context& context) {
 }
 
 /// Where pinning is forbidden, the driver copies through a buffer of its own.
-Heap::Source pinned_memory(const Context& context) {
+Heap::Source pinned_memory(const PrimaryContext& context) {
   return {[&context](std::uint64_t size) {
             const std::shared_ptr<Segment> segment = Segment::create(size);
             const std::shared_ptr<Segment> pinned = try_to_pin(context, segment);
@@ -108,14 +108,14 @@ RepackLaunch plan_repack(const Tensor& tensor, const std::byte* packed, std::uin
 
 }  // namespace
 
-Gpu::Gpu(Context& context)
+Gpu::Gpu(PrimaryContext& context)
     : DeviceMemory({PUSHMESH_DEVICE_CUDA, context.index()}, own_memory(context),
                    pinned_memory(context)),
       context_(context),
       must_flush_(attribute(context.device(), CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
                   CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER) {
   prepare_disposal();
-  const Context::Scope scope(context);
+  const PrimaryContext::Scope scope(context);
   int least = 0;
   int greatest = 0;
   driver().cuCtxGetStreamPriorityRange(&least, &greatest);
@@ -174,9 +174,9 @@ void Gpu::note(CUresult result) {
 }
 
 template <typename Enqueue>
-DeviceWork Gpu::start(Lane lane, const Enqueue& enqueue) {
-  const Context::Scope scope(context_);
-  CUstream stream = streams_[static_cast<std::size_t>(lane)];
+DeviceWork Gpu::start(StreamKind kind, const Enqueue& enqueue) {
+  const PrimaryContext::Scope scope(context_);
+  CUstream stream = streams_[static_cast<std::size_t>(kind)];
   CUevent event = nullptr;
   const CUresult result = enqueue(stream);
   note(result == CUDA_SUCCESS ? context_.record(stream, event) : result);
@@ -188,7 +188,7 @@ bool Gpu::collect(Ticket ticket, bool block) {
   if (event == nullptr) {
     return true;
   }
-  const Context::Scope scope(context_);
+  const PrimaryContext::Scope scope(context_);
   const CUresult result = block ? driver().cuEventSynchronize(event) : driver().cuEventQuery(event);
   if (result == CUDA_ERROR_NOT_READY) {
     return false;
@@ -199,30 +199,30 @@ bool Gpu::collect(Ticket ticket, bool block) {
 }
 
 DeviceWork Gpu::copy(const Buffer& to, const Buffer& from) {
-  const Lane lane = to.device == nullptr     ? Lane::to_host
-                    : from.device == nullptr ? Lane::from_host
-                                             : Lane::between_devices;
-  return start(lane, [&](CUstream stream) {
+  const StreamKind kind = to.device == nullptr     ? StreamKind::to_host
+                          : from.device == nullptr ? StreamKind::from_host
+                                                   : StreamKind::between_devices;
+  return start(kind, [&](CUstream stream) {
     return driver().cuMemcpyAsync(address_of(to.data), address_of(from.data), from.size, stream);
   });
 }
 
 DeviceWork Gpu::zero(const Buffer& buffer) {
-  return start(Lane::kernels, [&](CUstream stream) {
+  return start(StreamKind::kernels, [&](CUstream stream) {
     return driver().cuMemsetD8Async(address_of(buffer.data), 0, buffer.size, stream);
   });
 }
 
 DeviceWork Gpu::pack(const Tensor& tensor, std::byte* packed) {
   RepackLaunch launch = plan_repack(tensor, packed, row_count(tensor), false);
-  return start(Lane::kernels, [&](CUstream stream) {
+  return start(StreamKind::kernels, [&](CUstream stream) {
     return context_.launch(Kernel::repack, stream, &launch, launch.count);
   });
 }
 
 DeviceWork Gpu::unpack(const std::byte* packed, const Tensor& tensor, std::uint64_t rows) {
   RepackLaunch launch = plan_repack(tensor, packed, rows, true);
-  return start(Lane::kernels, [&](CUstream stream) {
+  return start(StreamKind::kernels, [&](CUstream stream) {
     return context_.launch(Kernel::repack, stream, &launch, launch.count);
   });
 }
@@ -237,13 +237,13 @@ DeviceWork Gpu::combine(const Combination& work) {
   for (const Term& term : work.terms) {
     launch.terms[launch.term_count++] = {term.data, term.scale, *kernels::element_of(term.dtype)};
   }
-  return start(Lane::kernels, [&](CUstream stream) {
+  return start(StreamKind::kernels, [&](CUstream stream) {
     return context_.launch(Kernel::combine, stream, &launch, launch.count);
   });
 }
 
 std::optional<DeviceHandle> Gpu::share(const Segment& segment) {
-  const Context::Scope scope(context_);
+  const PrimaryContext::Scope scope(context_);
   CUipcMemHandle handle{};
   if (driver().cuIpcGetMemHandle(&handle, address_of(segment.data())) != CUDA_SUCCESS) {
     return {};
@@ -257,7 +257,7 @@ std::shared_ptr<std::byte> Gpu::open(const DeviceHandle& handle) {
   if (handle.process == this_process()) {
     return {to_pointer(handle.address), [](std::byte*) {}};
   }
-  const Context::Scope scope(context_);
+  const PrimaryContext::Scope scope(context_);
   CUdeviceptr address = 0;
   if (driver().cuIpcOpenMemHandle(&address, std::bit_cast<CUipcMemHandle>(handle.opaque),
                                   CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) != CUDA_SUCCESS) {
@@ -273,7 +273,7 @@ std::shared_ptr<void> Gpu::pin(const std::shared_ptr<Segment>& segment) {
 }
 
 Descriptor Gpu::offer_to_card(const Segment& segment) {
-  const Context::Scope scope(context_);
+  const PrimaryContext::Scope scope(context_);
   const CUdeviceptr address = address_of(segment.data());
   // Otherwise a synchronous copy of the application's may return before a card can see its bytes.
   const unsigned on = 1;
@@ -291,7 +291,7 @@ Descriptor Gpu::offer_to_card(const Segment& segment) {
 
 void Gpu::flush_card_writes() {
   if (must_flush_) {
-    const Context::Scope scope(context_);
+    const PrimaryContext::Scope scope(context_);
     driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
   }

@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "cuda/context.h"
+#include "cuda/primary_context.h"
 #include "memory/device_memory.h"
 
 namespace pushmesh::cuda {
@@ -13,7 +13,7 @@ namespace pushmesh::cuda {
 /// One node's use of one GPU. Copies run on its copy engines.
 class Gpu final : public DeviceMemory {
  public:
-  explicit Gpu(Context& context);
+  explicit Gpu(PrimaryContext& context);
   ~Gpu() override;
 
   /// The segment for an allocation on this device, which lasts until that is freed; null for one
@@ -35,7 +35,7 @@ class Gpu final : public DeviceMemory {
 
  private:
   /// Each has a stream, so that they overlap.
-  enum class Lane : std::uint8_t { to_host, from_host, between_devices, kernels, count };
+  enum class StreamKind : std::uint8_t { to_host, from_host, between_devices, kernels, count };
 
   struct Borrowed {
     unsigned long long id;
@@ -45,12 +45,12 @@ class Gpu final : public DeviceMemory {
   bool collect(Ticket ticket, bool block) override;
   /// Runs `enqueue(CUstream)`, which returns a CUresult.
   template <typename Enqueue>
-  DeviceWork start(Lane lane, const Enqueue& enqueue);
+  DeviceWork start(StreamKind kind, const Enqueue& enqueue);
   void note(CUresult result);
 
-  Context& context_;
+  PrimaryContext& context_;
   bool must_flush_;
-  std::array<CUstream, static_cast<std::size_t>(Lane::count)> streams_{};
+  std::array<CUstream, static_cast<std::size_t>(StreamKind::count)> streams_{};
   std::map<CUdeviceptr, Borrowed> borrowed_;  ///< By first address; they do not overlap.
 };
 

@@ -13,7 +13,7 @@ class Gpus final : public Devices {
     auto found = gpus_.find(index);
     if (found == gpus_.end()) {
       opened_.reserve(gpus_.size() + 1);
-      found = gpus_.emplace(index, std::make_unique<Gpu>(Context::of(index))).first;
+      found = gpus_.emplace(index, std::make_unique<Gpu>(PrimaryContext::of(index))).first;
       opened_.push_back(found->second.get());
     }
     if (const Status& failure = found->second->failure(); !failure.ok()) {

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "base/process.h"
-#include "cuda/context.h"
+#include "cuda/primary_context.h"
 #include "cuda/support.h"
 
 namespace pushmesh::cuda {
@@ -13,7 +13,7 @@ namespace {
 class Stream : Immovable {
  public:
   explicit Stream(const pushmesh_stream& given)
-      : context(Context::in_use(given.device)),
+      : context(PrimaryContext::in_use(given.device)),
         handle(std::bit_cast<CUstream>(given.handle)),
         scope_(context) {
     if (given.reserved != 0) {
@@ -56,11 +56,11 @@ class Stream : Immovable {
     return static_cast<std::int64_t*>(const_cast<void*>(address));
   }
 
-  Context& context;
+  PrimaryContext& context;
   CUstream handle;
 
  private:
-  Context::Scope scope_;
+  PrimaryContext::Scope scope_;
 };
 
 class Mark final : public StartCondition {
@@ -71,7 +71,7 @@ class Mark final : public StartCondition {
   ~Mark() override { context_.give_back(event_); }
 
   bool met() override {
-    const Context::Scope scope(context_);
+    const PrimaryContext::Scope scope(context_);
     const CUresult result = driver().cuEventQuery(event_);
     if (result != CUDA_ERROR_NOT_READY) {
       check(result, "go on after the work on its CUDA stream");
@@ -80,14 +80,14 @@ class Mark final : public StartCondition {
   }
 
  private:
-  Context& context_;
+  PrimaryContext& context_;
   CUevent event_ = nullptr;
 };
 
 /// The wait is the stream's own, and takes no multiprocessor.
 class Hold : Immovable {
  public:
-  explicit Hold(Context& context) : context_(context), latch_(context.take_latch()) {}
+  explicit Hold(PrimaryContext& context) : context_(context), latch_(context.take_latch()) {}
 
   ~Hold() {
     // A forked child shares the page, and must not let its parent's stream go.
@@ -105,8 +105,8 @@ class Hold : Immovable {
 
  private:
   ForkGuard fork_guard_;
-  Context& context_;
-  Context::Latch latch_;
+  PrimaryContext& context_;
+  PrimaryContext::Latch latch_;
   std::uint32_t opening_ = std::atomic_ref(*latch_.host).load() + 1;
 };
 
@@ -131,7 +131,7 @@ void* map_pinned(void* host, std::int32_t device) {
   if (allocation_at(host).memory_type != CU_MEMORYTYPE_HOST) {
     fail(Code::invalid_argument, "{} is not pinned host memory", host);
   }
-  const Context::Scope scope(Context::of(device));
+  const PrimaryContext::Scope scope(PrimaryContext::of(device));
   CUdeviceptr address = 0;
   check(driver().cuMemHostGetDevicePointer(&address, host, 0), "map pinned memory");
   return to_pointer(address);

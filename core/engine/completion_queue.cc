@@ -49,7 +49,7 @@ int CompletionQueue::descriptor() {
 
 void CompletionQueue::changed() {
   if (ready()) {
-    ++pulse_.news;
+    ++activity_.events;
   }
   if (signal_ && raised_ != ready()) {
     raised_ = ready();

@@ -7,7 +7,7 @@
 
 #include "base/descriptor.h"
 #include "base/immovable.h"
-#include "engine/pulse.h"
+#include "engine/activity.h"
 #include "pushmesh/queue.h"
 
 namespace pushmesh {
@@ -17,7 +17,7 @@ class CompletionQueue : Immovable {
  public:
   static constexpr std::size_t max_unread = std::size_t{1} << 20;
 
-  explicit CompletionQueue(Pulse& pulse) : pulse_(pulse) {}
+  explicit CompletionQueue(Activity& activity) : activity_(activity) {}
 
   /// Throws if it is too full to be given another operation. Those that it has are never lost.
   void check_room() const;
@@ -39,7 +39,7 @@ class CompletionQueue : Immovable {
  private:
   void changed();
 
-  Pulse& pulse_;
+  Activity& activity_;
   std::deque<pushmesh_completion> completions_;
   std::optional<Signal> signal_;
   bool raised_ = false;

@@ -8,10 +8,10 @@
 //   docking      sender > receiver  berth, region, offset, size.
 //   vacant       receiver > sender  berth.
 //
-// A `ferried` region is device memory that the link cannot reach. Its address is a segment that was
-// shared, or 0, and an offset. A sender that has opened the segment copies straight into it. Any
-// other writes each chunk to a berth, which is pinned memory of the receiver's, and says where it
-// belongs; the receiver copies it there and hands the berth back.
+// A `off_link` region is device memory that the link cannot reach. Its address is a segment that
+// was shared, or 0, and an offset. A sender that has opened the segment copies straight into it.
+// Any other writes each chunk to a berth, which is pinned memory of the receiver's, and says where
+// it belongs; the receiver copies it there and hands the berth back.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@
 
 namespace pushmesh {
 
-/// They follow the channel's own types.
+/// They follow the peer's own types.
 enum class DeviceMessage : std::uint8_t {
   share = 16,
   unshare,

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/channel.h"
+#include "engine/peer.h"
 #include "pushmesh/op.h"
 
 namespace pushmesh {
@@ -17,8 +17,8 @@ RegionId read_region(Reader& body) {
 
 Region DeviceReceiver::expose(RegionId id, const Buffer& buffer) {
   last_device_ = buffer.device;
-  Region region{.id = id, .ferried = 1, .size = buffer.size};
-  if (channel_.capabilities().same_host && buffer.segment != nullptr && share(buffer)) {
+  Region region{.id = id, .off_link = 1, .size = buffer.size};
+  if (peer_.capabilities().same_host && buffer.segment != nullptr && share(buffer)) {
     region.direct = 1;
     region.address = {buffer.segment->id(),
                       static_cast<std::uint64_t>(buffer.data - buffer.segment->data())};
@@ -37,11 +37,11 @@ bool DeviceReceiver::share(const Buffer& buffer) {
   if (handle) {
     shared_.emplace(segment.id(), segment.weak_from_this());
     open_to_peer_ = true;
-    channel_.send(Service::channel, DeviceMessage::share, max_varint_size + sizeof *handle,
-                  [&](Writer& out) {
-                    out.varint(segment.id());
-                    out.fixed(*handle);
-                  });
+    peer_.send(Service::endpoint, DeviceMessage::share, max_varint_size + sizeof *handle,
+               [&](Writer& out) {
+                 out.varint(segment.id());
+                 out.fixed(*handle);
+               });
   }
   return handle.has_value();
 }
@@ -50,7 +50,7 @@ void DeviceReceiver::tick() {
   std::erase_if(shared_, [&](const auto& entry) {
     const bool freed = entry.second.expired();
     if (freed) {
-      channel_.send_numbers(DeviceMessage::unshare, {entry.first});
+      peer_.send_numbers(DeviceMessage::unshare, {entry.first});
     }
     return freed;
   });
@@ -72,7 +72,7 @@ void DeviceReceiver::on_message(DeviceMessage type, Reader& body) {
   } else {
     open_to_peer_ = true;
     const RegionId region = read_region(body);
-    channel_.count_landed(region, body.varint(max_tensor_bytes), PUSHMESH_PATH_IPC);
+    peer_.count_landed(region, body.varint(max_tensor_bytes), PUSHMESH_PATH_IPC);
   }
 }
 
@@ -82,14 +82,14 @@ void DeviceReceiver::open_berths() {
   }
   for (Berth& berth : berths_) {
     berth.block = last_device_->pinned_heap().allocate(berth_size);
-    channel_.expose(berth.landing, berth.block.buffer());
+    peer_.expose(berth.recv, berth.block.buffer());
   }
-  channel_.send(Service::channel, DeviceMessage::berths, berth_count * sizeof(Region),
-                [&](Writer& out) {
-                  for (const Berth& berth : berths_) {
-                    out.fixed(berth.landing.regions().front());
-                  }
-                });
+  peer_.send(Service::endpoint, DeviceMessage::berths, berth_count * sizeof(Region),
+             [&](Writer& out) {
+               for (const Berth& berth : berths_) {
+                 out.fixed(berth.recv.regions().front());
+               }
+             });
 }
 
 void DeviceReceiver::on_docking(Reader& body) {
@@ -106,7 +106,7 @@ void DeviceReceiver::on_docking(Reader& body) {
 bool DeviceReceiver::poll() {
   bool moved = false;
   for (Berth& berth : berths_) {
-    moved = (berth.size != 0 && berth.landing.landed() >= berth.expected && empty(berth)) || moved;
+    moved = (berth.size != 0 && berth.recv.landed() >= berth.expected && empty(berth)) || moved;
   }
   return moved;
 }
@@ -115,7 +115,7 @@ bool DeviceReceiver::empty(Berth& berth) {
   const bool fresh = berth.device == nullptr;
   if (fresh) {
     // What is for a region that has been revoked is dropped.
-    if (const Buffer to = channel_.destination(berth.region, berth.offset, berth.size, true);
+    if (const Buffer to = peer_.destination(berth.region, berth.offset, berth.size, true);
         to.data != nullptr) {
       berth.device = to.device;
       berth.work = to.device->copy(to, berth.block.buffer().slice(0, berth.size));
@@ -129,9 +129,8 @@ bool DeviceReceiver::empty(Berth& berth) {
     return fresh;
   }
   berth.device = nullptr;
-  channel_.send_numbers(DeviceMessage::vacant,
-                        {static_cast<std::uint64_t>(&berth - berths_.data())});
-  channel_.count_landed(berth.region, std::exchange(berth.size, 0), PUSHMESH_PATH_STAGED);
+  peer_.send_numbers(DeviceMessage::vacant, {static_cast<std::uint64_t>(&berth - berths_.data())});
+  peer_.count_landed(berth.region, std::exchange(berth.size, 0), PUSHMESH_PATH_STAGED);
   return true;
 }
 

@@ -11,14 +11,14 @@
 
 namespace pushmesh {
 
-class Channel;
+class Peer;
 
-/// Lets one channel's peer fill device memory that the link cannot reach; see device_messages.h.
+/// Lets one peer's peer fill device memory that the link cannot reach; see device_messages.h.
 class DeviceReceiver : Immovable {
  public:
-  explicit DeviceReceiver(Channel& channel) : channel_(channel) {}
+  explicit DeviceReceiver(Peer& peer) : peer_(peer) {}
 
-  /// A ferried region for `buffer`.
+  /// An off_link region for `buffer`.
   Region expose(RegionId id, const Buffer& buffer);
   /// Waits for the copies from berths to the region that are under way, if there are any.
   void revoke(RegionId id);
@@ -41,7 +41,7 @@ class DeviceReceiver : Immovable {
     void advance() override {}
 
     Block block;
-    Landing landing{*this};
+    RecvRequest recv{*this};
     std::uint64_t expected = 0;  ///< All that has ever been announced for it.
     RegionId region = 0;
     std::uint64_t offset = 0;
@@ -55,7 +55,7 @@ class DeviceReceiver : Immovable {
   void on_docking(Reader& body);
   bool empty(Berth& berth);
 
-  Channel& channel_;
+  Peer& peer_;
   DeviceMemory* last_device_ = nullptr;
   std::map<std::uint64_t, std::weak_ptr<Segment>> shared_;
   std::array<Berth, berth_count> berths_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "engine/channel.h"
+#include "engine/peer.h"
 #include "pushmesh/op.h"
 
 namespace pushmesh {
@@ -21,20 +21,20 @@ std::uint64_t staged_chunk(std::uint64_t whole) {
 
 }  // namespace
 
-void DeviceSender::add(Transfer& transfer, std::int32_t priority) {
+void DeviceSender::add(SendRequest& transfer, std::int32_t priority) {
   transfer.priority_ = priority;
-  transfer.state_ = Transfer::State::sending;
+  transfer.state_ = SendRequest::State::sending;
   waiting_.insert(
-      std::ranges::upper_bound(waiting_, priority, std::greater{}, &Transfer::priority_),
+      std::ranges::upper_bound(waiting_, priority, std::greater{}, &SendRequest::priority_),
       &transfer);
 }
 
-void DeviceSender::stop(Transfer& transfer) {
+void DeviceSender::stop(SendRequest& transfer) {
   if (transfer.sending()) {
     std::erase(waiting_, &transfer);
     transfer.state_ = std::ranges::count(chunks_, &transfer, &Chunk::cargo) != 0
-                          ? Transfer::State::draining
-                          : Transfer::State::idle;
+                          ? SendRequest::State::draining
+                          : SendRequest::State::idle;
   }
 }
 
@@ -81,12 +81,12 @@ bool DeviceSender::watching() const {
 }
 
 /// Returns false if it must wait for a berth.
-bool DeviceSender::start_chunk(Chunk& chunk, Transfer& cargo) {
-  const Transfer::Piece& piece = cargo.pieces_[cargo.next_];
+bool DeviceSender::start_chunk(Chunk& chunk, SendRequest& cargo) {
+  const SendRequest::Piece& piece = cargo.pieces_[cargo.next_];
   DeviceMemory* device = piece.source.device;
   Window window = open(device, piece.target);
   const bool by_ipc = window.data != nullptr;
-  const bool needs_berth = piece.target.ferried != 0 && !by_ipc;
+  const bool needs_berth = piece.target.off_link != 0 && !by_ipc;
   const std::optional<std::size_t> berth = needs_berth ? take_berth() : std::nullopt;
   if (needs_berth && !berth) {
     return false;
@@ -122,8 +122,8 @@ bool DeviceSender::start_chunk(Chunk& chunk, Transfer& cargo) {
     start_write(chunk, source);
   }
   if (berth) {
-    channel_.send_numbers(DeviceMessage::docking,
-                          {*berth, piece.target.id, cargo.offset_, source.size});
+    peer_.send_numbers(DeviceMessage::docking,
+                       {*berth, piece.target.id, cargo.offset_, source.size});
   }
 
   cargo.paths_ |= by_ipc ? PUSHMESH_PATH_IPC : 0;
@@ -138,7 +138,7 @@ bool DeviceSender::start_chunk(Chunk& chunk, Transfer& cargo) {
 
 std::optional<std::size_t> DeviceSender::take_berth() {
   if (!std::exchange(berths_wanted_, true)) {
-    channel_.send_numbers(DeviceMessage::want_berths, {});
+    peer_.send_numbers(DeviceMessage::want_berths, {});
   }
   if (vacant_.empty()) {
     return {};
@@ -150,7 +150,7 @@ std::optional<std::size_t> DeviceSender::take_berth() {
 
 /// A node whose source is host memory may have no device at all, and is given no context for this.
 DeviceSender::Window DeviceSender::open(DeviceMemory* device, const Region& target) {
-  const auto found = target.ferried != 0 ? imports_.find(target.address[0]) : imports_.end();
+  const auto found = target.off_link != 0 ? imports_.find(target.address[0]) : imports_.end();
   if (device == nullptr || found == imports_.end()) {
     return {};
   }
@@ -183,7 +183,7 @@ void DeviceSender::start_write(Chunk& chunk, const Buffer& source) {
   chunk.state = Chunk::State::writing;
   chunk.write.clear();
   chunk.write.add(source, chunk.target, chunk.offset);
-  channel_.write(chunk.write, chunk.cargo->priority_);
+  peer_.write(chunk.write, chunk.cargo->priority_);
 }
 
 bool DeviceSender::move_on(Chunk& chunk) {
@@ -199,14 +199,14 @@ bool DeviceSender::move_on(Chunk& chunk) {
     return true;
   }
   if (chunk.state == Chunk::State::copying) {
-    channel_.send_numbers(DeviceMessage::copied, {chunk.target.id, chunk.size});
+    peer_.send_numbers(DeviceMessage::copied, {chunk.target.id, chunk.size});
   }
   chunk.state = Chunk::State::free;
   chunk.staging.reset();
   chunk.mapping.reset();
-  Transfer& cargo = *std::exchange(chunk.cargo, nullptr);
+  SendRequest& cargo = *std::exchange(chunk.cargo, nullptr);
   if (!cargo.sending() && std::ranges::count(chunks_, &cargo, &Chunk::cargo) == 0) {
-    cargo.state_ = Transfer::State::idle;
+    cargo.state_ = SendRequest::State::idle;
     cargo.owner_.advance();
   }
   return true;
@@ -227,12 +227,12 @@ bool DeviceSender::quiet() {
 }
 
 void DeviceSender::halt() {
-  for (Transfer* transfer : std::exchange(waiting_, {})) {
-    transfer->state_ = Transfer::State::idle;
+  for (SendRequest* transfer : std::exchange(waiting_, {})) {
+    transfer->state_ = SendRequest::State::idle;
   }
   for (Chunk& chunk : chunks_) {
     if (chunk.cargo != nullptr) {
-      std::exchange(chunk.cargo, nullptr)->state_ = Transfer::State::idle;
+      std::exchange(chunk.cargo, nullptr)->state_ = SendRequest::State::idle;
     }
   }
 }

@@ -13,17 +13,17 @@
 
 namespace pushmesh {
 
-class Channel;
+class Peer;
 
-/// Carries one channel's transfers that start or end on a device, a few chunks at a time, each by
+/// Carries one peer's transfers that start or end on a device, a few chunks at a time, each by
 /// the best path: a device's own copy into the peer's memory, the link itself, or pinned memory.
-/// A chunk that has been started goes all the way, so Transfer::written() keeps its promise.
+/// A chunk that has been started goes all the way, so SendRequest::written() keeps its promise.
 class DeviceSender : Immovable {
  public:
-  DeviceSender(Channel& channel, Link& link) : channel_(channel), link_(link) {}
+  DeviceSender(Peer& peer, Link& link) : peer_(peer), link_(link) {}
 
-  void add(Transfer& transfer, std::int32_t priority);
-  void stop(Transfer& transfer);
+  void add(SendRequest& transfer, std::int32_t priority);
+  void stop(SendRequest& transfer);
 
   void on_message(DeviceMessage type, Reader& body);
   /// Returns whether anything moved. Throws if a device has failed.
@@ -45,7 +45,7 @@ class DeviceSender : Immovable {
     void advance() override {}
 
     State state = State::free;
-    Transfer* cargo = nullptr;
+    SendRequest* cargo = nullptr;
     DeviceMemory* device = nullptr;  ///< That of the source.
     Region target;                   ///< The destination's own region, or a berth.
     std::uint64_t offset = 0;
@@ -53,7 +53,7 @@ class DeviceSender : Immovable {
     Block staging;
     std::shared_ptr<void> mapping;
     DeviceWork work;
-    Transfer write{*this};
+    SendRequest write{*this};
   };
 
   /// The peer's memory, as one of our devices reaches it.
@@ -73,16 +73,16 @@ class DeviceSender : Immovable {
     std::shared_ptr<void> mapping;  ///< Null after a refusal.
   };
 
-  bool start_chunk(Chunk& chunk, Transfer& cargo);
+  bool start_chunk(Chunk& chunk, SendRequest& cargo);
   std::optional<std::size_t> take_berth();
   Window open(DeviceMemory* device, const Region& target);
   Window pin(DeviceMemory* device, const Region& target);
   void start_write(Chunk& chunk, const Buffer& source);
   bool move_on(Chunk& chunk);
 
-  Channel& channel_;
+  Peer& peer_;
   Link& link_;
-  std::vector<Transfer*> waiting_;  ///< Highest priority first, then oldest first.
+  std::vector<SendRequest*> waiting_;  ///< Highest priority first, then oldest first.
   std::array<Chunk, berth_count> chunks_;
   std::map<std::uint64_t, Import> imports_;
   std::map<std::uint64_t, Pin> pins_;  ///< By the id of the link's mapping.

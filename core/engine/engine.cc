@@ -38,7 +38,7 @@ bool wait_for(const Signal& signal, int milliseconds) {
 }  // namespace
 
 Engine::Engine(Settings settings, Memory memory)
-    : mesh_(std::move(settings), std::move(memory)), pulse_(mesh_.pulse()) {
+    : context_(std::move(settings), std::move(memory)), activity_(context_.activity()) {
   background_ = start_thread("pushmesh", [this] { run_background(); });
 }
 
@@ -53,10 +53,10 @@ void Engine::enter() {
   }
 }
 
-void Engine::leave(Call call) noexcept {
+void Engine::leave(CallKind call) noexcept {
   // Large tensors should move while the application computes, but waking a thread between
   // back-to-back calls would only slow them. What followed this kind of call last time decides.
-  if (pulse_.bulk > 0 && call != Call::other) {
+  if (activity_.bulk > 0 && call != CallKind::other) {
     left_at_ = Clock::now();
     left_from_ = call;
     background_called_ = background_called_ || stays_away_[static_cast<std::size_t>(call)];
@@ -75,7 +75,7 @@ void Engine::leave(Call call) noexcept {
   }
 }
 
-void Engine::wake_at_news(const std::shared_ptr<CompletionQueue>& queue) {
+void Engine::wake_at_event(const std::shared_ptr<CompletionQueue>& queue) {
   publish();  // The caller has seen the news so far.
   if (std::ranges::find(listeners_, queue) == listeners_.end()) {
     listeners_.push_back(queue);
@@ -86,25 +86,25 @@ void Engine::wake_at_news(const std::shared_ptr<CompletionQueue>& queue) {
 /// Wakes the threads that must look at what has changed.
 void Engine::publish() noexcept {
   if (listeners_.empty() && followers_ == 0 && sleeper_ == Sleeper::none) [[likely]] {
-    published_news_ = pulse_.news;
+    published_events_ = activity_.events;
   } else {
     wake_others();
   }
 }
 
 void Engine::wake_others() noexcept {
-  if (!listeners_.empty() && published_news_ != pulse_.news) {
+  if (!listeners_.empty() && published_events_ != activity_.events) {
     for (const auto& queue : listeners_) {
       queue->wake();
     }
     listeners_.clear();
   }
-  const bool news = std::exchange(published_news_, pulse_.news) != pulse_.news;
-  if (news && followers_ > 0) {
+  const bool events = std::exchange(published_events_, activity_.events) != activity_.events;
+  if (events && followers_ > 0) {
     followers_wake_.notify_all();
   }
   if (sleeper_ != Sleeper::none && !sleeper_woken_ &&
-      (pulse_.stirred || (news && sleeper_ == Sleeper::foreground))) {
+      (activity_.work_pending || (events && sleeper_ == Sleeper::foreground))) {
     sleeper_woken_ = true;
     (sleeper_ == Sleeper::foreground ? foreground_signal_ : background_signal_).raise();
   }
@@ -125,11 +125,11 @@ bool Engine::Waiter::expired(Time now) {
   return overdue;
 }
 
-bool Engine::await_news(Waiter& waiter, std::uint64_t news) {
+bool Engine::await_event(Waiter& waiter, std::uint64_t events) {
   if (followers_ > 0 || !listeners_.empty()) {
     publish();
   }
-  while (pulse_.news == news) {
+  while (activity_.events == events) {
     if (waiter.overdue) {
       return false;
     }
@@ -140,13 +140,13 @@ bool Engine::await_news(Waiter& waiter, std::uint64_t news) {
       }
       take_over(waiter);
     }
-    const bool moved = mesh_.poll();
+    const bool moved = context_.poll();
     const bool brief = waiter.timeout == Duration{};
     if (++polls_since_clock_ >= polls_per_clock_reading || brief || (!moved && pacer_.crowded())) {
       polls_since_clock_ = 0;
-      const Time now = mesh_.run_timers();
-      if (!waiter.expired(now) && !moved && pulse_.news == news) {
-        rest(Sleeper::foreground, now, waiter.deadline, mesh_.settings().spin);
+      const Time now = context_.run_timers();
+      if (!waiter.expired(now) && !moved && activity_.events == events) {
+        rest(Sleeper::foreground, now, waiter.deadline, context_.settings().spin);
       }
     } else if (!moved) {
       relax();
@@ -178,7 +178,7 @@ void Engine::take_over(Waiter& waiter) {
   background_polling_ = false;
   if (sleeper_ == Sleeper::background) {
     // It must go back to standing by, or nobody would notice when this thread has left.
-    mesh_.disarm({});
+    context_.disarm({});
     sleeper_ = Sleeper::none;
     background_signal_.raise();
   }
@@ -192,7 +192,7 @@ void Engine::resign() noexcept {
 }
 
 void Engine::rest(Sleeper who, Time now, Time deadline, Duration spin) {
-  switch (pacer_.next(now, pulse_.traffic, spin, pulse_.watching)) {
+  switch (pacer_.next(now, activity_.traffic, spin, activity_.watching)) {
     case Pacer::Step::spin:
       return;
     case Pacer::Step::yield: {
@@ -205,8 +205,8 @@ void Engine::rest(Sleeper who, Time now, Time deadline, Duration spin) {
       return;
     }
     case Pacer::Step::sleep:
-      sleep(who, std::min({deadline, mesh_.next_timer(),
-                           pulse_.watching ? now + pacer_.nap(now) : never}));
+      sleep(who, std::min({deadline, context_.next_timer(),
+                           activity_.watching ? now + pacer_.nap(now) : never}));
       return;
   }
 }
@@ -216,8 +216,8 @@ void Engine::sleep(Sleeper who, Time deadline) {
   const Signal& signal = foreground ? foreground_signal_ : background_signal_;
   std::vector<pollfd>& interests = interests_[foreground ? 0 : 1];
   interests.clear();
-  if (!mesh_.arm(interests)) {
-    mesh_.disarm({});
+  if (!context_.arm(interests)) {
+    context_.disarm({});
     return;
   }
   interests.push_back({signal.fd(), POLLIN, 0});
@@ -236,7 +236,7 @@ void Engine::sleep(Sleeper who, Time deadline) {
 
   mutex_.lock();
   if (sleeper_ == who) {
-    mesh_.disarm(interests);
+    context_.disarm(interests);
     sleeper_ = Sleeper::none;
     foreground_asleep_.store(false, relaxed);
   }
@@ -251,13 +251,14 @@ void Engine::run_background() {
     background_polling_ = !foreground_polling_.load(relaxed);
     while (background_polling_ && !stopping_.load()) {
       try {
-        const bool moved = mesh_.poll();
-        const Time now = mesh_.run_timers();
+        const bool moved = context_.poll();
+        const Time now = context_.run_timers();
         if (!moved) {
-          rest(Sleeper::background, now, never, std::min(background_spin, mesh_.settings().spin));
+          rest(Sleeper::background, now, never,
+               std::min(background_spin, context_.settings().spin));
         }
       } catch (const std::exception& error) {
-        mesh_.log()(LogLevel::error, "{}: {}", to_string(mesh_.self()), error.what());
+        context_.log()(LogLevel::error, "{}: {}", to_string(context_.self()), error.what());
       }
       publish();
       let_others_in();
@@ -303,13 +304,13 @@ void Engine::stop_background() noexcept {
 void Engine::close() {
   {
     const Lock lock(*this);
-    mesh_.begin_close();
-    wait(forever, [&] { return mesh_.quiet(); });
-    mesh_.say_goodbye();
-    wait(mesh_.settings().cancel_timeout, [&] { return mesh_.unlinked(); });
-    mesh_.end_close();
-    wait(forever, [&] { return mesh_.unlinked() && mesh_.quiet(); });
-    mesh_.memory().trim(0);
+    context_.begin_close();
+    wait(forever, [&] { return context_.quiet(); });
+    context_.say_goodbye();
+    wait(context_.settings().cancel_timeout, [&] { return context_.unlinked(); });
+    context_.end_close();
+    wait(forever, [&] { return context_.unlinked() && context_.quiet(); });
+    context_.memory().trim(0);
   }
   stop_background();
 }

@@ -8,13 +8,13 @@
 
 #include "base/descriptor.h"
 #include "base/process.h"
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "engine/pacer.h"
 #include "engine/poller_mutex.h"
 
 namespace pushmesh {
 
-/// Drives a mesh with threads. One lock guards the mesh and all that hangs from it.
+/// Drives a context with threads. One lock guards the context and all that hangs from it.
 ///
 /// One thread at a time polls. It is an application thread if any is waiting, so that a blocking
 /// call has no hand-over; other waiters sleep on a condition variable. A background thread stands
@@ -22,25 +22,25 @@ namespace pushmesh {
 class Engine : Immovable {
  public:
   /// Kinds of call, after each of which the application tends to stay away for a different time.
-  enum class Call : std::uint8_t { other, receive, wait, count };
+  enum class CallKind : std::uint8_t { other, receive, wait, count };
 
   /// Holds the lock for one call into the library. Throws closed in a forked child.
   class Lock : Immovable {
    public:
-    explicit Lock(Engine& engine, Call call = Call::other) : engine_(engine), call_(call) {
+    explicit Lock(Engine& engine, CallKind call = CallKind::other) : engine_(engine), call_(call) {
       engine.enter();
     }
     ~Lock() { engine_.leave(call_); }
 
    private:
     Engine& engine_;
-    Call call_;
+    CallKind call_;
   };
 
   Engine(Settings settings, Memory memory);
   ~Engine();
 
-  Mesh& mesh() { return mesh_; }
+  Context& context() { return context_; }
   [[nodiscard]] bool inherited() const { return fork_guard_.inherited(); }
   void check_not_inherited() const {
     if (inherited()) {
@@ -48,14 +48,14 @@ class Engine : Immovable {
     }
   }
 
-  /// Makes progress until `ready()`, which is asked again only after Pulse::news has changed.
+  /// Makes progress until `ready()`, which is asked again only after Activity::news has changed.
   /// Returns false if `timeout` passes first. The caller holds a Lock.
   template <typename Ready>
   bool wait(Duration timeout, const Ready& ready) {
     Waiter waiter(*this, timeout);
     // The count is read first, since ready() may make news itself.
-    for (std::uint64_t news = pulse_.news; !ready(); news = pulse_.news) {
-      if (!await_news(waiter, news)) {
+    for (std::uint64_t events = activity_.events; !ready(); events = activity_.events) {
+      if (!await_event(waiter, events)) {
         return false;
       }
     }
@@ -66,10 +66,10 @@ class Engine : Immovable {
   void call_background() { background_called_ = true; }
 
   /// Wakes `queue` at the next news, for an event loop that cannot wait(). The caller holds a Lock.
-  void wake_at_news(const std::shared_ptr<CompletionQueue>& queue);
+  void wake_at_event(const std::shared_ptr<CompletionQueue>& queue);
 
-  /// Closes the mesh in good order and stops the background thread. The caller holds no Lock, and
-  /// is the only one that closes.
+  /// Closes the context in good order and stops the background thread. The caller holds no Lock,
+  /// and is the only one that closes.
   void close();
 
  private:
@@ -94,12 +94,12 @@ class Engine : Immovable {
   enum class Sleeper : std::uint8_t { none, foreground, background };
 
   void enter();
-  void leave(Call call) noexcept;
+  void leave(CallKind call) noexcept;
   void publish() noexcept;
   void wake_others() noexcept;
   void let_others_in();
 
-  bool await_news(Waiter& waiter, std::uint64_t news);
+  bool await_event(Waiter& waiter, std::uint64_t events);
   void follow(Waiter& waiter);
   void take_over(Waiter& waiter);
   void resign() noexcept;
@@ -111,13 +111,13 @@ class Engine : Immovable {
   void stop_background() noexcept;
 
   ForkGuard fork_guard_;
-  Mesh mesh_;
-  Pulse& pulse_;
+  Context context_;
+  Activity& activity_;
   PollerMutex mutex_;
   std::condition_variable_any followers_wake_;
   int followers_ = 0;
-  std::vector<std::shared_ptr<CompletionQueue>> listeners_;  ///< See wake_at_news().
-  std::uint64_t published_news_ = 0;
+  std::vector<std::shared_ptr<CompletionQueue>> listeners_;  ///< See wake_at_event().
+  std::uint64_t published_events_ = 0;
 
   Pacer pacer_;
   unsigned polls_since_clock_ = 0;
@@ -128,8 +128,8 @@ class Engine : Immovable {
   Signal background_signal_;
 
   Time left_at_{};  ///< When the last call returned, if bulk traffic made that worth knowing.
-  Call left_from_ = Call::other;
-  std::array<bool, static_cast<std::size_t>(Call::count)> stays_away_{};
+  CallKind left_from_ = CallKind::other;
+  std::array<bool, static_cast<std::size_t>(CallKind::count)> stays_away_{};
   bool background_called_ = false;
   bool background_parked_ = false;
   bool background_polling_ = false;

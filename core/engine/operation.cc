@@ -1,11 +1,11 @@
 #include "engine/operation.h"
 
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "engine/prepared.h"
 
 namespace pushmesh {
 
-Operation::Operation(Mesh& mesh, const char* verb) : mesh_(mesh), verb_(verb) {}
+Operation::Operation(Context& context, const char* verb) : context_(context), verb_(verb) {}
 
 Operation::~Operation() = default;
 
@@ -31,14 +31,14 @@ void Operation::begin(const Submission& submission) {
   cancelled_ = false;
   paths_ = 0;
   start_ = submission.start;
-  timeout_ = submission.timeout.value_or(mesh_.settings().timeout);
-  deadline_ = mesh_.schedule(timeout_);
-  began_ = mesh_.moment();
-  stalled_at_ = mesh_.now() + stall_warning;
+  timeout_ = submission.timeout.value_or(context_.settings().timeout);
+  deadline_ = context_.schedule(timeout_);
+  began_ = context_.moment();
+  stalled_at_ = context_.now() + stall_warning;
   if (submission.queue) {
     queues_.emplace_back(submission.queue, submission.queue_tag);
   }
-  mesh_.enrol(*this);
+  context_.add_pending(*this);
   done_.store(false, std::memory_order_relaxed);
 }
 
@@ -63,7 +63,7 @@ void Operation::check_gate() {
 
 void Operation::note_failure(const Status& cause) {
   if (status_.ok()) {
-    mesh_.note_loss(cause);
+    context_.note_loss(cause);
     try {
       status_ = {cause.code(), fmt::format("{} failed: {}", title(), cause.message()),
                  cause.peer()};
@@ -80,22 +80,22 @@ void Operation::amend_failure(std::string_view words) {
 }
 
 void Operation::tell_journal() {
-  Journal& journal = mesh_.journal();
+  Journal& journal = context_.journal();
   const Code code = status_.code();
-  journal.note_end(verb_, name_, code, mesh_.now());
+  journal.note_end(verb_, name_, code, context_.now());
   if (journal.recording()) {
-    journal.record(verb_, name_, code, began_, mesh_.moment());
+    journal.record(verb_, name_, code, began_, context_.moment());
   }
   // Those others are the application's own doing, here or at a server.
   if (failed() && code != Code::cancelled && code != Code::closed &&
       code != Code::invalid_argument && code != Code::remote_error) {
-    journal.log_last(mesh_.self(), code, mesh_.now());
+    journal.log_last(context_.self(), code, context_.now());
   }
 }
 
 void Operation::finish() {
   tell_journal();
-  mesh_.discharge(*this);
+  context_.remove_pending(*this);
   start_.reset();
 
   for (const auto& [queue, tag] : queues_) {
@@ -123,21 +123,21 @@ void Operation::cancel(Code code, std::string_view why) {
   }
   cancelled_ = true;
   start_.reset();
-  deadline_ = mesh_.schedule(mesh_.settings().cancel_timeout);
+  deadline_ = context_.schedule(context_.settings().cancel_timeout);
   try {
     abort();
   } catch (const std::bad_alloc&) {
     // The timers cancel it again, and its first cause stands.
     cancelled_ = false;
-    deadline_ = mesh_.schedule({});
+    deadline_ = context_.schedule({});
     throw;
   }
 }
 
 /// Some peers may have heard of it and others not, and would pair it with their next calls.
 void Operation::break_off(const Status& cause) {
-  mesh_.sever_all(fmt::format("this node left its job when a {} could not start: {}", title(),
-                              cause.message()));
+  context_.disconnect_all(fmt::format("this node left its job when a {} could not start: {}",
+                                      title(), cause.message()));
   cancel(cause.code(), cause.message());
 }
 
@@ -151,10 +151,10 @@ void Operation::on_deadline() {
   }
 }
 
-void Operation::give_up_on(Channel& peer) {
-  peer.sever(fmt::format(
+void Operation::give_up_on(Peer& peer) {
+  peer.disconnect(fmt::format(
       "it did not let go of the buffers of a cancelled {} within {:g} s (cancel_timeout)", title(),
-      to_seconds(mesh_.settings().cancel_timeout)));
+      to_seconds(context_.settings().cancel_timeout)));
 }
 
 }  // namespace pushmesh

@@ -17,9 +17,9 @@
 
 namespace pushmesh {
 
-class Channel;
+class Peer;
 class Engine;
-class Mesh;
+class Context;
 class Prepared;
 
 /// An operation that has waited so long is logged.
@@ -95,12 +95,12 @@ class Operation : Immovable {
   std::unique_ptr<Prepared> prepared;
 
  protected:
-  Operation(Mesh& mesh, const char* verb);
+  Operation(Context& context, const char* verb);
 
-  [[nodiscard]] Mesh& mesh() const { return mesh_; }
+  [[nodiscard]] Context& context() const { return context_; }
 
   void set_verb(const char* verb) { verb_ = verb; }
-  /// Enrols it, or throws and does not. From then on it must end, so what follows is shielded().
+  /// Registers it, or throws and does not. From then on it must end, so what follows is shielded().
   void begin(const Submission& submission);
 
   /// Whether it must not touch its tensors yet. That ends with a call of proceed(), or of abort().
@@ -127,17 +127,17 @@ class Operation : Immovable {
 
   /// Calls give_up_on() for each peer that still holds buffers after abort().
   virtual void force() {}
-  void give_up_on(Channel& peer);
+  void give_up_on(Peer& peer);
 
  private:
-  friend class Mesh;
+  friend class Context;
 
   void break_off(const Status& cause);
   void on_deadline();
   void check_gate();
   void tell_journal();
 
-  Mesh& mesh_;
+  Context& context_;
   const char* verb_;
   std::string name_;
   std::atomic<bool> done_{true};
@@ -151,7 +151,7 @@ class Operation : Immovable {
   std::shared_ptr<StartCondition> start_;
   std::vector<std::shared_ptr<void>> holds_;
   std::vector<std::pair<std::shared_ptr<CompletionQueue>, std::uint64_t>> queues_;  ///< With tags.
-  std::size_t position_ = 0;  ///< In the mesh's list of pending operations.
+  std::size_t position_ = 0;  ///< In the context's list of pending operations.
 };
 
 }  // namespace pushmesh

@@ -10,29 +10,29 @@ void Outbox::add(std::vector<std::byte> frame) {
   backlog_ += frames_.emplace_back(std::move(frame)).capacity();
 }
 
-void Outbox::add(Transfer& transfer, std::int32_t priority) {
+void Outbox::add(SendRequest& transfer, std::int32_t priority) {
   transfer.priority_ = priority;
   transfer.mark_ = 0;
   sending_.insert(
-      std::ranges::upper_bound(sending_, priority, std::greater{}, &Transfer::priority_),
+      std::ranges::upper_bound(sending_, priority, std::greater{}, &SendRequest::priority_),
       &transfer);
-  transfer.state_ = Transfer::State::sending;
+  transfer.state_ = SendRequest::State::sending;
 }
 
-void Outbox::stop(Transfer& transfer) {
+void Outbox::stop(SendRequest& transfer) {
   if (transfer.sending()) {
     end_sending(transfer);
   }
 }
 
-void Outbox::end_sending(Transfer& transfer) {
+void Outbox::end_sending(SendRequest& transfer) {
   sending_.erase(std::ranges::find(sending_, &transfer));
   if (transfer.mark_ <= released_) {
-    transfer.state_ = Transfer::State::idle;
+    transfer.state_ = SendRequest::State::idle;
     return;
   }
-  transfer.state_ = Transfer::State::draining;
-  draining_.insert(std::ranges::upper_bound(draining_, transfer.mark_, {}, &Transfer::mark_),
+  transfer.state_ = SendRequest::State::draining;
+  draining_.insert(std::ranges::upper_bound(draining_, transfer.mark_, {}, &SendRequest::mark_),
                    &transfer);
 }
 
@@ -58,7 +58,7 @@ bool Outbox::write_chunks(Link& link) {
   constexpr std::uint64_t turn = std::uint64_t{256} << 10;
   const std::uint64_t before = written_;
   while (!sending_.empty() && frames_.empty() && written_ - before < turn) {
-    Transfer& transfer = *sending_.front();
+    SendRequest& transfer = *sending_.front();
     const auto& [source, target, start] = transfer.pieces_[transfer.next_];
     const std::uint64_t accepted =
         link.write(source.slice(transfer.offset_, source.size - transfer.offset_), target,
@@ -81,9 +81,9 @@ bool Outbox::collect_released(const Link& link) {
   released_ = link.released();
   bool moved = false;
   while (!draining_.empty() && draining_.front()->mark_ <= released_) {
-    Transfer& transfer = *draining_.front();
+    SendRequest& transfer = *draining_.front();
     draining_.erase(draining_.begin());
-    transfer.state_ = Transfer::State::idle;
+    transfer.state_ = SendRequest::State::idle;
     transfer.owner_.advance();
     moved = true;
   }
@@ -94,8 +94,8 @@ void Outbox::clear() {
   frames_.clear();
   backlog_ = 0;
   for (auto* transfers : {&sending_, &draining_}) {
-    for (Transfer* transfer : *transfers) {
-      transfer->state_ = Transfer::State::idle;
+    for (SendRequest* transfer : *transfers) {
+      transfer->state_ = SendRequest::State::idle;
     }
     transfers->clear();
   }

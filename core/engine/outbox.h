@@ -22,10 +22,10 @@ class Outbox {
   [[nodiscard]] std::uint64_t written() const { return written_; }
 
   void add(std::vector<std::byte> frame);
-  void add(Transfer& transfer, std::int32_t priority);
+  void add(SendRequest& transfer, std::int32_t priority);
 
   /// Writes no more of `transfer`. The link may hold its sources a little longer.
-  void stop(Transfer& transfer);
+  void stop(SendRequest& transfer);
 
   /// Each returns whether anything moved.
   bool flush_frames(Link& link);
@@ -36,11 +36,11 @@ class Outbox {
   void clear();
 
  private:
-  void end_sending(Transfer& transfer);
+  void end_sending(SendRequest& transfer);
 
   std::deque<std::vector<std::byte>> frames_;
-  std::vector<Transfer*> sending_;   ///< Highest priority first, then oldest first.
-  std::vector<Transfer*> draining_;  ///< Lowest mark first.
+  std::vector<SendRequest*> sending_;   ///< Highest priority first, then oldest first.
+  std::vector<SendRequest*> draining_;  ///< Lowest mark first.
   std::size_t backlog_ = 0;
   std::uint64_t written_ = 0;
   std::uint64_t released_ = 0;

@@ -22,8 +22,9 @@ class Pacer {
  public:
   enum class Step : std::uint8_t { spin, yield, sleep };
 
-  /// `traffic` is Pulse::traffic, and `spin` how long to stay awake after it last changed. A device
-  /// wakes nobody, so a poller that is `watching` one stays awake longer, and then only naps.
+  /// `traffic` is Activity::traffic, and `spin` how long to stay awake after it last changed. A
+  /// device wakes nobody, so a poller that is `watching` one stays awake longer, and then only
+  /// naps.
   Step next(Time now, std::uint64_t traffic, Duration spin, bool watching = false) {
     spin = watching && spin != Duration{} ? std::max(spin, device_spin) : spin;
     if (traffic != traffic_) {

@@ -9,35 +9,35 @@
 
 namespace pushmesh {
 
-class Channel;
+class Peer;
 
 /// Whom a message is for. The numbers are part of the wire format.
-enum class Service : std::uint8_t { channel, barrier, exchange, collective, store, count };
+enum class Service : std::uint8_t { endpoint, barrier, exchange, collective, store, count };
 
-/// One operation's logic at one node. It does no I/O and reads no clock: the mesh tells it what
-/// happened, and it acts on channels. If a handler throws, that peer is treated as lost.
+/// One operation's logic at one node. It does no I/O and reads no clock: the context tells it what
+/// happened, and it acts on peers. If a handler throws, that peer is treated as lost.
 class Protocol : Immovable {
  public:
   virtual ~Protocol() = default;
 
-  virtual void on_message(Channel& from, std::uint8_t type, Reader& body) = 0;
+  virtual void on_message(Peer& from, std::uint8_t type, Reader& body) = 0;
 
   /// The peer has gone. Its link is closed, and touches no buffer any more. If this runs out of
   /// memory, it is called again at the next poll, and must then do just what is left.
-  virtual void on_departure(Channel& peer) = 0;
+  virtual void on_departure(Peer& peer) = 0;
 
-  /// A newcomer has the rank of a peer that has gone, or a spare one. It has a channel of its own,
+  /// A newcomer has the rank of a peer that has gone, or a spare one. It has a peer of its own,
   /// and nothing that was meant for its predecessor may reach it.
-  virtual void on_arrival(Channel& /*peer*/) {}
+  virtual void on_arrival(Peer& /*peer*/) {}
 
   /// A worker has left its epoch. `why` is for those that wait for it.
   virtual void on_regrouping(const Status& /*why*/) {}
 
   /// This worker has entered an epoch. Other members may have done so already.
-  virtual void on_epoch(const Lineup& /*lineup*/) {}
+  virtual void on_epoch(const EpochMembers& /*members*/) {}
 
   /// The frames that had to wait for the link have been sent.
-  virtual void on_room(Channel& /*peer*/) {}
+  virtual void on_room(Peer& /*peer*/) {}
 
   /// Called a few times a second.
   virtual void on_tick() {}

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/immovable.h"
-#include "engine/pulse.h"
+#include "engine/activity.h"
 #include "memory/buffer.h"
 #include "transport/link.h"
 
@@ -13,9 +13,9 @@ namespace pushmesh {
 
 /// Buffers on their way into a peer's regions. Its owner advances when all have been handed to the
 /// link, and when the link has stopped reading them.
-class Transfer : Immovable {
+class SendRequest : Immovable {
  public:
-  explicit Transfer(Task& owner) : owner_(owner) {}
+  explicit SendRequest(Task& owner) : owner_(owner) {}
 
   void clear() {
     pieces_.clear();
@@ -30,7 +30,7 @@ class Transfer : Immovable {
   void add(const Buffer& source, const Region& target, std::uint64_t offset = 0) {
     if (source.size != 0) {
       pieces_.push_back({source, target, offset});
-      needs_device_ = needs_device_ || source.device != nullptr || target.ferried != 0;
+      needs_device_ = needs_device_ || source.device != nullptr || target.off_link != 0;
     }
   }
 
@@ -79,9 +79,9 @@ class Transfer : Immovable {
 };
 
 /// Buffers that a peer may write to. Its owner advances whenever bytes land.
-class Landing : Immovable {
+class RecvRequest : Immovable {
  public:
-  explicit Landing(Task& owner) : owner_(owner) {}
+  explicit RecvRequest(Task& owner) : owner_(owner) {}
 
   [[nodiscard]] const std::vector<Region>& regions() const { return regions_; }
   [[nodiscard]] std::uint64_t landed() const { return landed_; }
@@ -92,7 +92,7 @@ class Landing : Immovable {
   [[nodiscard]] bool direct() const { return direct_; }
 
  private:
-  friend class Channel;
+  friend class Peer;
 
   Task& owner_;
   std::vector<Region> regions_;

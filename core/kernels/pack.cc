@@ -15,15 +15,15 @@ struct Axis {
 };
 
 /// A tensor reduced to the fewest axes, innermost first, over runs of adjacent bytes.
-struct Layout {
+struct StridedLayout {
   std::int64_t run = 0;
   std::size_t rank = 0;
   std::array<Axis, max_dimensions> axes{};
 };
 
-Layout simplify(const Tensor& tensor, std::int64_t rows) {
+StridedLayout simplify(const Tensor& tensor, std::int64_t rows) {
   const std::int64_t element = element_bits(tensor.dtype) / 8;
-  Layout layout{.run = element};
+  StridedLayout layout{.run = element};
   std::int64_t packed_step = element;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
     const std::int64_t count = axis == 0 ? rows : tensor.shape[axis];
@@ -76,7 +76,7 @@ void walk(std::span<const Axis> axes, std::int64_t strided, std::int64_t packed,
 /// Calls `copy(strided offset, packed offset, size)`, with a constant size for the usual elements.
 template <typename Copy>
 void for_each_run(const Tensor& tensor, std::uint64_t rows, const Copy& copy) {
-  const Layout layout = simplify(tensor, static_cast<std::int64_t>(rows));
+  const StridedLayout layout = simplify(tensor, static_cast<std::int64_t>(rows));
   const auto walk_with = [&](auto size) {
     walk(std::span(layout.axes).first(layout.rank), 0, 0,
          [=](std::int64_t strided, std::int64_t packed) { copy(strided, packed, size); });

@@ -42,7 +42,7 @@ std::vector<Item> gains(std::vector<Item> now, const std::vector<Item>& before, 
   return now;
 }
 
-NodeView view_of(const Sighting& node, const Sighting* earlier) {
+NodeView view_of(const NodeInfo& node, const NodeInfo* earlier) {
   NodeView view{node.id, NodeView::State::silent, node.host, node.pid};
   if (std::optional<Report> report = decode_report(node.report)) {
     view.state = NodeView::State::answering;
@@ -118,13 +118,13 @@ double Exchanges::mean() const {
 
 Overview compare(const Survey& first, const Survey& last) {
   Overview overview{seconds_of(excess(last.time, first.time)), last.metrics};
-  std::map<std::uint64_t, const Sighting*> earlier;
-  for (const Sighting& node : first.nodes) {
+  std::map<std::uint64_t, const NodeInfo*> earlier;
+  for (const NodeInfo& node : first.nodes) {
     earlier[node.incarnation] = &node;
   }
   // Sorted here, where an entry is small.
-  std::multimap<std::pair<std::string_view, NodeId>, const Sighting*> sorted;
-  for (const Sighting& node : last.nodes) {
+  std::multimap<std::pair<std::string_view, NodeId>, const NodeInfo*> sorted;
+  for (const NodeInfo& node : last.nodes) {
     sorted.emplace(std::pair(std::string_view(node.team), node.id), &node);
   }
   for (const TeamFacts& facts : last.teams) {

@@ -27,7 +27,7 @@ auto parts(Is<Report> auto& m) {
   return std::tie(m.tallies, m.links, m.timings, m.pending, m.waits, m.spans_dropped, m.spans);
 }
 auto parts(Is<Offset> auto& m) { return std::tie(m.least, m.most); }
-auto parts(Is<Sighting> auto& m) {
+auto parts(Is<NodeInfo> auto& m) {
   return std::tie(m.team, m.id, m.incarnation, m.host, m.pid, m.offset, m.report);
 }
 auto parts(Is<TeamFacts> auto& m) {

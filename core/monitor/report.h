@@ -117,7 +117,7 @@ struct Offset {
 };
 
 /// One node, as the scheduler has it.
-struct Sighting {
+struct NodeInfo {
   std::string team;
   NodeId id;  ///< The rank is -1 until it has one.
   std::uint64_t incarnation = 0;
@@ -139,7 +139,7 @@ struct Survey {
   std::string metrics;  ///< Where they are served, if they are.
   Nanoseconds time = 0;
   std::vector<TeamFacts> teams;
-  std::vector<Sighting> nodes;
+  std::vector<NodeInfo> nodes;
 };
 
 Blob encode(const Report& report);

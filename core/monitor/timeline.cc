@@ -72,7 +72,7 @@ Timeline::Timeline(std::string path) : path_(std::move(path)), text_(opening) {
   flush();
 }
 
-void Timeline::add(const Sighting& node, Nanoseconds now) {
+void Timeline::add(const NodeInfo& node, Nanoseconds now) {
   const std::optional<Report> report = decode_report(node.report);
   if (!report || node.id.rank < 0) {
     return;
@@ -120,19 +120,19 @@ Timeline::Process& Timeline::process(const std::string& team, NodeId id) {
 
 Timeline::Track Timeline::track(Process& process, NodeId peer, std::int64_t begin,
                                 std::int64_t end) {
-  std::vector<Lane>& lanes = process.lanes[peer];
-  auto lane = std::ranges::find_if(lanes, [&](Lane each) { return each.busy_until <= begin; });
-  if (lane == lanes.end() && lanes.size() == most_lanes) {
-    lane = std::ranges::min_element(lanes, {}, &Lane::busy_until);
-  } else if (lane == lanes.end()) {
-    lane = lanes.insert(lane, {.id = ++ids_});
+  std::vector<Row>& rows = process.rows[peer];
+  auto row = std::ranges::find_if(rows, [&](Row each) { return each.busy_until <= begin; });
+  if (row == rows.end() && rows.size() == most_lanes) {
+    row = std::ranges::min_element(rows, {}, &Row::busy_until);
+  } else if (row == rows.end()) {
+    row = rows.insert(row, {.id = ++ids_});
     text_ += fmt::format(
         ",\n"
         R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":"{}"}}}})",
-        process.id, lane->id, peer == NodeId{} ? "operations" : "with " + to_string(peer));
+        process.id, row->id, peer == NodeId{} ? "operations" : "with " + to_string(peer));
   }
-  lane->busy_until = end;
-  return {process.id, lane->id};
+  row->busy_until = end;
+  return {process.id, row->id};
 }
 
 void Timeline::add_operation(Process& node, const Span& span) {
@@ -146,9 +146,9 @@ void Timeline::add_operation(Process& node, const Span& span) {
   text_ += '}';
 }
 
-void Timeline::add_exchange(const Sighting& sighting, Process& worker, const Span& span) {
+void Timeline::add_exchange(const NodeInfo& node_info, Process& worker, const Span& span) {
   const NodeId server_id{Role::server, span.server};
-  Process& server = process(sighting.team, server_id);
+  Process& server = process(node_info.team, server_id);
   std::array<std::int64_t, 8> t{};
   std::ranges::transform(span.stamps, t.begin(), tame);
   for (const int point : {0, 1, 6, 7}) {
@@ -165,7 +165,7 @@ void Timeline::add_exchange(const Sighting& sighting, Process& worker, const Spa
   }
 
   const Track here = track(worker, server_id, t[0], t[7]);
-  const Track there = track(server, sighting.id, t[2], t[5]);
+  const Track there = track(server, node_info.id, t[2], t[5]);
   open_slice(here, R"("send")", t[0], t[1]);
   close_with_flow(text_, R"(,"flow_out")", ++flows_);
   open_slice(there, R"("queue")", t[2], t[3]);
@@ -184,7 +184,7 @@ void Timeline::open_slice(Track track, std::string_view name, std::int64_t begin
   text_.append(",\n{\"ph\":\"X\",\"name\":").append(name).append(R"(,"pid":)");
   append_number(text_, track.process);
   text_ += R"(,"tid":)";
-  append_number(text_, track.lane);
+  append_number(text_, track.row);
   text_ += R"(,"ts":)";
   append_microseconds(text_, begin);
   // A nanosecond short, or a reader's rounding could make it overlap the next.

@@ -25,11 +25,11 @@ class Timeline {
   explicit Timeline(std::string path);
 
   /// `now` is on the scheduler's clock, as all times in the file are.
-  void add(const Sighting& node, Nanoseconds now);
+  void add(const NodeInfo& node, Nanoseconds now);
 
  private:
-  /// Slices on one track must nest, so those that overlap go to different lanes.
-  struct Lane {
+  /// Slices on one track must nest, so those that overlap go to different rows.
+  struct Row {
     std::uint64_t id = 0;
     std::int64_t busy_until = 0;
   };
@@ -37,17 +37,17 @@ class Timeline {
     std::uint64_t id = 0;
     std::uint64_t incarnation = 0;
     std::optional<Clocks::Clock> clock;
-    std::map<NodeId, std::vector<Lane>> lanes;  ///< By peer; no peer for its operations.
+    std::map<NodeId, std::vector<Row>> rows;  ///< By peer; no peer for its operations.
   };
   struct Track {
     std::uint64_t process;
-    std::uint64_t lane;
+    std::uint64_t row;
   };
 
   Process& process(const std::string& team, NodeId id);
   Track track(Process& process, NodeId peer, std::int64_t begin, std::int64_t end);
   void add_operation(Process& node, const Span& span);
-  void add_exchange(const Sighting& sighting, Process& worker, const Span& span);
+  void add_exchange(const NodeInfo& node_info, Process& worker, const Span& span);
   void open_slice(Track track, std::string_view name, std::int64_t begin, std::int64_t end);
   void flush();
 

@@ -43,23 +43,26 @@ Node::Node(Role role, const Settings& settings)
                 startup_failure_ = outcome;
                 ready_.store(outcome.ok(), std::memory_order_release);
               },
-          .regrouped = [this](const Lineup& lineup) { collectives_->epochs().on_lineup(lineup); },
+          .regrouped =
+              [this](const EpochMembers& epoch_members) {
+                collectives_->epochs().on_epoch_members(epoch_members);
+              },
           .cut_off = [this](const Status& why) { collectives_->epochs().on_cut_off(why); }});
 }
 
 Node::~Node() { close(); }
 
 void Node::create_protocols() {
-  Mesh& mesh = engine_.mesh();
-  barriers_ = std::make_unique<Barriers>(mesh);
+  Context& context = engine_.context();
+  barriers_ = std::make_unique<Barriers>(context);
   collectives_ = std::make_unique<collective::Collectives>(
-      mesh, [this](const control::Regroup& request) { startup_->regroup(request); });
+      context, [this](const control::Regroup& request) { startup_->regroup(request); });
   if (role_ == Role::worker) {
-    client_ = std::make_unique<exchange::Client>(mesh);
-    store_client_ = std::make_unique<store::Client>(mesh);
+    client_ = std::make_unique<exchange::Client>(context);
+    store_client_ = std::make_unique<store::Client>(context);
   } else {
-    server_ = std::make_unique<exchange::Server>(mesh);
-    store_server_ = std::make_unique<store::Server>(mesh, [this](const auto& call) {
+    server_ = std::make_unique<exchange::Server>(context);
+    store_server_ = std::make_unique<store::Server>(context, [this](const auto& call) {
       const Engine::Lock lock(engine_);
       call();
     });
@@ -67,7 +70,7 @@ void Node::create_protocols() {
 }
 
 SumTimes Node::sum_times() {
-  const SumTimes shares = collectives().workshop().clock.read();
+  const SumTimes shares = collectives().executor().clock.read();
   const SumTimes tables = checked(store_server_).clock().read();
   return {shares.straggler + tables.straggler, shares.summation + tables.summation};
 }
@@ -75,16 +78,16 @@ SumTimes Node::sum_times() {
 bool Node::wait_ready(Duration timeout) {
   const Engine::Lock lock(engine_);
   const bool settled = engine_.wait(
-      timeout, [&] { return ready() || !startup_failure_.ok() || engine_.mesh().closed(); });
+      timeout, [&] { return ready() || !startup_failure_.ok() || engine_.context().closed(); });
   if (settled && !ready()) {
     fail_unready();
   }
-  engine_.mesh().check_open();
+  engine_.context().check_open();
   return settled;
 }
 
 void Node::fail_unready() {
-  engine_.mesh().check_open();
+  engine_.context().check_open();
   if (!startup_failure_.ok()) {
     throw Error(startup_failure_);
   }
@@ -102,7 +105,7 @@ void Node::close() noexcept {
   try {
     {
       const Engine::Lock lock(engine_);
-      engine_.mesh().begin_close();
+      engine_.context().begin_close();
     }
     startup_->stop();
     engine_.close();
@@ -110,7 +113,7 @@ void Node::close() noexcept {
       store_server_->stop();
     }
   } catch (const std::exception& error) {
-    engine_.mesh().log()(LogLevel::error, "while closing: {}", error.what());
+    engine_.context().log()(LogLevel::error, "while closing: {}", error.what());
   }
   // Last, so that the job does not end at the scheduler while this node still has links.
   startup_.reset();

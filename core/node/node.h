@@ -36,7 +36,7 @@ class Node final : public Closable, Immovable {
   [[nodiscard]] Role role() const { return role_; }
   Engine& engine() { return engine_; }
 
-  /// Once this is true, the mesh's roster and self may be read without the lock.
+  /// Once this is true, the context's roster and self may be read without the lock.
   [[nodiscard]] bool ready() const { return ready_.load(std::memory_order_acquire); }
 
   void set_tracing(bool enabled) { tracing_.store(enabled, std::memory_order_relaxed); }

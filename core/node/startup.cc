@@ -7,7 +7,7 @@
 #include "base/network.h"
 #include "base/text.h"
 #include "base/threads.h"
-#include "cluster/channel.h"
+#include "cluster/control_socket.h"
 #include "cluster/keys.h"
 #include "cluster/locator.h"
 #include "cluster/member_protocol.h"
@@ -43,13 +43,14 @@ void check_host(Settings settings) {
 }  // namespace
 
 bool linked_from_start(NodeId a, NodeId b) {
-  const NodeId home = Barriers::home_of(Scope::servers);
-  return a != b && (a.role == Role::worker || b.role == Role::worker || a == home || b == home);
+  const NodeId coordinator = Barriers::coordinator_of(Scope::servers);
+  return a != b &&
+         (a.role == Role::worker || b.role == Role::worker || a == coordinator || b == coordinator);
 }
 
-void note_departure(Mesh& mesh, NodeId member, const Status& why) {
-  if (mesh.is_member(member) && linked_from_start(mesh.self(), member)) {
-    Channel& peer = mesh.channel(member);
+void note_departure(Context& context, NodeId member, const Status& why) {
+  if (context.is_member(member) && linked_from_start(context.self(), member)) {
+    Peer& peer = context.peer(member);
     if (!peer.linked() && !peer.gone()) {
       peer.abandon(why);
     }
@@ -58,7 +59,7 @@ void note_departure(Mesh& mesh, NodeId member, const Status& why) {
 
 Startup::Startup(Engine& engine, Role role, Events events)
     : engine_(engine),
-      settings_(engine.mesh().settings()),
+      settings_(engine.context().settings()),
       role_(role),
       events_(std::move(events)) {
   if (settings_.scheduler == posted_through_mpirun) {
@@ -80,7 +81,7 @@ void Startup::stop() {
   stop_.raise();
   {
     const Engine::Lock lock(engine_);
-    ++engine_.mesh().pulse().news;
+    ++engine_.context().activity().events;
   }
   if (thread_.joinable()) {
     thread_.join();
@@ -98,16 +99,16 @@ void Startup::run() {
   {
     const Engine::Lock lock(engine_);
     events_.ended(outcome);
-    ++engine_.mesh().pulse().news;
+    ++engine_.context().activity().events;
   }
-  if (outcome.ok() && engine_.mesh().roster().elastic) {
+  if (outcome.ok() && engine_.context().roster().elastic) {
     welcome_newcomers();
   }
 }
 
 void Startup::regroup(const control::Regroup& request) {
-  if (membership_) {
-    membership_->regroup(request);
+  if (scheduler_client_) {
+    scheduler_client_->regroup(request);
   } else {
     events_.regrouped({.epoch = request.epoch + 1, .ranks = {0}});
   }
@@ -121,7 +122,7 @@ void Startup::join_job() {
   if (settings_.scheduler.empty()) {
     self.id.rank = 0;
     const Engine::Lock lock(engine_);
-    engine_.mesh().assemble(
+    engine_.context().assemble(
         {.job = control::random_id(), .epoch = 1, .workers = 1, .members = {self}}, self.id);
     events_.assembled();
     return;
@@ -164,15 +165,15 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
     verdict_ = std::move(verdict);
     changed_.notify_all();
   };
-  membership_ = std::make_unique<Membership>(
+  scheduler_client_ = std::make_unique<SchedulerClient>(
       settings_, std::move(self),
-      Membership::Events{
+      SchedulerClient::Events{
           .assembled =
               [this, announce](Roster roster, NodeId id) {
                 {
                   // Here rather than on our own thread, so that it comes before any departure.
                   const Engine::Lock lock(engine_);
-                  engine_.mesh().assemble(roster, id);
+                  engine_.context().assemble(roster, id);
                   events_.assembled();
                 }
                 announce({.roster = std::move(roster), .self = id});
@@ -181,7 +182,7 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
           .departed =
               [this](NodeId member, const Status& why) {
                 const Engine::Lock lock(engine_);
-                note_departure(engine_.mesh(), member, why);
+                note_departure(engine_.context(), member, why);
               },
           .arrived =
               [this](Member member) {
@@ -190,20 +191,20 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
                 changed_.notify_all();
               },
           .regrouped =
-              [this](const Lineup& lineup) {
+              [this](const EpochMembers& epoch_members) {
                 const Engine::Lock lock(engine_);
-                events_.regrouped(lineup);
+                events_.regrouped(epoch_members);
               },
           .cut_off =
               [this](const Status& why) {
                 const Engine::Lock lock(engine_);
-                engine_.mesh().cut_off();
+                engine_.context().cut_off();
                 events_.cut_off(why);
               },
           .asked =
               [this](const monitor::Query& query) {
                 const Engine::Lock lock(engine_);
-                return engine_.mesh().report(query);
+                return engine_.context().report(query);
               },
       },
       began);
@@ -219,16 +220,16 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
 }
 
 void Startup::link_peers(const Roster& roster, NodeId self, Time deadline) {
-  Mesh& mesh = engine_.mesh();
-  const Identity own = identity(roster, mesh.member(self));
-  connector_->accept(own, [this, &mesh](const Identity& peer, std::unique_ptr<Link> link) {
+  Context& context = engine_.context();
+  const Identity own = identity(roster, context.member(self));
+  connector_->accept(own, [this, &context](const Identity& peer, std::unique_ptr<Link> link) {
     const Engine::Lock lock(engine_);
-    if (mesh.is_member(peer.node) && peer.node != mesh.self() &&
-        mesh.member(peer.node).incarnation == peer.incarnation) {
-      mesh.attach(peer.node, std::move(link));
+    if (context.is_member(peer.node) && peer.node != context.self() &&
+        context.member(peer.node).incarnation == peer.incarnation) {
+      context.attach(peer.node, std::move(link));
     }
   });
-  if (mesh.member(self).newcomer()) {
+  if (context.member(self).newcomer()) {
     return;
   }
   // Each node starts at a different peer, so that no listener has them all at once.
@@ -241,7 +242,7 @@ void Startup::link_peers(const Roster& roster, NodeId self, Time deadline) {
     try {
       auto link = connector_->dial(own, identity(roster, peer), peer.addresses, deadline, stop_);
       const Engine::Lock lock(engine_);
-      mesh.attach(peer.id, std::move(link));
+      context.attach(peer.id, std::move(link));
     } catch (const Error& error) {
       if (roster.elastic && is_given_up(peer)) {
         continue;
@@ -253,26 +254,26 @@ void Startup::link_peers(const Roster& roster, NodeId self, Time deadline) {
 }
 
 /// Whether the scheduler reports, soon enough, that a peer that cannot be reached has gone.
-bool Startup::is_given_up(const Member& peer) {
+bool Startup::is_given_up(const Member& member) {
   constexpr Duration scheduler_lag = std::chrono::seconds(2);
   const Engine::Lock lock(engine_);
-  const Channel& channel = engine_.mesh().channel(peer.id);
-  engine_.wait(scheduler_lag, [&] { return channel.gone() || stop_.raised(); });
-  return channel.gone();
+  const Peer& peer = engine_.context().peer(member.id);
+  engine_.wait(scheduler_lag, [&] { return peer.gone() || stop_.raised(); });
+  return peer.gone();
 }
 
 /// A newcomer waits to hear from each peer, so that all know of it before it asks to regroup.
 void Startup::await_links(NodeId self, Time deadline) {
-  Mesh& mesh = engine_.mesh();
-  const auto ready = mesh.member(self).newcomer() ? &Channel::greeted : &Channel::linked;
+  Context& context = engine_.context();
+  const auto ready = context.member(self).newcomer() ? &Peer::greeted : &Peer::linked;
   std::vector<NodeId> missing;
   const Engine::Lock lock(engine_);
   const Duration left = deadline == never ? forever : std::max(deadline - Clock::now(), Duration{});
   engine_.wait(left, [&] {
     missing.clear();
-    for (const Member& peer : mesh.roster().members) {
-      if (linked_from_start(self, peer.id) && !(mesh.channel(peer.id).*ready)() &&
-          !mesh.channel(peer.id).gone()) {
+    for (const Member& peer : context.roster().members) {
+      if (linked_from_start(self, peer.id) && !(context.peer(peer.id).*ready)() &&
+          !context.peer(peer.id).gone()) {
         missing.push_back(peer.id);
       }
     }
@@ -299,32 +300,32 @@ void Startup::welcome_newcomers() {
     newcomers_.pop_front();
     lock.unlock();
     if (const Status outcome = attempt([&] { welcome(newcomer); }); !outcome.ok()) {
-      engine_.mesh().log()(LogLevel::error, "cannot admit {}: {}", to_string(newcomer),
-                           outcome.message());
+      engine_.context().log()(LogLevel::error, "cannot admit {}: {}", to_string(newcomer),
+                              outcome.message());
     }
   }
 }
 
 void Startup::welcome(const Member& newcomer) {
-  Mesh& mesh = engine_.mesh();
-  const NodeId self = mesh.self();
+  Context& context = engine_.context();
+  const NodeId self = context.self();
   std::unique_ptr<Link> link;
   Status failure;
   if (linked_from_start(self, newcomer.id)) {
     failure = attempt([&] {
-      link = connector_->dial(identity(mesh.roster(), mesh.member(self)),
-                              identity(mesh.roster(), newcomer), newcomer.addresses,
+      link = connector_->dial(identity(context.roster(), context.member(self)),
+                              identity(context.roster(), newcomer), newcomer.addresses,
                               deadline_in(settings_.peer_timeout), stop_);
     });
   }
   if (!failure.ok() && failure.code() != Code::closed) {
-    mesh.log()(LogLevel::warning, "{} cannot link to the newcomer {}: {}", to_string(self),
-               to_string(newcomer), failure.message());
+    context.log()(LogLevel::warning, "{} cannot link to the newcomer {}: {}", to_string(self),
+                  to_string(newcomer), failure.message());
   }
   const Engine::Lock lock(engine_);
-  mesh.evict(newcomer.id);
-  engine_.wait(forever, [&] { return !mesh.channel(newcomer.id).linked(); });
-  mesh.admit(newcomer, std::move(link), failure);
+  context.evict(newcomer.id);
+  engine_.wait(forever, [&] { return !context.peer(newcomer.id).linked(); });
+  context.admit(newcomer, std::move(link), failure);
 }
 
 }  // namespace pushmesh

@@ -9,18 +9,19 @@
 #include <thread>
 
 #include "base/environment.h"
-#include "cluster/membership.h"
 #include "cluster/scheduler.h"
+#include "cluster/scheduler_client.h"
 #include "engine/engine.h"
 #include "transport/connector.h"
 
 namespace pushmesh {
 
-/// Whether two nodes are linked: a worker with every node, and servers with their barriers' home.
+/// Whether two nodes are linked: a worker with every node, and servers with their barriers'
+/// coordinator.
 bool linked_from_start(NodeId a, NodeId b);
 
 /// A link tells more, and sooner, so the scheduler's word counts only for a peer without one.
-void note_departure(Mesh& mesh, NodeId member, const Status& why);
+void note_departure(Context& context, NodeId member, const Status& why);
 
 /// Takes a node into its job, on a thread of its own: finds its address, joins through the
 /// scheduler, and links it to its peers. It then keeps the membership until it is destroyed, and in
@@ -30,9 +31,9 @@ class Startup : Immovable {
  public:
   /// All are called with the engine's lock held.
   struct Events {
-    std::function<void()> assembled;  ///< The mesh knows its team, and has no links yet.
+    std::function<void()> assembled;  ///< The context knows its team, and has no links yet.
     std::function<void(const Status& outcome)> ended;
-    std::function<void(const Lineup& lineup)> regrouped;
+    std::function<void(const EpochMembers& epoch_members)> regrouped;
     std::function<void(const Status& why)> cut_off;
   };
 
@@ -57,7 +58,7 @@ class Startup : Immovable {
   void open_connector(Time deadline);
   Verdict await_verdict(Member self, Time began);
   void link_peers(const Roster& roster, NodeId self, Time deadline);
-  bool is_given_up(const Member& peer);
+  bool is_given_up(const Member& member);
   void await_links(NodeId self, Time deadline);
   void welcome_newcomers();
   void welcome(const Member& newcomer);
@@ -77,7 +78,7 @@ class Startup : Immovable {
   bool stopping_ = false;
 
   std::unique_ptr<Scheduler> scheduler_;
-  std::unique_ptr<Membership> membership_;
+  std::unique_ptr<SchedulerClient> scheduler_client_;
   std::unique_ptr<Connector> connector_;
   std::thread thread_;
 };

@@ -2,9 +2,9 @@ pushmesh_layer(ops
   SOURCES
     barrier/barriers.cc
     collective/admission.cc collective/collective.cc collective/collectives.cc
-    collective/company.cc collective/description.cc collective/epochs.cc collective/execution.cc
-    collective/group.cc collective/home.cc collective/home_report.cc collective/loans.cc
-    collective/job.cc collective/judge.cc collective/mail.cc collective/messages.cc
+    collective/membership.cc collective/description.cc collective/epochs.cc collective/execution.cc
+    collective/group.cc collective/coordinator.cc collective/coordinator_report.cc collective/loans.cc
+    collective/group_op.cc collective/validate.cc collective/point_to_point.cc collective/messages.cc
     collective/plan.cc collective/planner.cc collective/reductions.cc
     exchange/call.cc exchange/client.cc exchange/push_pull.cc
     exchange/intake.cc exchange/request.cc exchange/reservations.cc exchange/response.cc

@@ -11,8 +11,8 @@
 #include "base/network.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "transport/call.h"
-#include "transport/reception.h"
+#include "transport/acceptor.h"
+#include "transport/connect_attempt.h"
 
 namespace pushmesh {
 namespace {
@@ -55,7 +55,7 @@ struct Connector::State {
   std::string reachable;
   std::atomic<bool> diverted = false;  ///< The last link was not made at the first address.
   std::list<Offer> offers;
-  std::optional<Reception> reception;
+  std::optional<Acceptor> acceptor;
 };
 
 Connector::Connector(const Settings& settings, const std::vector<std::string>& hosts,
@@ -89,16 +89,16 @@ Addresses Connector::addresses() const {
   return addresses;
 }
 
-void Connector::accept(const Identity& self, Acceptor acceptor) {
+void Connector::accept(const Identity& self, OnLink on_link) {
   std::vector<const Transport*> transports;
   for (const Offer& offer : state_->offers) {
     transports.push_back(offer.transport.get());
   }
-  state_->reception.emplace(state_->settings, std::move(transports), self, std::move(acceptor));
+  state_->acceptor.emplace(state_->settings, std::move(transports), self, std::move(on_link));
 }
 
 void Connector::stop_listening() {
-  state_->reception.reset();
+  state_->acceptor.reset();
   for (const Offer& offer : state_->offers) {
     shutdown(offer.transport->listener(), SHUT_RDWR);
   }
@@ -115,9 +115,9 @@ std::unique_ptr<Link> Connector::dial(const Identity& self, const Identity& peer
       message += fmt::format("; {}: it does not offer this transport", offer.name);
       continue;
     }
-    Call call({*offer.transport, state_->key, self, peer},
-              in_dialling_order(address->second, state_->reachable),
-              state_->diverted ? short_head_start : usual_head_start);
+    ConnectAttempt call({*offer.transport, state_->key, self, peer},
+                        in_dialling_order(address->second, state_->reachable),
+                        state_->diverted ? short_head_start : usual_head_start);
     try {
       auto link = call.run(deadline, stop);
       state_->diverted = call.diverted();

@@ -29,7 +29,7 @@ struct Identity {
 /// Makes a node's links: listens on each transport that the settings allow, and shakes hands.
 class Connector : Immovable {
  public:
-  using Acceptor = std::function<void(const Identity& peer, std::unique_ptr<Link> link)>;
+  using OnLink = std::function<void(const Identity& peer, std::unique_ptr<Link> link)>;
 
   /// Listens at the numeric addresses `hosts`, best first, on ports that the system picks. A peer
   /// that has the address `reachable` is dialled there first.
@@ -39,9 +39,9 @@ class Connector : Immovable {
 
   [[nodiscard]] Addresses addresses() const;
 
-  /// Starts a thread that hands each proven peer of this job to `acceptor`, and drops anything else
+  /// Starts a thread that hands each proven peer of this job to `on_link`, and drops anything else
   /// that connects. Peers that dial earlier wait.
-  void accept(const Identity& self, Acceptor acceptor);
+  void accept(const Identity& self, OnLink on_link);
 
   /// Refuses all further connections, and drops those that have not become links.
   void stop_listening();

@@ -10,23 +10,23 @@
 namespace pushmesh {
 namespace {
 
-using Party = Greeting::Party;
+using WireIdentity = Greeting::WireIdentity;
 using Step = Greeting::Step;
 
-Party to_party(const Identity& identity) {
+WireIdentity to_party(const Identity& identity) {
   return {identity.job, identity.incarnation, static_cast<std::uint32_t>(identity.node.role),
           identity.node.rank};
 }
 
-NodeId node_of(const Party& party) { return {static_cast<Role>(party.role), party.rank}; }
+NodeId node_of(const WireIdentity& party) { return {static_cast<Role>(party.role), party.rank}; }
 
-std::string describe(const Party& party) {
+std::string describe(const WireIdentity& party) {
   return fmt::format("{} (incarnation {:x})", to_string(node_of(party)), party.incarnation);
 }
 
 /// Throws for a refusal that either side has made. `theirs` is the peer's last message.
-[[noreturn]] void fail_refused(Step reason, const Greeting& theirs, const Party& self,
-                               const Party& expected) {
+[[noreturn]] void fail_refused(Step reason, const Greeting& theirs, const WireIdentity& self,
+                               const WireIdentity& expected) {
   switch (reason) {
     case Step::wrong_version:
       fail(Code::mismatch,
@@ -145,7 +145,7 @@ void Handshake::answer_acceptor() {
 
 void Handshake::check_hello() const {
   expect(Step::hello);
-  const Party& from = incoming_.from;
+  const WireIdentity& from = incoming_.from;
   if (from.job != self_.job || incoming_.to.job != self_.job) {
     refuse(Step::wrong_job);
   }
@@ -194,7 +194,7 @@ void Handshake::send(const Greeting& greeting) const {
 void Handshake::refuse(Step reason) const {
   if (side_ == Side::acceptor) {
     // Only someone who knew the job's id learns who is here.
-    send({.step = reason, .from = reason == Step::wrong_node ? self_ : Party{}});
+    send({.step = reason, .from = reason == Step::wrong_node ? self_ : WireIdentity{}});
   }
   if (reason == Step::wrong_node) {
     fail(Code::mismatch, "{} was looking for {}", describe(incoming_.from), describe(incoming_.to));

@@ -30,13 +30,13 @@ struct Greeting {
   };
 
   /// An Identity, without padding.
-  struct Party {
+  struct WireIdentity {
     std::uint64_t job = 0;
     std::uint64_t incarnation = 0;
     std::uint32_t role = 0;
     std::int32_t rank = 0;
 
-    friend bool operator==(const Party&, const Party&) = default;
+    friend bool operator==(const WireIdentity&, const WireIdentity&) = default;
   };
 
   std::uint64_t magic = our_magic;
@@ -44,8 +44,8 @@ struct Greeting {
   Step step = Step::none;
   /// Optional abilities. This version defines none, and ignores those of later ones.
   std::uint64_t features = 0;
-  Party from;
-  Party to;
+  WireIdentity from;
+  WireIdentity to;
   Digest digest{};  ///< A nonce in the first two messages, and a proof in the last two.
 };
 
@@ -91,8 +91,8 @@ class Handshake {
   Digest key_;
   Side side_;
   Stage stage_ = Stage::stranger;
-  Greeting::Party self_;
-  Greeting::Party peer_;
+  Greeting::WireIdentity self_;
+  Greeting::WireIdentity peer_;
   Greeting hello_;
   Greeting challenge_;
   Greeting incoming_;

@@ -23,7 +23,7 @@ struct Region {
   /// reuse only when the sender has said that it is done, or the link is closed.
   std::uint16_t direct = 0;
   /// Not 0 for device memory that the link knows nothing of; see engine/device_messages.h.
-  std::uint16_t ferried = 0;
+  std::uint16_t off_link = 0;
   std::uint64_t size = 0;
   std::array<std::uint64_t, 3> address{};  ///< The transport's own business.
 };

@@ -21,14 +21,14 @@ Hosts advertised(const std::string& scheduler, const std::string& source,
   return advertised_addresses({.scheduler = scheduler, .interface = interface}, source);
 }
 
-TEST(Endpoint, SurvivesARoundTrip) {
+TEST(HostPort, SurvivesARoundTrip) {
   for (const char* text : {"node-1.example:7100", "10.0.0.1:0", "[::1]:65535"}) {
     EXPECT_EQ(to_string(parse_endpoint(text)), text);
   }
   EXPECT_EQ(parse_endpoint(" [::1]:80 ").host, "::1");
 }
 
-TEST(Endpoint, QuotesWhatItCannotRead) {
+TEST(HostPort, QuotesWhatItCannotRead) {
   for (const std::string text : {"", "host", ":80", "host:", "host:65536", "host:http", "::1:80",
                                  "[::1]", "[host]:80", "tcp://host:80", "a b:80"}) {
     EXPECT_THAT(failure_of([&] { parse_endpoint(text); }), HasSubstr('"' + text + '"'));

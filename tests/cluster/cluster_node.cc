@@ -7,8 +7,8 @@
 
 #include "base/options.h"
 #include "cluster/keys.h"
-#include "cluster/membership.h"
 #include "cluster/scheduler.h"
+#include "cluster/scheduler_client.h"
 
 namespace {
 
@@ -46,7 +46,7 @@ void run(std::string_view role, std::span<char*> arguments) {
     return;
   }
   const Settings settings = options.resolve(Role::worker, {});
-  const Membership membership(
+  const SchedulerClient membership(
       settings,
       {{Role::worker, settings.rank.value_or(-1)}, control::random_id(), "host", getpid()},
       {[](const Roster&, NodeId) { say("assembled"); },

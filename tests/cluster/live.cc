@@ -14,19 +14,19 @@
 namespace pushmesh {
 
 LiveWorker::LiveWorker(const Settings& settings) {
-  membership_.emplace(
+  scheduler_client_.emplace(
       settings,
       Member{{Role::worker, settings.rank.value_or(-1)},
              control::random_id(),
              "here",
              getpid(),
              {{"tcp", "there"}}},
-      Membership::Events{[this](Roster roster, NodeId) {
-                           roster_ = std::move(roster);
-                           record(-1, {});
-                         },
-                         [this](const Status& why) { record(-1, why); },
-                         [this](NodeId id, const Status& why) { record(id.rank, why); }});
+      SchedulerClient::Events{[this](Roster roster, NodeId) {
+                                roster_ = std::move(roster);
+                                record(-1, {});
+                              },
+                              [this](const Status& why) { record(-1, why); },
+                              [this](NodeId id, const Status& why) { record(id.rank, why); }});
 }
 
 std::optional<Status> LiveWorker::verdict() { return await(-1); }

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/descriptor.h"
-#include "cluster/membership.h"
+#include "cluster/scheduler_client.h"
 
 namespace pushmesh {
 
@@ -27,7 +27,7 @@ class LiveWorker {
   std::optional<Status> verdict();
   std::optional<Status> departure_of(std::int32_t rank);
   Roster roster();
-  void leave() { membership_.reset(); }
+  void leave() { scheduler_client_.reset(); }
 
  private:
   void record(std::int32_t key, const Status& status);
@@ -37,7 +37,7 @@ class LiveWorker {
   std::condition_variable changed_;
   std::map<std::int32_t, Status> events_;  ///< Departures by rank, and the verdict at -1.
   Roster roster_;
-  std::optional<Membership> membership_;
+  std::optional<SchedulerClient> scheduler_client_;
 };
 
 /// The program cluster_node, which is killed with this object.

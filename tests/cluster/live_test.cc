@@ -121,11 +121,11 @@ TEST(Live, ReplacementsLeaveNothingInTheScheduler) {
                              .token = "secret",
                              .log_level = LogLevel::off});
   const Settings settings{.scheduler = scheduler.address(), .elastic = true, .token = "secret"};
-  const Membership elder(settings, {{Role::worker, 0}, 1},
-                         {.assembled = [](const Roster&, NodeId) {},
-                          .failed = [](const Status& why) { ADD_FAILURE() << why.message(); },
-                          .departed = [](NodeId, const Status&) {},
-                          .arrived = [](const Member&) {}});
+  const SchedulerClient elder(settings, {{Role::worker, 0}, 1},
+                              {.assembled = [](const Roster&, NodeId) {},
+                               .failed = [](const Status& why) { ADD_FAILURE() << why.message(); },
+                               .departed = [](NodeId, const Status&) {},
+                               .arrived = [](const Member&) {}});
   const auto heap_after = [&](int replacements) {
     for (int count = 0; count < replacements; ++count) {
       EXPECT_TRUE(says(LiveWorker(settings).verdict(), Code::ok));

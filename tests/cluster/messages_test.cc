@@ -25,7 +25,7 @@ std::vector<Message> samples() {
           Farewell{},
           Arrival{member()},
           Regroup{2, 3, {UINT64_MAX}},
-          Lineup{2, {0, 2}, 2},
+          EpochMembers{2, {0, 2}, 2},
           Inquiry{{3, 4, 5}},
           Question{1, UINT64_MAX, {}},
           Answer{1, 2, 3, 4, 5, true, {0, 255}},
@@ -59,8 +59,8 @@ TEST(Messages, NumbersOutOfRangeAreJunk) {
   EXPECT_FALSE(decode(encode(Roster{1, 1, 2, 0, {member(), member()}})));
   EXPECT_FALSE(decode(encode(Roster{1, 1, 2, 0, {member()}})));
   EXPECT_FALSE(decode(encode(Refusal{Code::ok})));
-  EXPECT_FALSE(decode(encode(Lineup{2, {}, 0})));
-  EXPECT_FALSE(decode(encode(Lineup{2, {1, 0}, 0})));
+  EXPECT_FALSE(decode(encode(EpochMembers{2, {}, 0})));
+  EXPECT_FALSE(decode(encode(EpochMembers{2, {1, 0}, 0})));
 }
 
 TEST(Messages, EndlessNestingAndLengthsAreJunk) {

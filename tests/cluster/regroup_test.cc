@@ -1,4 +1,4 @@
-// What the scheduler does for a team that has assembled: newcomers, and new lineups.
+// What the scheduler does for a team that has assembled: newcomers, and new lists of members.
 #include <gtest/gtest.h>
 
 #include "cluster/expectations.h"
@@ -38,12 +38,13 @@ TEST_F(Mending, TheLivingAgreeOnceAllHaveAsked) {
   assemble({.workers = 3});
   kill(*workers[0]);
   ask(*workers[2]);
-  EXPECT_TRUE(workers[2]->lineups.empty());
+  EXPECT_TRUE(workers[2]->epoch_lists.empty());
   ask(*workers[1]);
   for (const Node* node : {workers[1], workers[2]}) {
-    ASSERT_EQ(node->lineups.size(), 1);
-    const Lineup& lineup = node->lineups[0];
-    EXPECT_EQ(std::tie(lineup.epoch, lineup.ranks, lineup.senior), std::tuple(2U, Ranks{1, 2}, 1));
+    ASSERT_EQ(node->epoch_lists.size(), 1);
+    const EpochMembers& epoch_members = node->epoch_lists[0];
+    EXPECT_EQ(std::tie(epoch_members.epoch, epoch_members.ranks, epoch_members.senior),
+              std::tuple(2U, Ranks{1, 2}, 1));
   }
   leave(*workers[1]);
   leave(*workers[2]);
@@ -58,10 +59,10 @@ TEST_F(Mending, ANewcomerIsNeverTheSeniorOfAnElder) {
   Node& newcomer = come();
   EXPECT_EQ(workers[1]->arrived.at(0).incarnation, newcomer.incarnation);
   EXPECT_TRUE(newcomer.departed.empty());
-  EXPECT_TRUE(workers[1]->lineups.empty());
+  EXPECT_TRUE(workers[1]->epoch_lists.empty());
   ask(newcomer, {});
-  EXPECT_EQ(newcomer.lineups.at(0).ranks, (Ranks{0, 1}));
-  EXPECT_EQ(newcomer.lineups.at(0).senior, 1);
+  EXPECT_EQ(newcomer.epoch_lists.at(0).ranks, (Ranks{0, 1}));
+  EXPECT_EQ(newcomer.epoch_lists.at(0).senior, 1);
 }
 
 TEST_F(Mending, ANewcomerThatHasNotAskedHoldsNobodyUp) {
@@ -69,7 +70,7 @@ TEST_F(Mending, ANewcomerThatHasNotAskedHoldsNobodyUp) {
   EXPECT_TRUE(workers[0]->roster->members.at(1).vacant);
   EXPECT_EQ(come().id.rank, 1);
   ask(*workers[0]);
-  EXPECT_EQ(workers[0]->lineups.at(0).ranks, Ranks{0});
+  EXPECT_EQ(workers[0]->epoch_lists.at(0).ranks, Ranks{0});
   EXPECT_TRUE(says(come().failure, Code::mismatch, "max_workers"));
 }
 
@@ -84,7 +85,7 @@ TEST_F(Mending, TheWorkerWithMostBrokenLinksIsLeftOut) {
   ask(*workers[1], {.epoch = 1, .lost = {workers[0]->incarnation}});
   ask(*workers[2], {.epoch = 1, .lost = {workers[0]->incarnation}});
   ask(*workers[0]);
-  EXPECT_EQ(workers[1]->lineups.at(0).ranks, (Ranks{1, 2}));
+  EXPECT_EQ(workers[1]->epoch_lists.at(0).ranks, (Ranks{1, 2}));
   EXPECT_TRUE(says(workers[0]->cut_off, Code::peer_lost, "lost its link to workers 1-2"));
 }
 
@@ -93,14 +94,14 @@ TEST_F(Mending, NobodyIsLeftOutForHavingLostTheDead) {
   ask(*workers[0]);
   kill(*workers[0]);
   ask(*workers[1], {.epoch = 1, .lost = {workers[0]->incarnation}});
-  EXPECT_EQ(workers[1]->lineups.at(0).ranks, Ranks{1});
+  EXPECT_EQ(workers[1]->epoch_lists.at(0).ranks, Ranks{1});
 }
 
 TEST_F(Mending, ARepeatedRequestStartsNoSecondEpoch) {
   assemble({.workers = 1});
   ask(*workers[0]);
   ask(*workers[0]);
-  EXPECT_EQ(workers[0]->lineups.size(), 1);
+  EXPECT_EQ(workers[0]->epoch_lists.size(), 1);
 }
 
 TEST_F(Mending, AFrozenSchedulerFailsTheRequest) {

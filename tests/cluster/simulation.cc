@@ -58,32 +58,32 @@ Simulation::Node& Simulation::start(Role role, const Settings& settings) {
   node.incarnation = nodes_.size();
   const Member self{
       {role, settings.rank.value_or(-1)}, node.incarnation, "host", std::ssize(nodes_)};
-  Membership::Events events{[&node](Roster roster, NodeId id) {
-                              ++node.verdicts;
-                              node.roster = std::move(roster);
-                              node.id = id;
-                              notify(node.listener.assembled, *node.roster, id);
-                            },
-                            [&node](Status why) {
-                              ++node.verdicts;
-                              node.failure = std::move(why);
-                            },
-                            [&node](NodeId id, const Status& why) {
-                              node.departed.emplace(id, why);
-                              notify(node.listener.departed, id, why);
-                            },
-                            [&node](const Member& member) {
-                              node.arrived.push_back(member);
-                              notify(node.listener.arrived, member);
-                            },
-                            [&node](const Lineup& lineup) {
-                              node.lineups.push_back(lineup);
-                              notify(node.listener.regrouped, lineup);
-                            },
-                            [&node](const Status& why) {
-                              node.cut_off = why;
-                              notify(node.listener.cut_off, why);
-                            }};
+  SchedulerClient::Events events{[&node](Roster roster, NodeId id) {
+                                   ++node.verdicts;
+                                   node.roster = std::move(roster);
+                                   node.id = id;
+                                   notify(node.listener.assembled, *node.roster, id);
+                                 },
+                                 [&node](Status why) {
+                                   ++node.verdicts;
+                                   node.failure = std::move(why);
+                                 },
+                                 [&node](NodeId id, const Status& why) {
+                                   node.departed.emplace(id, why);
+                                   notify(node.listener.departed, id, why);
+                                 },
+                                 [&node](const Member& member) {
+                                   node.arrived.push_back(member);
+                                   notify(node.listener.arrived, member);
+                                 },
+                                 [&node](const EpochMembers& epoch_members) {
+                                   node.epoch_lists.push_back(epoch_members);
+                                   notify(node.listener.regrouped, epoch_members);
+                                 },
+                                 [&node](const Status& why) {
+                                   node.cut_off = why;
+                                   notify(node.listener.cut_off, why);
+                                 }};
   node.protocol = std::make_unique<MemberProtocol>(settings, self, std::move(events), now_);
   dial(node);
   return node;

@@ -29,9 +29,9 @@ class Simulation {
     bool stopped = false;
     std::vector<std::function<void()>> unread;
     std::function<void(Message&)> tamper;
-    Membership::Events listener;  ///< Those that are set are called too.
+    SchedulerClient::Events listener;  ///< Those that are set are called too.
     std::vector<Member> arrived;
-    std::vector<Lineup> lineups;
+    std::vector<EpochMembers> epoch_lists;
     Status cut_off;
     std::unique_ptr<MemberProtocol> protocol;  ///< Null once the node has ended.
     Connection connection;

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 #include <zmq.h>
 
-#include "cluster/channel.h"
+#include "cluster/control_socket.h"
 #include "cluster/live.h"
 #include "cluster/token_probe.h"
 
@@ -51,8 +51,8 @@ class Curve : public testing::Test {
 
   const CurveKeys keys = *curve_keys("secret");
   Listener listener = listen_at({"127.0.0.1", 0});
-  const Endpoint address = listener.endpoint;
-  Channel scheduler{std::move(listener), "secret", Log(LogLevel::off)};
+  const HostPort address = listener.endpoint;
+  ControlSocket scheduler{std::move(listener), "secret", Log(LogLevel::off)};
 
  private:
   void* context_ = zmq_ctx_new();
@@ -75,7 +75,7 @@ TEST_F(Curve, RefusesAnyOtherClientKey) {
 std::optional<bool> hears(std::string_view token, const std::string& bytes) {
   Listener listener = listen_at({"127.0.0.1", 0});
   const SocketAddress target = *socket_address(listener.endpoint);
-  Channel scheduler(std::move(listener), token, Log(LogLevel::off));
+  ControlSocket scheduler(std::move(listener), token, Log(LogLevel::off));
   const Descriptor client(socket(target.family(), SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
   EXPECT_EQ(connect(client.get(), target.get(), target.size), 0);
   EXPECT_EQ(send(client.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
@@ -102,7 +102,7 @@ TEST(Zmtp, TheVersionsThatHaveNoSecurityAreRefusedIfThereIsAToken) {
 
 TEST_F(Curve, TheRightTokenIsNotBlamedForAFailedHandshake) {
   EXPECT_EQ(probe_token(address, keys, nullptr), "");
-  const Endpoint vacant = listen_at({"127.0.0.1", 0}).endpoint;
+  const HostPort vacant = listen_at({"127.0.0.1", 0}).endpoint;
   EXPECT_EQ(probe_token(vacant, keys, nullptr), "");
 }
 

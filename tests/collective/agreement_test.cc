@@ -1,4 +1,5 @@
-// Disagreements, stalls, join, send and recv, for groups with a home at each member and with one.
+// Disagreements, stalls, join, send and recv, for groups with a coordinator at each member and with
+// one.
 #include <random>
 
 #include "collective/scenario.h"
@@ -8,17 +9,17 @@ namespace pushmesh {
 namespace {
 
 using namespace std::chrono_literals;
-using collective::Call;
-using collective::Job;
+using collective::Arguments;
+using collective::GroupOp;
 using collective::Kind;
 
 class Agreement : public TeamTest, public testing::WithParamInterface<int> {
  protected:
-  Job& call(int rank, Call arguments, const Submission& submission = {}) {
+  GroupOp& call(int rank, Arguments arguments, const Submission& submission = {}) {
     return team.keep(team.worker(rank).collectives->submit(std::move(arguments), submission));
   }
-  Job& letter(int rank, Kind kind, const Tensor& tensor, int peer,
-              const Submission& submission = {}) {
+  GroupOp& point_to_point(int rank, Kind kind, const Tensor& tensor, int peer,
+                          const Submission& submission = {}) {
     return team.keep(team.worker(rank).p2p(kind, tensor, peer, submission));
   }
   const Tensor* filled(std::size_t count, double value, const char* dtype = "float32") {
@@ -29,18 +30,18 @@ class Agreement : public TeamTest, public testing::WithParamInterface<int> {
            encode(std::vector(element_count(*tensor), value), dtype);
   }
   /// Has every worker make the call that `make(rank)` gives, and returns how each ended.
-  std::vector<Status> all(const std::function<Call(int)>& make) {
-    std::vector<Job*> jobs(workers);
+  std::vector<Status> all(const std::function<Arguments(int)>& make) {
+    std::vector<GroupOp*> jobs(workers);
     for (int rank = 0; rank < workers; ++rank) {
       jobs[rank] = &call(rank, make(rank));
     }
     std::vector<Status> outcomes(workers);
-    std::ranges::transform(jobs, outcomes.begin(), [&](Job* job) { return team.wait(*job); });
+    std::ranges::transform(jobs, outcomes.begin(), [&](GroupOp* job) { return team.wait(*job); });
     return outcomes;
   }
   void expect_usable() {
     const Tensor* tensor = nullptr;
-    EXPECT_THAT(all([&](int) { return Call{Kind::allreduce, tensor = filled(5000, 1)}; }),
+    EXPECT_THAT(all([&](int) { return Arguments{Kind::allreduce, tensor = filled(5000, 1)}; }),
                 testing::Each(IsOk()));
     EXPECT_TRUE(holds(tensor, workers));
   }
@@ -51,15 +52,15 @@ class Agreement : public TeamTest, public testing::WithParamInterface<int> {
 };
 
 TEST_P(Agreement, EveryDisagreementFailsEverywhereWithBothValues) {
-  const auto check = [&](const Call& usual, const Call& odd, const char* words) {
+  const auto check = [&](const Arguments& usual, const Arguments& odd, const char* words) {
     EXPECT_THAT(all([&](int rank) { return rank == last ? odd : usual; }),
                 testing::Each(FailsWith(Code::mismatch, words)));
   };
   const Tensor* small = filled(4, 1);
-  const Call sum{Kind::allreduce, small};
+  const Arguments sum{Kind::allreduce, small};
   check(sum, {Kind::allreduce, filled(50'000, 1)}, "shape: worker 0 .*float32.4.*float32.50000");
   check(sum, {Kind::allreduce, filled(4, 1, "int32")}, "dtype: .*float32.*int32");
-  check(sum, {.kind = Kind::allreduce, .input = small, .recipe = {PUSHMESH_REDUCE_MAX}},
+  check(sum, {.kind = Kind::allreduce, .input = small, .reduce_options = {PUSHMESH_REDUCE_MAX}},
         "sum.*max");
   check(sum, {Kind::broadcast, small, nullptr, 0}, "operation: .*allreduce.*broadcast");
   check({Kind::broadcast, small, nullptr, 1}, {Kind::broadcast, small, nullptr, 0},
@@ -75,9 +76,9 @@ TEST_P(Agreement, AMeanThatFitsSurvivesASumThatDoesNot) {
     for (const std::size_t count : {4, 40'000}) {
       const Tensor* tensor = nullptr;
       all([&](int) {
-        return Call{.kind = Kind::allreduce,
-                    .input = tensor = filled(count, 60'000, "float16"),
-                    .recipe = {PUSHMESH_REDUCE_MEAN, schedule}};
+        return Arguments{.kind = Kind::allreduce,
+                         .input = tensor = filled(count, 60'000, "float16"),
+                         .reduce_options = {PUSHMESH_REDUCE_MEAN, schedule}};
       });
       EXPECT_TRUE(holds(tensor, 60'000, "float16"));
     }
@@ -85,7 +86,7 @@ TEST_P(Agreement, AMeanThatFitsSurvivesASumThatDoesNot) {
 }
 
 TEST_P(Agreement, AStallIsLoggedAndATimeOutNamesWhatIsPending) {
-  std::vector<Job*> jobs;
+  std::vector<GroupOp*> jobs;
   jobs.reserve(workers);
   for (int rank = 0; rank < workers; ++rank) {
     jobs.push_back(
@@ -110,7 +111,7 @@ TEST_P(Agreement, AStallIsLoggedAndATimeOutNamesWhatIsPending) {
 
 TEST_P(Agreement, ATimeOutNamesWhatOthersHaveGivenUp) {
   call(0, {Kind::allreduce, filled(4, 1)}, {.timeout = 1s, .name = "wieght"});
-  Job& job = call(1, {Kind::allreduce, filled(4, 1)}, {.timeout = 2s, .name = "weight"});
+  GroupOp& job = call(1, {Kind::allreduce, filled(4, 1)}, {.timeout = 2s, .name = "weight"});
   team.pass(3s);
   EXPECT_THAT(job.status(), FailsWith(Code::timeout, "\"wieght\" from worker 0"));
 }
@@ -122,7 +123,7 @@ TEST_P(Agreement, CallsOfANameMeetInOrderWhicheverAreCancelled) {
   int successes = 0;
   for (int trial = 0; trial < 30; ++trial) {
     std::vector<std::array<int, 3>> made(workers);
-    std::vector<std::tuple<Job*, const Tensor*, int>> calls;
+    std::vector<std::tuple<GroupOp*, const Tensor*, int>> calls;
     while (std::cmp_less(calls.size(), workers * length * 3)) {
       const auto rank = static_cast<int>(random() % workers);
       const std::size_t name = random() % 3;
@@ -154,25 +155,25 @@ TEST_P(Agreement, CallsOfANameMeetInOrderWhicheverAreCancelled) {
 TEST_P(Agreement, TheOldestOfTooManyAbandonedNamesAreWithdrawnEverywhere) {
   const Tensor* tensor = filled(1, 1);
   const auto abandon = [&](std::string_view name) {
-    Job& job = team.worker(1).collectives->submit({Kind::allreduce, tensor}, {.name = name});
+    GroupOp& job = team.worker(1).collectives->submit({Kind::allreduce, tensor}, {.name = name});
     job.cancel(Code::cancelled, "enough");
     team.wait(job);
     job.recycle();
   };
   const auto outcomes = [&](const std::string& name, int absent) {
-    std::vector<Job*> jobs;
+    std::vector<GroupOp*> jobs;
     for (int rank = 0; rank < workers; ++rank) {
       if (rank != absent) {
         jobs.push_back(&call(rank, {Kind::allreduce, filled(1, 1)}, {.name = name}));
       }
     }
     std::vector<Status> statuses(jobs.size());
-    std::ranges::transform(jobs, statuses.begin(), [&](Job* job) { return team.wait(*job); });
+    std::ranges::transform(jobs, statuses.begin(), [&](GroupOp* job) { return team.wait(*job); });
     return statuses;
   };
   abandon("");
   abandon("0");
-  // This makes the homes differ in what they have seen when they reach the limit.
+  // This makes the coordinators differ in what they have seen when they reach the limit.
   outcomes("0", 1);
   abandon("0");
   abandon("0");
@@ -197,27 +198,27 @@ TEST_P(Agreement, TheOldestOfTooManyAbandonedNamesAreWithdrawnEverywhere) {
 
 TEST_P(Agreement, ARecvFromAnyoneTakesTheOldestSendAndASendTheOldestRecv) {
   for (const int rank : {2, 1, 2}) {
-    letter(rank, Kind::send, *filled(4, rank), 0);
+    point_to_point(rank, Kind::send, *filled(4, rank), 0);
     team.settle();
   }
   for (const int rank : {2, 1, 2}) {
-    Job& any = letter(0, Kind::recv, *filled(4, 0), PUSHMESH_ANY_RANK);
+    GroupOp& any = point_to_point(0, Kind::recv, *filled(4, 0), PUSHMESH_ANY_RANK);
     ASSERT_THAT(team.wait(any), IsOk());
     EXPECT_EQ(any.result()->rank, rank);
   }
-  std::vector<Job*> recvs;
+  std::vector<GroupOp*> recvs;
   for (const int source : {1, int{PUSHMESH_ANY_RANK}, 1}) {
-    recvs.push_back(&letter(0, Kind::recv, *filled(4, 0), source));
+    recvs.push_back(&point_to_point(0, Kind::recv, *filled(4, 0), source));
   }
-  for (Job* recv : recvs) {
+  for (GroupOp* recv : recvs) {
     EXPECT_FALSE(recv->done());
-    EXPECT_THAT(team.wait(letter(1, Kind::send, *filled(4, 1), 0)), IsOk());
+    EXPECT_THAT(team.wait(point_to_point(1, Kind::send, *filled(4, 1), 0)), IsOk());
     EXPECT_TRUE(recv->done());
   }
 }
 
 TEST_P(Agreement, AStalledSendIsLoggedOnce) {
-  letter(1, Kind::send, *filled(4, 1), 2, {.tag = 3});
+  point_to_point(1, Kind::send, *filled(4, 1), 2, {.tag = 3});
   testing::internal::CaptureStderr();
   team.pass(130s);
   EXPECT_THAT(
@@ -226,7 +227,7 @@ TEST_P(Agreement, AStalledSendIsLoggedOnce) {
 }
 
 TEST_P(Agreement, AWorkerThatClosesWithoutCallingIsNamed) {
-  Job& early = call(1, {Kind::allreduce, filled(4, 1)}, {.name = "step 9"});
+  GroupOp& early = call(1, {Kind::allreduce, filled(4, 1)}, {.name = "step 9"});
   team.settle();
   team.close(team.worker(last));
   const std::string words = fmt::format("worker {} .* closed without calling it.*join", last);
@@ -237,14 +238,14 @@ TEST_P(Agreement, AWorkerThatClosesWithoutCallingIsNamed) {
 }
 
 TEST_P(Agreement, JoinedWorkersAreLeftOutUntilAllHaveJoined) {
-  std::vector<Job*> joins{&call(0, {Kind::join})};
+  std::vector<GroupOp*> joins{&call(0, {Kind::join})};
   for (const std::size_t count : {4, 30'000}) {
-    std::vector<std::pair<const Tensor*, Job*>> sums;
+    std::vector<std::pair<const Tensor*, GroupOp*>> sums;
     for (int rank = 1; rank < workers; ++rank) {
       const Tensor* tensor = filled(count, workers);
       sums.emplace_back(tensor, &call(rank, {.kind = Kind::allreduce,
                                              .input = tensor,
-                                             .recipe = {PUSHMESH_REDUCE_MEAN}}));
+                                             .reduce_options = {PUSHMESH_REDUCE_MEAN}}));
     }
     for (const auto& [tensor, job] : sums) {
       EXPECT_THAT(team.wait(*job), IsOk());
@@ -259,7 +260,7 @@ TEST_P(Agreement, JoinedWorkersAreLeftOutUntilAllHaveJoined) {
   EXPECT_FALSE(joins[0]->done());
   joins.push_back(&call(1, {Kind::join}));
   expect_usable();
-  for (Job* join : joins) {
+  for (GroupOp* join : joins) {
     ASSERT_THAT(team.wait(*join), IsOk());
     EXPECT_EQ(join->result()->rank, 1);
   }
@@ -268,7 +269,7 @@ TEST_P(Agreement, JoinedWorkersAreLeftOutUntilAllHaveJoined) {
 TEST_P(Agreement, NobodyGoesOnWithoutAWorkerWhoseJoinHasFailed) {
   call(0, {Kind::join}).cancel(Code::cancelled, "enough");
   team.settle();
-  Job* sum = nullptr;
+  GroupOp* sum = nullptr;
   for (int rank = 1; rank < workers; ++rank) {
     sum = &call(rank, {Kind::allreduce, filled(4, 1)});
     call(rank, {Kind::join});
@@ -278,7 +279,7 @@ TEST_P(Agreement, NobodyGoesOnWithoutAWorkerWhoseJoinHasFailed) {
 }
 
 TEST_P(Agreement, AnUrgentSumOvertakesAndTheServerHoldsOnlyItsWindow) {
-  std::vector<Job*> large;
+  std::vector<GroupOp*> large;
   for (int round = 0; round < 4; ++round) {
     for (int rank = 0; rank < workers; ++rank) {
       large.push_back(&call(rank, {Kind::allreduce, filled(4'000'000 / workers, 0)}));
@@ -287,7 +288,7 @@ TEST_P(Agreement, AnUrgentSumOvertakesAndTheServerHoldsOnlyItsWindow) {
   for (int step = 0; step < 100; ++step) {
     team.step();
   }
-  Job* urgent = nullptr;
+  GroupOp* urgent = nullptr;
   for (int rank = 0; rank < workers; ++rank) {
     urgent = &call(rank, {Kind::allreduce, filled(30'000, 0)}, {.priority = 1, .name = "urgent"});
   }
@@ -300,56 +301,58 @@ TEST_P(Agreement, AnUrgentSumOvertakesAndTheServerHoldsOnlyItsWindow) {
 
 TEST_P(Agreement, SmallTensorsShareFrames) {
   // A node that hears from nobody counts as traffic only the frames that it sends.
-  const Pulse& pulse = team.worker(1).mesh.pulse();
+  const Activity& activity = team.worker(1).context.activity();
   team.settle();
-  const std::uint64_t before = pulse.traffic;
+  const std::uint64_t before = activity.traffic;
   for (int index = 0; index < 100; ++index) {
     call(1, {Kind::allreduce, filled(4, 1)});
   }
   team.settle();
-  EXPECT_THAT(pulse.traffic - before, testing::AllOf(testing::Gt(0), testing::Lt(20)));
+  EXPECT_THAT(activity.traffic - before, testing::AllOf(testing::Gt(0), testing::Lt(20)));
 }
 
 TEST_P(Agreement, RecvsMatchByTagAndSourceInOrder) {
   for (const std::size_t count : {4, 30'000}) {
-    Job& first = letter(1, Kind::send, *filled(count, 1), 0, {.tag = 7});
-    letter(1, Kind::send, *filled(count, 2), 0, {.tag = 7});
-    letter(2, Kind::send, *filled(count / 2, 3), 0, {.tag = 8});
+    GroupOp& first = point_to_point(1, Kind::send, *filled(count, 1), 0, {.tag = 7});
+    point_to_point(1, Kind::send, *filled(count, 2), 0, {.tag = 7});
+    point_to_point(2, Kind::send, *filled(count / 2, 3), 0, {.tag = 8});
     const Tensor* room = filled(count, 3);
-    Job& any = letter(0, Kind::recv, *room, PUSHMESH_ANY_RANK, {.tag = 8, .allow_short = true});
+    GroupOp& any =
+        point_to_point(0, Kind::recv, *room, PUSHMESH_ANY_RANK, {.tag = 8, .allow_short = true});
     ASSERT_THAT(team.wait(any), IsOk());
     EXPECT_EQ(std::pair(any.result()->rank, any.result()->rows[0]),
               std::pair(2, std::int64_t(count / 2)));
     EXPECT_FALSE(first.done());
     for (const double value : {1, 2}) {
-      EXPECT_THAT(team.wait(letter(0, Kind::recv, *room, 1, {.tag = 7})), IsOk());
+      EXPECT_THAT(team.wait(point_to_point(0, Kind::recv, *room, 1, {.tag = 7})), IsOk());
       EXPECT_TRUE(holds(room, value));
     }
     EXPECT_THAT(team.wait(first), IsOk());
 
-    Job& wrong = letter(1, Kind::send, *filled(count + 1, 1), 0);
+    GroupOp& wrong = point_to_point(1, Kind::send, *filled(count + 1, 1), 0);
     const std::string sizes = fmt::format("{} bytes.*{} bytes", 4 * count + 4, 4 * count);
-    EXPECT_THAT(team.wait(letter(0, Kind::recv, *room, 1)), FailsWith(Code::mismatch, sizes));
+    EXPECT_THAT(team.wait(point_to_point(0, Kind::recv, *room, 1)),
+                FailsWith(Code::mismatch, sizes));
     EXPECT_THAT(team.wait(wrong), FailsWith(Code::mismatch, sizes));
 
-    Job& withdrawn = letter(1, Kind::send, *filled(count, 5), 0);
+    GroupOp& withdrawn = point_to_point(1, Kind::send, *filled(count, 5), 0);
     withdrawn.cancel(Code::cancelled, "enough");
     team.settle();
-    letter(1, Kind::send, *filled(count, 6), 0);
-    EXPECT_THAT(team.wait(letter(0, Kind::recv, *room, 1)), IsOk());
+    point_to_point(1, Kind::send, *filled(count, 6), 0);
+    EXPECT_THAT(team.wait(point_to_point(0, Kind::recv, *room, 1)), IsOk());
     EXPECT_TRUE(holds(room, 6));
   }
-  Job& orphan = letter(0, Kind::recv, *filled(4, 0), PUSHMESH_ANY_RANK);
+  GroupOp& orphan = point_to_point(0, Kind::recv, *filled(4, 0), PUSHMESH_ANY_RANK);
   team.close(team.worker(1));
   EXPECT_FALSE(orphan.done());
   Team::kill(team.worker(2));
   EXPECT_THAT(team.wait(orphan), FailsWith(Code::peer_lost, "worker 2"));
-  EXPECT_THAT(team.wait(letter(0, Kind::send, *filled(4, 0), 1)),
+  EXPECT_THAT(team.wait(point_to_point(0, Kind::send, *filled(4, 0), 1)),
               FailsWith(Code::peer_lost, "has closed"));
 }
 
 TEST_P(Agreement, BadArgumentsAreRefusedBeforeAnythingIsSent) {
-  const auto refusal = [&](const Call& arguments) {
+  const auto refusal = [&](const Arguments& arguments) {
     return thrown_by([&] { call(0, arguments); });
   };
   const auto refused = [](const char* words) { return FailsWith(Code::invalid_argument, words); };
@@ -364,12 +367,14 @@ TEST_P(Agreement, BadArgumentsAreRefusedBeforeAnythingIsSent) {
               refused("2 splits"));
   EXPECT_THAT(refusal({Kind::reduce_scatter, tensor, &alias}), refused("overlap"));
   EXPECT_THAT(refusal({Kind::reduce_scatter, tensor, tensor}), refused("overlap"));
-  EXPECT_THAT(
-      refusal({.kind = Kind::allreduce, .input = filled(4, 1, "int8"), .recipe = {.prescale = 2}}),
-      refused("prescale 2 on int8"));
-  EXPECT_THAT(refusal({.kind = Kind::allreduce, .input = tensor, .recipe = {9}}),
+  EXPECT_THAT(refusal({.kind = Kind::allreduce,
+                       .input = filled(4, 1, "int8"),
+                       .reduce_options = {.prescale = 2}}),
+              refused("prescale 2 on int8"));
+  EXPECT_THAT(refusal({.kind = Kind::allreduce, .input = tensor, .reduce_options = {9}}),
               refused("unknown reduction 9"));
-  EXPECT_THAT(thrown_by([&] { letter(0, Kind::send, *tensor, 0); }), refused("not another"));
+  EXPECT_THAT(thrown_by([&] { point_to_point(0, Kind::send, *tensor, 0); }),
+              refused("not another"));
   expect_usable();
 }
 

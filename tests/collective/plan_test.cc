@@ -32,7 +32,7 @@ std::map<int, double> outflow(const Layout& layout) {
   for (int rank = 0; rank < workers; ++rank) {
     calls[rank] = {.ticket = 1,
                    .kind = Kind::allreduce,
-                   .recipe = {.compression = layout.compression},
+                   .reduce_options = {.compression = layout.compression},
                    .dtype = parse_dtype("float32"),
                    .shape = {elements},
                    .host = rank - rank % layout.workers_per_host};

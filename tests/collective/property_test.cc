@@ -23,9 +23,9 @@ class Trial {
 
   /// Returns how many calls succeeded.
   int run() {
-    for (const Call& call : calls_) {
+    for (const Arguments& call : calls_) {
       Scenario& scenario = scenarios_[call.scenario];
-      if (!team_.worker(scenario.ranks()[call.member]).mesh.closed()) {
+      if (!team_.worker(scenario.ranks()[call.member]).context.closed()) {
         scenario.submit(call.member, std::to_string(call.scenario));
       }
       for (auto steps = random_() % 8; steps > 0; --steps) {
@@ -35,17 +35,17 @@ class Trial {
     }
     team_.run_until([&] { return meddle() == 0; });
     for (const auto& actor : team_.actors()) {
-      team_.run_until([&] { return actor->mesh.quiet(); });
+      team_.run_until([&] { return actor->context.quiet(); });
     }
     team_.settle();
-    for (const Call& call : calls_) {
+    for (const Arguments& call : calls_) {
       EXPECT_TRUE(!call.ended || scenarios_[call.scenario].untouched(call.member));
     }
     return successes_;
   }
 
  private:
-  struct Call {
+  struct Arguments {
     int scenario;
     int member;
     bool ended = false;
@@ -57,9 +57,9 @@ class Trial {
       Team::kill(*team_.actors()[random_() % team_.actors().size()]);
     }
     int pending = 0;
-    for (Call& call : calls_) {
+    for (Arguments& call : calls_) {
       Scenario& scenario = scenarios_[call.scenario];
-      collective::Job* job = scenario.job(call.member);
+      collective::GroupOp* job = scenario.job(call.member);
       if (job == nullptr || call.ended) {
         continue;
       }
@@ -83,7 +83,7 @@ class Trial {
   Team& team_;
   bool faults_;
   std::deque<Scenario> scenarios_;
-  std::vector<Call> calls_;
+  std::vector<Arguments> calls_;
   int successes_ = 0;
 };
 
@@ -141,7 +141,8 @@ TEST(Collective, CancellationsAndCrashesLeaveNoWrongResultAndNothingPending) {
 }
 
 /// The result of a sum that rounds, which must be the same at every worker.
-Contents rounded_sum(std::uint64_t network_seed, int servers, const collective::Recipe& recipe) {
+Contents rounded_sum(std::uint64_t network_seed, int servers,
+                     const collective::ReduceOptions& reduce_options) {
   constexpr int workers = 7;
   SimulatedNetwork network(network_seed);
   std::deque<Sample> tensors;
@@ -154,8 +155,11 @@ Contents rounded_sum(std::uint64_t network_seed, int servers, const collective::
     const Bytes bytes = std::as_bytes(std::span(values));
     const Sample& tensor = tensors.emplace_back(team.worker(rank).memory(), Place::ordinary,
                                                 Contents(bytes.begin(), bytes.end()), "float32");
-    jobs.push_back(&team.keep(team.worker(rank).collectives->submit(
-        {.kind = collective::Kind::allreduce, .input = &tensor.tensor(), .recipe = recipe}, {})));
+    jobs.push_back(
+        &team.keep(team.worker(rank).collectives->submit({.kind = collective::Kind::allreduce,
+                                                          .input = &tensor.tensor(),
+                                                          .reduce_options = reduce_options},
+                                                         {})));
   }
   for (int rank = 0; rank < workers; ++rank) {
     EXPECT_THAT(team.wait(*jobs[rank]), IsOk());
@@ -166,10 +170,10 @@ Contents rounded_sum(std::uint64_t network_seed, int servers, const collective::
 
 TEST(Collective, SumsHaveTheSameBitsOnAllRanksInAllRunsWhoeverAdds) {
   EXPECT_TRUE(rounded_sum(1, 0, {}) == rounded_sum(2, 3, {}));
-  const collective::Recipe ring{.schedule = PUSHMESH_SCHEDULE_RING};
+  const collective::ReduceOptions ring{.schedule = PUSHMESH_SCHEDULE_RING};
   EXPECT_TRUE(rounded_sum(1, 0, ring) == rounded_sum(2, 0, ring));
   EXPECT_FALSE(rounded_sum(1, 0, ring) == rounded_sum(1, 0, {})) << "these numbers must round";
-  const collective::Recipe compressed{.compression = PUSHMESH_COMPRESS_BFLOAT16};
+  const collective::ReduceOptions compressed{.compression = PUSHMESH_COMPRESS_BFLOAT16};
   EXPECT_TRUE(rounded_sum(1, 2, compressed) == rounded_sum(2, 2, compressed));
 }
 

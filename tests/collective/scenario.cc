@@ -124,45 +124,45 @@ void Scenario::hand_out(const Contents& whole) {
   }
 }
 
-void Scenario::choose_recipe() {
+void Scenario::choose_reduce_options() {
   const Dtype dtype = parse_dtype(dtype_);
   const bool complex = dtype.code == PUSHMESH_DTYPE_COMPLEX;
   const bool floating = is_floating(collective::component_of(dtype));
 
-  collective::Recipe& recipe = call_.recipe;
-  recipe.reduction = pick(complex ? 2 : 5);
-  if (recipe.mean() && floating && !std::has_single_bit(ranks_.size())) {
-    recipe.reduction = PUSHMESH_REDUCE_SUM;
+  collective::ReduceOptions& reduce_options = call_.reduce_options;
+  reduce_options.reduction = pick(complex ? 2 : 5);
+  if (reduce_options.mean() && floating && !std::has_single_bit(ranks_.size())) {
+    reduce_options.reduction = PUSHMESH_REDUCE_SUM;
   }
-  if (floating && recipe.operation() != Reduction::product && pick(3) == 0) {
-    recipe.prescale = 2;
-    recipe.postscale = pick(2) == 0 ? 4 : 0.5;
+  if (floating && reduce_options.operation() != Reduction::product && pick(3) == 0) {
+    reduce_options.prescale = 2;
+    reduce_options.postscale = pick(2) == 0 ? 4 : 0.5;
   }
   if (call_.kind == Kind::allreduce) {
-    recipe.schedule = pick(4) == 0 ? PUSHMESH_SCHEDULE_RING : PUSHMESH_SCHEDULE_AUTO;
-    recipe.compression =
-        recipe.schedule == 0 && std::string_view(dtype_) == "float32" ? pick(3) : 0;
+    reduce_options.schedule = pick(4) == 0 ? PUSHMESH_SCHEDULE_RING : PUSHMESH_SCHEDULE_AUTO;
+    reduce_options.compression =
+        reduce_options.schedule == 0 && std::string_view(dtype_) == "float32" ? pick(3) : 0;
   }
 }
 
 /// The numbers are so small that every partial result is exact in every dtype.
 void Scenario::set_up_reduction() {
-  choose_recipe();
-  const collective::Recipe& recipe = call_.recipe;
+  choose_reduce_options();
+  const collective::ReduceOptions& reduce_options = call_.reduce_options;
   const auto size = static_cast<double>(ranks_.size());
   std::vector<double> total(pick_count() *
                             (parse_dtype(dtype_).code == PUSHMESH_DTYPE_COMPLEX ? 2 : 1));
   std::vector<double> values(total.size());
   for (int index = 0; std::cmp_less(index, members_.size()); ++index) {
     for (std::size_t at = 0; at < total.size(); ++at) {
-      values[at] = recipe.operation() == Reduction::product ? 1 - 2 * pick(2) : pick(3) - 1;
-      const double term = values[at] * recipe.prescale;
-      total[at] = index == 0 ? term : reduce(recipe.reduction, total[at], term);
+      values[at] = reduce_options.operation() == Reduction::product ? 1 - 2 * pick(2) : pick(3) - 1;
+      const double term = values[at] * reduce_options.prescale;
+      total[at] = index == 0 ? term : reduce(reduce_options.reduction, total[at], term);
     }
     members_[index].input = sample(index, members_[index].given = encode(values, dtype_));
   }
   for (double& value : total) {
-    value = value * recipe.postscale / (recipe.mean() ? size : 1);
+    value = value * reduce_options.postscale / (reduce_options.mean() ? size : 1);
   }
   const Contents result = encode(total, dtype_);
   if (call_.kind == Kind::reduce_scatter) {
@@ -210,7 +210,7 @@ void Scenario::set_up_movement() {
 
 void Scenario::submit(int member, const std::string& name) {
   Member& own = members_.at(member);
-  collective::Call call = call_;
+  collective::Arguments call = call_;
   call.input = &own.input->tensor();
   call.output = own.output != nullptr ? &own.output->tensor() : nullptr;
   call.splits = own.splits;
@@ -247,7 +247,8 @@ bool Scenario::untouched(int member) const {
 
 std::string Scenario::describe() const {
   return fmt::format("{} ({}) of {} bytes of {} among {}", kind_name(call_.kind),
-                     to_string(call_.recipe), members_[0].given.size(), dtype_, ranks_.size());
+                     to_string(call_.reduce_options), members_[0].given.size(), dtype_,
+                     ranks_.size());
 }
 
 }  // namespace pushmesh

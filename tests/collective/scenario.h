@@ -19,7 +19,7 @@ class Scenario {
   [[nodiscard]] const std::vector<std::int32_t>& ranks() const { return ranks_; }
   void submit(int member, const std::string& name);
   /// Null until the member has submitted.
-  [[nodiscard]] collective::Job* job(int member) const { return members_.at(member).job; }
+  [[nodiscard]] collective::GroupOp* job(int member) const { return members_.at(member).job; }
 
   /// Empty if the member, whose job has succeeded, has the right result.
   [[nodiscard]] std::string check(int member) const;
@@ -36,14 +36,14 @@ class Scenario {
     Contents given;
     Contents wanted;
     std::vector<std::int64_t> splits;
-    collective::Job* job = nullptr;
+    collective::GroupOp* job = nullptr;
   };
 
   int pick(std::uint64_t choices) { return static_cast<int>(random_() % choices); }
   std::uint64_t pick_count();
   std::vector<std::int64_t> cut(std::uint64_t count);
   Sample* sample(int member, const Contents& contents);
-  void choose_recipe();
+  void choose_reduce_options();
   void set_up_reduction();
   void set_up_movement();
   void hand_out(const Contents& whole);
@@ -52,7 +52,7 @@ class Scenario {
   Team& team_;
   std::uint64_t largest_;
   std::vector<std::int32_t> ranks_;
-  collective::Call call_;
+  collective::Arguments call_;
   const char* dtype_ = "";
   std::uint64_t width_ = 1;
   std::vector<Member> members_;

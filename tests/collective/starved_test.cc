@@ -35,7 +35,7 @@ class StarvedTeam : Immovable {
       team_.step();
       const std::uint64_t before = capi_test::allocations;
       capi_test::doomed_allocation = made < nth ? before + nth - made : 0;
-      attempt([&] { starved.mesh.poll(); });  // An Engine logs what it throws, and goes on.
+      attempt([&] { starved.context.poll(); });  // An Engine logs what it throws, and goes on.
       capi_test::doomed_allocation = 0;
       made += capi_test::allocations - before;
     }
@@ -56,7 +56,7 @@ class StarvedTeam : Immovable {
 
   [[nodiscard]] bool quiet() const {
     return std::ranges::all_of(team_.actors(),
-                               [](const auto& actor) { return actor->mesh.quiet(); });
+                               [](const auto& actor) { return actor->context.quiet(); });
   }
 
   void check(bool starved) {

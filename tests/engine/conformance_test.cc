@@ -38,9 +38,9 @@ class Conformance : public testing::TestWithParam<std::tuple<LinkKind, Place>> {
 };
 
 TEST_P(Conformance, SizesRoundEveryBoundaryArriveBothWays) {
-  const std::uint64_t carried = team.worker().mesh.channel({Role::server, 0}).inline_limit();
+  const std::uint64_t eager = team.worker().context.peer({Role::server, 0}).inline_limit();
   std::vector<std::uint64_t> sizes{(std::uint64_t{4} << 20) + 1};
-  for (const std::uint64_t edge : {std::uint64_t{1}, carried, std::uint64_t{64} << 10}) {
+  for (const std::uint64_t edge : {std::uint64_t{1}, eager, std::uint64_t{64} << 10}) {
     sizes.insert(sizes.end(), {edge - 1, edge, edge + 1});
   }
   for (const std::uint64_t size : sizes) {
@@ -138,7 +138,7 @@ TEST_P(Conformance, CancellingAtAnyMomentFreesTheBuffersAndKeepsTheLink) {
     team.settle();
     serve();
     // A link with threads of its own can look settled while they work.
-    team.run_until([&] { return team.server().mesh.quiet(); });
+    team.run_until([&] { return team.server().context.quiet(); });
     team.settle();
     EXPECT_TRUE(pull.contents() == Contents(large))
         << "written after the cancellation at " << steps;

@@ -24,10 +24,10 @@ class Departure : public TeamTest {
     survivor.frozen = true;
     Team::kill(victim);
     team.settle();
-    const Channel& channel = survivor.mesh.channel(victim.mesh.self());
+    const Peer& peer = survivor.context.peer(victim.context.self());
     capi_test::doomed_allocation = capi_test::allocations + nth_;
-    for (int polls = 0; polls < 1000 && channel.linked(); ++polls) {
-      std::ignore = attempt([&] { survivor.mesh.poll(); });
+    for (int polls = 0; polls < 1000 && peer.linked(); ++polls) {
+      std::ignore = attempt([&] { survivor.context.poll(); });
     }
     happened_ = capi_test::allocations >= std::exchange(capi_test::doomed_allocation, 0);
     survivor.frozen = false;

@@ -80,7 +80,7 @@ TEST_F(Failure, TimeForWhichTheWholeJobWasStoppedCountsAgainstNobody) {
   team.pass(1s);
   team.advance_clock(10min);
   team.pass(1s);
-  EXPECT_FALSE(team.worker().mesh.channel({Role::server, 0}).gone());
+  EXPECT_FALSE(team.worker().context.peer({Role::server, 0}).gone());
 }
 
 TEST_F(Failure, ATimeOutNamesTheServerAndLeavesTheLink) {
@@ -90,7 +90,7 @@ TEST_F(Failure, ATimeOutNamesTheServerAndLeavesTheLink) {
   team.pass(1s);
   EXPECT_THAT(call.status(), FailsWith(Code::timeout, "after 1 s, waiting for server 0"));
   EXPECT_THAT(team.wait(team.respond(request, {bytes(50'000)})), IsOk());
-  EXPECT_FALSE(team.worker().mesh.channel({Role::server, 0}).gone());
+  EXPECT_FALSE(team.worker().context.peer({Role::server, 0}).gone());
 }
 
 TEST_F(Failure, AFrozenPeerThatCanReachTheBuffersLosesItsLinkOnCancel) {
@@ -119,13 +119,13 @@ TEST_F(Failure, ALostServerEndsAnOperationThatOthersHaveNotAnswered) {
 
 TEST_F(Failure, LinksThatAreSlowToCloseKeepTheirBuffersAndHoldUpNoOther) {
   Team& team = start(1, 3);
-  Mesh& mesh = team.worker().mesh;
+  Context& context = team.worker().context;
   std::vector<Operation*> calls;
   network().delay_closing(true);
   for (const int server : {0, 1}) {
     calls.push_back(&team.push_pull({{}, {bytes(40'000)}}, {}, 0, server));
     team.respond(team.receive({}, server), {bytes(40'000)});
-    mesh.channel({Role::server, server}).sever("it is in the way");
+    context.peer({Role::server, server}).disconnect("it is in the way");
   }
   Operation& other = team.push_pull({{bytes(40'000)}}, {}, 0, 2);
   team.respond(team.receive({}, 2), {});
@@ -134,8 +134,9 @@ TEST_F(Failure, LinksThatAreSlowToCloseKeepTheirBuffersAndHoldUpNoOther) {
   EXPECT_FALSE(calls[0]->done() || calls[1]->done());
 
   std::vector<pollfd> interests;
-  EXPECT_TRUE(mesh.arm(interests) && mesh.pulse().watching) << "the poller is to nap meanwhile";
-  mesh.disarm({});
+  EXPECT_TRUE(context.arm(interests) && context.activity().watching)
+      << "the poller is to nap meanwhile";
+  context.disarm({});
   network().delay_closing(false);
   for (Operation* call : calls) {
     EXPECT_THAT(team.wait(*call), FailsWith(Code::peer_lost, "it is in the way"));
@@ -195,11 +196,11 @@ TEST_F(Failure, MalformedMessagesCostOnlyTheirSendersLink) {
   Team& team = start(vandals + 1, 1);
   std::mt19937 random(3);
   for (int rank = 1; rank <= vandals; ++rank) {
-    Channel& channel = team.worker(rank).mesh.channel({Role::server, 0});
+    Peer& peer = team.worker(rank).context.peer({Role::server, 0});
     for (int message = 0; message < 20; ++message) {
       const auto service =
           random() % 8 == 0 ? static_cast<Service>(random() % 5) : Service::exchange;
-      channel.send(service, random() % 4 == 0 ? random() % 6 : 0, 64, [&](Writer& out) {
+      peer.send(service, random() % 4 == 0 ? random() % 6 : 0, 64, [&](Writer& out) {
         for (auto size = random() % 64; size > 0; --size) {
           out.fixed(static_cast<std::uint8_t>(random() % 8 == 0 ? random() : random() % 3));
         }

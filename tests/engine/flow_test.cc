@@ -51,31 +51,32 @@ TEST_F(Flow, CreditBoundsWhatIsUnreadButHoldsUpNoReply) {
 TEST_F(Flow, SmallSendsBeyondTheirLimitStayAtTheSender) {
   Team& team = start(2, 0);
   const Tensor tensor = bytes(2048);
-  const auto letter = [&](collective::Kind kind, int rank, const Tensor& contents) -> Operation& {
+  const auto point_to_point = [&](collective::Kind kind, int rank,
+                                  const Tensor& contents) -> Operation& {
     return team.keep(team.worker(rank).p2p(kind, contents, 1 - rank));
   };
   const Sample& room = sample(Contents(2048), "uint8");
   const std::uint64_t count = collective::max_posted / 2048;
   for (std::uint64_t index = 0; index < count; ++index) {
-    letter(collective::Kind::send, 0, tensor);
+    point_to_point(collective::Kind::send, 0, tensor);
   }
-  letter(collective::Kind::send, 0, tensor).cancel(Code::cancelled, "");
+  point_to_point(collective::Kind::send, 0, tensor).cancel(Code::cancelled, "");
   const Tensor last = sample(pattern(2048, 1), "uint8").tensor();
-  letter(collective::Kind::send, 0, last);
+  point_to_point(collective::Kind::send, 0, last);
   team.settle();
   // What was carried needs nothing more from its sender.
   team.worker(0).frozen = true;
   for (std::uint64_t index = 0; index < count; ++index) {
-    ASSERT_TRUE(letter(collective::Kind::recv, 1, room.tensor()).done());
+    ASSERT_TRUE(point_to_point(collective::Kind::recv, 1, room.tensor()).done());
   }
-  Operation& beyond = letter(collective::Kind::recv, 1, room.tensor());
+  Operation& beyond = point_to_point(collective::Kind::recv, 1, room.tensor());
   team.settle();
   EXPECT_FALSE(beyond.done());
   team.worker(0).frozen = false;
   EXPECT_THAT(team.wait(beyond), IsOk());
   EXPECT_TRUE(room.contents() == pattern(2048, 1));
   team.settle();
-  EXPECT_EQ(team.worker(0).collectives->mailbox().posted_to(1), 0);
+  EXPECT_EQ(team.worker(0).collectives->matcher().posted_to(1), 0);
 }
 
 TEST_F(Flow, APushThatNobodyAskedForStaysAtItsSender) {
@@ -147,10 +148,10 @@ TEST_F(Flow, ARepeatedPushNeedsNoGrant) {
   // With the server frozen, only a push that knows its place can leave the worker.
   const auto leaves_unasked = [&](std::uint64_t key, std::uint64_t size) {
     team.server().frozen = true;
-    const std::uint64_t before = team.worker().mesh.pulse().traffic;
+    const std::uint64_t before = team.worker().context.activity().traffic;
     Operation& call = team.push_pull({{bytes(size)}, {}, {key}});
     team.settle();
-    const bool written = team.worker().mesh.pulse().traffic > before + 1;
+    const bool written = team.worker().context.activity().traffic > before + 1;
     team.server().frozen = false;
     Request& request = team.receive();
     EXPECT_TRUE(contents_of(*request.info.push, team.server().memory()) == pattern(size, size));

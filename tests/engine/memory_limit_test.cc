@@ -74,10 +74,10 @@ TEST_F(MemoryLimit, APushHasTheTurnOfOneThatIsWithdrawn) {
   Operation& next = team.push_pull({{bytes(2'000'000)}}, {}, 1);
   team.settle();
   EXPECT_EQ(team.server().server->try_receive({}), nullptr);
-  const std::uint64_t news = team.server().mesh.pulse().news;
+  const std::uint64_t events = team.server().context.activity().events;
   withdrawn.cancel(Code::cancelled, "");
   team.settle();
-  EXPECT_NE(team.server().mesh.pulse().news, news);
+  EXPECT_NE(team.server().context.activity().events, events);
   answer_one(team);
   EXPECT_THAT(team.wait(next), IsOk());
 }

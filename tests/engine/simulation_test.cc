@@ -26,7 +26,7 @@ class Simulation {
         team_(workers_, servers_, Team::anywhere(connector_of(network_)),
               {.peer_timeout = 5s, .prefetch = pick(2) == 0 ? 50'000U : 5'000'000U}) {
     for (int rank = 0; rank < workers_; ++rank) {
-      queues_.push_back(team_.worker(rank).mesh.create_queue());
+      queues_.push_back(team_.worker(rank).context.create_queue());
     }
   }
 
@@ -45,7 +45,7 @@ class Simulation {
     }
     team_.settle();
     for (const auto& actor : team_.actors()) {
-      EXPECT_TRUE(actor->frozen || actor->mesh.quiet());
+      EXPECT_TRUE(actor->frozen || actor->context.quiet());
     }
   }
 
@@ -70,7 +70,7 @@ class Simulation {
   int pick(int choices) { return static_cast<int>(random_() % choices); }
   Place place() { return all_places.at(pick(4)); }
   std::uint64_t size() { return pick(pick(2) == 0 ? 100 : static_cast<int>(largest)); }
-  static bool running(const Actor& actor) { return !actor.frozen && !actor.mesh.closed(); }
+  static bool running(const Actor& actor) { return !actor.frozen && !actor.context.closed(); }
 
   void act(int dice) {
     Actor& actor = *team_.actors().at(pick(workers_ + servers_));
@@ -79,8 +79,8 @@ class Simulation {
         network_.step();
       }
     } else if (dice < 78 && !actor.frozen) {
-      actor.mesh.poll();
-      actor.mesh.run_timers();
+      actor.context.poll();
+      actor.context.run_timers();
     } else if (dice < 82) {
       submit(pick(workers_));
     } else if (dice < 90) {
@@ -221,7 +221,8 @@ class Simulation {
         EXPECT_TRUE(pull.contents() == pattern(pull.contents().size(), ~call.id)) << call.id;
       }
     } else {
-      EXPECT_TRUE(status.code() == Code::remote_error || team_.worker(call.worker).mesh.closed() ||
+      EXPECT_TRUE(status.code() == Code::remote_error ||
+                  team_.worker(call.worker).context.closed() ||
                   (status.code() == Code::cancelled && call.cancelled) ||
                   (status.code() == Code::peer_lost && faulty_))
           << status;

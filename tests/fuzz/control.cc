@@ -70,7 +70,7 @@ class ControlPlane {
       return;
     }
     const NodeId id{input_.flag() ? Role::server : Role::worker, input_.below(4) - 1};
-    const Membership::Events events{
+    const SchedulerClient::Events events{
         [](const Roster& roster, NodeId self) {
           require(std::ranges::count(roster.members, self, &Member::id) == 1,
                   "a node is in its roster once");
@@ -78,7 +78,7 @@ class ControlPlane {
         [](const Status& why) { require(!why.ok(), "a refusal has a cause"); },
         [](NodeId, const Status&) {},
         [](const Member&) {},
-        [](const Lineup&) {},
+        [](const EpochMembers&) {},
         [](const Status&) {}};
     nodes_.emplace_back(stated_settings(), Member{id, nodes_.size() + 1}, events, now_).dial();
   }

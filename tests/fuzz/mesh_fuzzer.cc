@@ -1,4 +1,4 @@
-// Data messages. A team of real meshes, with every protocol, runs the operations that the input
+// Data messages. A team of real contexts, with every protocol, runs the operations that the input
 // names, while the input edits, repeats, drops and misdirects what is on their links.
 #include <list>
 #include <mutex>
@@ -24,23 +24,23 @@ constexpr std::array<std::int64_t, 4> row_counts{2, 0, 160, 600};
 
 struct Node {
   Node(const Settings& settings, const Roster& roster, NodeId id, const Time& now, std::mutex& lock)
-      : mesh(settings, Memory(), [&now] { return now; }) {
-    mesh.assemble(roster, id);
-    barriers.emplace(mesh);
-    collectives.emplace(mesh, [this](const control::Regroup&) { regrouping = true; });
+      : context(settings, Memory(), [&now] { return now; }) {
+    context.assemble(roster, id);
+    barriers.emplace(context);
+    collectives.emplace(context, [this](const control::Regroup&) { regrouping = true; });
     if (id.role == Role::worker) {
-      client.emplace(mesh);
-      store_client.emplace(mesh);
+      client.emplace(context);
+      store_client.emplace(context);
     } else {
-      server.emplace(mesh);
-      store_server.emplace(mesh, [&lock](const auto& call) {
+      server.emplace(context);
+      store_server.emplace(context, [&lock](const auto& call) {
         const std::scoped_lock locked(lock);
         call();
       });
     }
   }
 
-  Mesh mesh;
+  Context context;
   std::optional<Barriers> barriers;
   std::optional<collective::Collectives> collectives;
   std::optional<exchange::Client> client;
@@ -71,7 +71,7 @@ class Play : Immovable {
  public:
   explicit Play(Input& input) : input_(input) {
     const int layout = input.byte();
-    // Nine workers make a group with one home.
+    // Nine workers make a group with one coordinator.
     workers_ = layout % 16 == 15 ? 9 : 2 + layout % 2;
     Roster roster{.job = 1, .epoch = 1, .workers = workers_, .servers = 1};
     for (std::int32_t rank = 0; rank < workers_; ++rank) {
@@ -84,13 +84,13 @@ class Play : Immovable {
                             .snapshot_dir = "/dev/null/unwritable",
                             .log_level = LogLevel::off};
     for (const Member& member : roster.members) {
-      Mesh& mesh = nodes_.emplace_back(settings, roster, member.id, now_, mutex_).mesh;
+      Context& context = nodes_.emplace_back(settings, roster, member.id, now_, mutex_).context;
       for (std::size_t index = 0; index + 1 < nodes_.size(); ++index) {
-        Mesh& earlier = nodes_[index].mesh;
+        Context& earlier = nodes_[index].context;
         const bool same_host = (layout & (index + 2 == nodes_.size() ? 0x30 : 0x20)) != 0;
         Wire& there = wires_.emplace_back();
         Wire& back = wires_.emplace_back();
-        mesh.attach(earlier.self(), std::make_unique<WireLink>(there, back, same_host));
+        context.attach(earlier.self(), std::make_unique<WireLink>(there, back, same_host));
         earlier.attach(member.id, std::make_unique<WireLink>(back, there, same_host));
       }
     }
@@ -102,15 +102,15 @@ class Play : Immovable {
       step();
     }
     for (Node& node : nodes_) {
-      for (const Member& peer : node.mesh.roster().members) {
-        const std::string_view fate = node.mesh.channel(peer.id).fate().message();
+      for (const Member& peer : node.context.roster().members) {
+        const std::string_view fate = node.context.peer(peer.id).close_status().message();
         require(tampered_ || fate.find("broke the protocol") == std::string_view::npos,
                 "an honest peer keeps to the protocol");
       }
-      node.mesh.end_close();
-      node.mesh.poll();
-      node.mesh.begin_close();
-      node.mesh.poll();
+      node.context.end_close();
+      node.context.poll();
+      node.context.begin_close();
+      node.context.poll();
     }
     collect();
     require(pending_.empty(), "closing ends every operation");
@@ -124,7 +124,7 @@ class Play : Immovable {
   void act() {
     constexpr std::array actions{
         &Play::step,    &Play::step,      &Play::step,   &Play::tamper,     &Play::tamper,
-        &Play::disturb, &Play::push_pull, &Play::serve,  &Play::collective, &Play::letter,
+        &Play::disturb, &Play::push_pull, &Play::serve,  &Play::collective, &Play::point_to_point,
         &Play::barrier, &Play::use_table, &Play::regroup};
     (this->*input_.pick(actions))();
   }
@@ -160,14 +160,14 @@ class Play : Immovable {
       wire.due = wire.items.size();
     }
     for (Node& node : nodes_) {
-      node.mesh.poll();
-      node.mesh.run_timers();
+      node.context.poll();
+      node.context.run_timers();
     }
     if (std::ranges::count_if(nodes_, &Node::regrouping) == workers_) {
-      const Lineup lineup{++epoch_, nodes_[0].collectives->everyone()->ranks};
-      for (const std::int32_t rank : lineup.ranks) {
+      const EpochMembers epoch_members{++epoch_, nodes_[0].collectives->everyone()->ranks};
+      for (const std::int32_t rank : epoch_members.ranks) {
         nodes_[rank].regrouping = false;
-        nodes_[rank].collectives->epochs().on_lineup(lineup);
+        nodes_[rank].collectives->epochs().on_epoch_members(epoch_members);
       }
     }
     collect();
@@ -251,7 +251,7 @@ class Play : Immovable {
     const auto kind = static_cast<Kind>(input_.below(static_cast<std::size_t>(Kind::send)));
     const int bits = input_.byte();
     const std::int64_t rows = row_counts[bits % 4];
-    const collective::Recipe recipe{
+    const collective::ReduceOptions reduce_options{
         .schedule = (bits & 12) == 4 ? PUSHMESH_SCHEDULE_RING : PUSHMESH_SCHEDULE_AUTO,
         .compression = (bits & 12) == 8 ? PUSHMESH_COMPRESS_FLOAT16 : PUSHMESH_COMPRESS_NONE};
     const auto pair = collective::Group::create(std::array{1, 0}, "", workers_);
@@ -263,8 +263,10 @@ class Play : Immovable {
         continue;
       }
       submit([&](Pending& own) -> Operation& {
-        collective::Call call{
-            .kind = kind, .root = 0, .recipe = recipe, .group = (bits & 16) != 0 ? pair : nullptr};
+        collective::Arguments call{.kind = kind,
+                                   .root = 0,
+                                   .reduce_options = reduce_options,
+                                   .group = (bits & 16) != 0 ? pair : nullptr};
         if (kind < Kind::barrier) {
           call.input = &own.add(splits || kind == Kind::alltoall ? rows * members : rows);
           const bool gathers = collective::joins_rows(kind) && (bits & 32) != 0;
@@ -275,7 +277,7 @@ class Play : Immovable {
     }
   }
 
-  void letter() {
+  void point_to_point() {
     const int bits = input_.byte();
     const std::int32_t rank = (bits & 4) != 0 ? 1 : 0;
     submit([&](Pending& own) -> Operation& {

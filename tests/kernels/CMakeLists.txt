@@ -4,7 +4,7 @@ target_include_directories(pushmesh_test_problems PUBLIC ${PROJECT_SOURCE_DIR}/t
 target_compile_options(pushmesh_test_problems PRIVATE -O1 -ffp-contract=off)
 target_link_libraries(pushmesh_test_problems PUBLIC pushmesh_kernels)
 
-pushmesh_test(kernels SOURCES crew_test.cc USES pushmesh_test_problems)
+pushmesh_test(kernels SOURCES reduce_pool_test.cc USES pushmesh_test_problems)
 if(NOT PUSHMESH_SANITIZE STREQUAL "thread") # These run on one thread.
   target_sources(kernels_test PRIVATE combine_test.cc conversion_test.cc)
 endif()

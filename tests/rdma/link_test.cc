@@ -161,7 +161,7 @@ TEST_P(TwoRails, ShareALargeTensor) {
 TEST(SharedQueues, ManyLinksThatFloodOneNodeNeverOverrunIt) {
   const std::uint64_t overruns = device_counter("rxe1", "send_rnr_err");
   Nodes nodes(rdma_on("rxe0"), rdma_on("rxe1"));
-  // More than the first queues have seats for, and some that close with messages unread.
+  // More than the first queues have entries for, and some that close with messages unread.
   std::deque<Ends> links;
   for (int round = 0; round < 4; ++round) {
     while (links.size() < 10) {

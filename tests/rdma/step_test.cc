@@ -32,8 +32,8 @@ class SteadyStep : public testing::TestWithParam<Slot> {
   }
 
   std::array<LinkCounters, 2> counters() {
-    return {team.worker().mesh.channel({Role::server, 0}).counters(),
-            team.server().mesh.channel({Role::worker, 0}).counters()};
+    return {team.worker().context.peer({Role::server, 0}).counters(),
+            team.server().context.peer({Role::worker, 0}).counters()};
   }
 
   std::optional<Sample> slot;

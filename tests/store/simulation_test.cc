@@ -34,11 +34,11 @@ class Rig {
       memories_.push_back(actor->memory());
     }
     for (int rank = 0; rank < workers; ++rank) {
-      clients_.push_back(std::make_unique<Client>(team_.worker(rank).mesh));
+      clients_.push_back(std::make_unique<Client>(team_.worker(rank).context));
     }
     for (int rank = 0; rank < servers; ++rank) {
       servers_.push_back(
-          std::make_unique<Server>(team_.server(rank).mesh, [this](const auto& call) {
+          std::make_unique<Server>(team_.server(rank).context, [this](const auto& call) {
             const std::scoped_lock lock(mutex_);
             call();
           }));

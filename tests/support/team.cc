@@ -9,16 +9,16 @@ namespace pushmesh {
 
 using namespace std::chrono_literals;
 
-Actor::Actor(const Settings& settings, const Roster& roster, NodeId id, Mesh::ClockSource clock,
+Actor::Actor(const Settings& settings, const Roster& roster, NodeId id, Context::ClockSource clock,
              collective::Epochs::Ask ask)
-    : mesh(settings, Memory(std::make_shared<OpaqueMemory>()), std::move(clock)) {
-  mesh.assemble(roster, id);
-  barriers = std::make_unique<Barriers>(mesh);
-  collectives = std::make_unique<collective::Collectives>(mesh, std::move(ask));
+    : context(settings, Memory(std::make_shared<OpaqueMemory>()), std::move(clock)) {
+  context.assemble(roster, id);
+  barriers = std::make_unique<Barriers>(context);
+  collectives = std::make_unique<collective::Collectives>(context, std::move(ask));
   if (id.role == Role::worker) {
-    client = std::make_unique<exchange::Client>(mesh);
+    client = std::make_unique<exchange::Client>(context);
   } else {
-    server = std::make_unique<exchange::Server>(mesh);
+    server = std::make_unique<exchange::Server>(context);
   }
 }
 
@@ -34,10 +34,10 @@ Team::Team(int workers, int servers, const Connect& connect, const Settings& set
     auto actor = std::make_unique<Actor>(
         settings, roster, member.id, [this] { return now_; }, [](const control::Regroup&) {});
     for (const auto& earlier : actors_) {
-      if (linked_from_start(member.id, earlier->mesh.self())) {
-        LinkPair pair = connect(member.id, earlier->mesh.self());
-        actor->mesh.attach(earlier->mesh.self(), std::move(pair.first));
-        earlier->mesh.attach(member.id, std::move(pair.second));
+      if (linked_from_start(member.id, earlier->context.self())) {
+        LinkPair pair = connect(member.id, earlier->context.self());
+        actor->context.attach(earlier->context.self(), std::move(pair.first));
+        earlier->context.attach(member.id, std::move(pair.second));
         networks_.push_back(std::move(pair.step));
       }
     }
@@ -58,29 +58,29 @@ Team::~Team() {
 }
 
 void Team::kill(Actor& actor) {
-  actor.mesh.end_close();
-  while (!actor.mesh.unlinked()) {
-    actor.mesh.poll();
+  actor.context.end_close();
+  while (!actor.context.unlinked()) {
+    actor.context.poll();
   }
-  actor.mesh.begin_close();
-  while (!actor.mesh.quiet()) {
-    actor.mesh.poll();
+  actor.context.begin_close();
+  while (!actor.context.quiet()) {
+    actor.context.poll();
   }
 }
 
 void Team::close(Actor& actor) {
-  actor.mesh.begin_close();
-  run_until([&] { return actor.mesh.quiet(); });
-  actor.mesh.say_goodbye();
-  run_until([&] { return actor.mesh.unlinked(); });
+  actor.context.begin_close();
+  run_until([&] { return actor.context.quiet(); });
+  actor.context.say_goodbye();
+  run_until([&] { return actor.context.unlinked(); });
 }
 
 bool Team::step() {
   bool moved = false;
   for (const auto& actor : actors_) {
     if (!actor->frozen) {
-      moved = actor->mesh.poll() || actor->mesh.pulse().stirred || moved;
-      actor->mesh.run_timers();
+      moved = actor->context.poll() || actor->context.activity().work_pending || moved;
+      actor->context.run_timers();
     }
   }
   for (const auto& network : networks_) {

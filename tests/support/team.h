@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "ops/barrier/barriers.h"
 #include "ops/collective/collectives.h"
 #include "ops/exchange/client.h"
@@ -15,18 +15,18 @@ namespace pushmesh {
 
 /// A node without threads.
 struct Actor {
-  Actor(const Settings& settings, const Roster& roster, NodeId id, Mesh::ClockSource clock,
+  Actor(const Settings& settings, const Roster& roster, NodeId id, Context::ClockSource clock,
         collective::Epochs::Ask ask = {});
 
   /// A send or a recv among all workers.
-  collective::Job& p2p(collective::Kind kind, const Tensor& tensor, std::int32_t peer,
-                       const Submission& submission = {}) const {
+  collective::GroupOp& p2p(collective::Kind kind, const Tensor& tensor, std::int32_t peer,
+                           const Submission& submission = {}) const {
     return collectives->submit({.kind = kind, .input = &tensor, .root = peer}, submission);
   }
 
-  [[nodiscard]] const Memory& memory() const { return mesh.memory(); }
+  [[nodiscard]] const Memory& memory() const { return context.memory(); }
 
-  Mesh mesh;
+  Context context;
   std::unique_ptr<Barriers> barriers;
   std::unique_ptr<collective::Collectives> collectives;
   std::unique_ptr<exchange::Client> client;

@@ -17,23 +17,23 @@ class RegroupedBarrier : public TeamTest {
     }
     team.settle();
   }
-  void answer(int rank, const Lineup& lineup) {
-    team.worker(rank).collectives->epochs().on_lineup(lineup);
+  void answer(int rank, const EpochMembers& epoch_members) {
+    team.worker(rank).collectives->epochs().on_epoch_members(epoch_members);
   }
 
   Team& team = start(4, 0, {.log_level = LogLevel::off});
 };
 
-TEST_F(RegroupedBarrier, ArrivalsWaitForAHomeThatHasYetToEnterTheEpoch) {
+TEST_F(RegroupedBarrier, ArrivalsWaitForACoordinatorThatHasYetToEnterTheEpoch) {
   Team::kill(team.worker(0));
-  const Lineup lineup{2, {1, 2, 3}};
-  ask_to_regroup(lineup.ranks);
-  answer(2, lineup);
-  answer(3, lineup);
+  const EpochMembers epoch_members{2, {1, 2, 3}};
+  ask_to_regroup(epoch_members.ranks);
+  answer(2, epoch_members);
+  answer(3, epoch_members);
   Operation& early = enter(2);
   enter(3).cancel(Code::cancelled, "enough");
   team.settle();
-  answer(1, lineup);
+  answer(1, epoch_members);
   Operation& own = enter(1, {.timeout = 1s});
   team.pass(2s);
   EXPECT_THAT(own.status(), FailsWith(Code::timeout, "waiting for worker 3$"));
@@ -60,10 +60,10 @@ TEST_F(RegroupedBarrier, NothingOfTheLastEpochCounts) {
 
   // Worker 3 is frozen, and is left out.
   team.worker(3).frozen = true;
-  const Lineup lineup{2, {0, 1, 2}};
-  ask_to_regroup(lineup.ranks);
-  for (const std::int32_t rank : lineup.ranks) {
-    answer(rank, lineup);
+  const EpochMembers epoch_members{2, {0, 1, 2}};
+  ask_to_regroup(epoch_members.ranks);
+  for (const std::int32_t rank : epoch_members.ranks) {
+    answer(rank, epoch_members);
   }
   Operation& stale = enter(3);
   team.worker(3).frozen = false;
@@ -77,12 +77,12 @@ TEST_F(RegroupedBarrier, NothingOfTheLastEpochCounts) {
   EXPECT_THAT(team.wait(next), IsOk());
 }
 
-TEST_F(RegroupedBarrier, OneThatWaitsForAFrozenHomeEndsWithItsEpoch) {
+TEST_F(RegroupedBarrier, OneThatWaitsForAFrozenCoordinatorEndsWithItsEpoch) {
   team.worker(0).frozen = true;
   Operation& stranded = enter(1);
-  const Lineup lineup{2, {1, 2, 3}};
-  ask_to_regroup(lineup.ranks);
-  answer(1, lineup);
+  const EpochMembers epoch_members{2, {1, 2, 3}};
+  ask_to_regroup(epoch_members.ranks);
+  answer(1, epoch_members);
   ASSERT_TRUE(stranded.done());
   EXPECT_THAT(stranded.status(), FailsWith(Code::peer_lost, "has called regroup"));
 }

@@ -11,12 +11,12 @@ namespace {
 using collective::Kind;
 
 /// Closes a node without waiting for it.
-void keep_closing(Mesh& mesh, bool& said_goodbye) {
-  if (!mesh.closed()) {
-    mesh.begin_close();
+void keep_closing(Context& context, bool& said_goodbye) {
+  if (!context.closed()) {
+    context.begin_close();
   }
-  if (mesh.quiet() && !std::exchange(said_goodbye, true)) {
-    mesh.say_goodbye();
+  if (context.quiet() && !std::exchange(said_goodbye, true)) {
+    context.say_goodbye();
   }
 }
 
@@ -42,11 +42,11 @@ class Aftermath : Immovable {
       ASSERT_LT(turn_, 100'000);
       for (std::size_t index = 0; index < programs_.size(); ++index) {
         Actor& actor = *team_->actors()[index];
-        if (actor.mesh.self() == victim_ && turn_ == death) {
+        if (actor.context.self() == victim_ && turn_ == death) {
           Team::kill(actor);
           programs_[index].ended = true;
           killed_at_ = turn_;
-        } else if (actor.mesh.self() != victim_ || turn_ < death) {
+        } else if (actor.context.self() != victim_ || turn_ < death) {
           actor.client ? work(actor, programs_[index]) : serve(actor, programs_[index]);
         }
       }
@@ -83,23 +83,23 @@ class Aftermath : Immovable {
     return std::ranges::all_of(std::span(programs_).first(workers_), &Program::ended);
   }
 
-  void expect_blame(const Mesh& mesh, const Status& status) const {
+  void expect_blame(const Context& context, const Status& status) const {
     EXPECT_TRUE(status.code() == Code::peer_lost && status.peer() == victim_)
-        << to_string(victim_) << " was killed, but " << to_string(mesh.self()) << " blames "
+        << to_string(victim_) << " was killed, but " << to_string(context.self()) << " blames "
         << to_string(status.peer()) << " with " << status;
     EXPECT_THAT(status.message(), testing::Not(testing::HasSubstr("join()")));
   }
 
   void work(Actor& actor, Program& program) {
     if (program.closing) {
-      keep_closing(actor.mesh, program.said_goodbye);
+      keep_closing(actor.context, program.said_goodbye);
     }
     if (program.ended) {
       return;
     }
     for (const Operation* operation : program.pending) {
       if (operation->done() && !operation->status().ok()) {
-        expect_blame(actor.mesh, operation->status());
+        expect_blame(actor.context, operation->status());
         program.ended = true;
       }
     }
@@ -127,7 +127,7 @@ class Aftermath : Immovable {
   void start(Actor& actor, Program& program) {
     std::minstd_rand choices(seed_ * 1000 + ++program.step);
     choices.discard(2);
-    const int rank = actor.mesh.self().rank;
+    const int rank = actor.context.self().rank;
     const std::size_t size = choices() % 2 == 0 ? 8 : 12'000;
     const auto fresh = [&]() -> const Tensor& {
       return samples_.emplace_back(memory_, Place::ordinary, Contents(size), "int32").tensor();
@@ -158,14 +158,14 @@ class Aftermath : Immovable {
   /// A server echoes, and closes when it is told of a loss.
   void serve(Actor& actor, Program& program) {
     if (program.closing) {
-      return keep_closing(actor.mesh, program.said_goodbye);
+      return keep_closing(actor.context, program.said_goodbye);
     }
     try {
       if (exchange::Request* request = actor.server->try_receive({})) {
         team_->respond(team_->keep_request(*request), {*request->info.push});
       }
     } catch (const Error& error) {
-      expect_blame(actor.mesh, error.status());
+      expect_blame(actor.context, error.status());
       program.closing = true;
     }
   }
@@ -197,20 +197,20 @@ class PastLoss : public TeamTest {
  protected:
   void SetUp() override { lose(2); }
 
-  Operation& letter(int rank, Kind kind, int peer) {
+  Operation& point_to_point(int rank, Kind kind, int peer) {
     return team.keep(team.worker(rank).p2p(kind, bytes(4), peer));
   }
   void lose(int rank) {
     Team::kill(team.worker(rank));
-    EXPECT_EQ(team.wait(letter(1, Kind::recv, rank)).peer(), NodeId(Role::worker, rank));
+    EXPECT_EQ(team.wait(point_to_point(1, Kind::recv, rank)).peer(), NodeId(Role::worker, rank));
   }
   void go_on() {
-    letter(0, Kind::send, 1);
-    EXPECT_THAT(team.wait(letter(1, Kind::recv, 0)), IsOk());
+    point_to_point(0, Kind::send, 1);
+    EXPECT_THAT(team.wait(point_to_point(1, Kind::recv, 0)), IsOk());
   }
   int blamed_for_closing() {
     team.close(team.worker(1));
-    return team.wait(letter(0, Kind::recv, 1)).peer().rank;
+    return team.wait(point_to_point(0, Kind::recv, 1)).peer().rank;
   }
 
   Team& team = start(4, 0, {.log_level = LogLevel::off});

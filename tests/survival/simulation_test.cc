@@ -33,7 +33,7 @@ Contents repeated(std::uint64_t value, std::size_t count) {
 class Trainer : Immovable {
  public:
   explicit Trainer(Process& process)
-      : actor_(*process.actor), mesh_(actor_.mesh), queue_(mesh_.create_queue()) {
+      : actor_(*process.actor), context_(actor_.context), queue_(context_.create_queue()) {
     regroup();
   }
   /// The node has been killed.
@@ -67,7 +67,7 @@ class Trainer : Immovable {
 
   [[nodiscard]] std::size_t members() const { return ranks_.size(); }
   [[nodiscard]] std::string state() const {
-    std::string text = fmt::format("{} at {}.{}", to_string(mesh_.self()), epoch_, step_);
+    std::string text = fmt::format("{} at {}.{}", to_string(context_.self()), epoch_, step_);
     for (const Operation* operation : pending_) {
       text += operation->done() ? "" : "; " + operation->title() + ": " + operation->delay();
     }
@@ -84,7 +84,7 @@ class Trainer : Immovable {
     for (Operation* operation : std::exchange(pending_, {})) {
       const Status& status = operation->status();
       EXPECT_TRUE(operation->done());
-      EXPECT_TRUE(status.ok() || status.code() == Code::peer_lost || mesh_.closed())
+      EXPECT_TRUE(status.ok() || status.code() == Code::peer_lost || context_.closed())
           << status.message();
       ok = ok && status.ok();
       operation->recycle();
@@ -101,17 +101,17 @@ class Trainer : Immovable {
   }
 
   void enter(const pushmesh_result& result) {
-    const collective::Company& company = actor_.collectives->company();
-    epoch_ = company.epoch();
+    const collective::Membership& members = actor_.collectives->members();
+    epoch_ = members.epoch();
     step_ = 0;
     ranks_.assign(result.rows, result.rows + result.row_count);
-    // A pid is a simulated node's incarnation, and a channel keeps the name of its own peer.
+    // A pid is a simulated node's incarnation, and a peer keeps the name of its own peer.
     identities_.clear();
     for (const std::int32_t rank : ranks_) {
-      identities_.push_back(std::hash<std::string>()(company.worker(rank).name()));
+      identities_.push_back(std::hash<std::string>()(members.worker(rank).name()));
     }
     place_ =
-        static_cast<std::size_t>(std::ranges::find(ranks_, mesh_.self().rank) - ranks_.begin());
+        static_cast<std::size_t>(std::ranges::find(ranks_, context_.self().rank) - ranks_.begin());
   }
 
   [[nodiscard]] std::uint64_t value_of(std::size_t place) const {
@@ -122,8 +122,8 @@ class Trainer : Immovable {
     const std::uint64_t choice = mix(epoch_, ++step_) >> 8;
     const std::size_t count = choice % 3 == 0 ? 1100 : 2;
     const std::size_t size = ranks_.size();
-    input_.emplace(mesh_.memory(), Place::ordinary, repeated(value_of(place_), count), "int64");
-    exchanging_ = choice % 7 == 1 && mesh_.roster().servers > 0;
+    input_.emplace(context_.memory(), Place::ordinary, repeated(value_of(place_), count), "int64");
+    exchanging_ = choice % 7 == 1 && context_.roster().servers > 0;
     if (step_ == 8) {
       regroup();
       return;
@@ -132,19 +132,21 @@ class Trainer : Immovable {
       pending_ = {&actor_.barriers->enter(Scope::workers, submission())};
       return;
     }
-    output_.emplace(mesh_.memory(), Place::ordinary, repeated(0, count), "int64");
+    output_.emplace(context_.memory(), Place::ordinary, repeated(0, count), "int64");
     if (exchanging_) {
-      const pushmesh_exchange exchange{.server = static_cast<int>(choice % mesh_.roster().servers),
-                                       .push = &input_->tensor(),
-                                       .push_count = 1,
-                                       .pull = &output_->tensor(),
-                                       .pull_count = 1};
+      const pushmesh_exchange exchange{
+          .server = static_cast<int>(choice % context_.roster().servers),
+          .push = &input_->tensor(),
+          .push_count = 1,
+          .pull = &output_->tensor(),
+          .pull_count = 1};
       expected_ = input_->contents();
       pending_ = {&actor_.client->submit({&exchange, 1}, submission(), false)};
     } else if (choice % 7 == 2 && size > 1) {
       expected_ = repeated(value_of(place_ + size - 1), count);
-      pending_ = {&letter(collective::Kind::send, *input_, ranks_[(place_ + 1) % size]),
-                  &letter(collective::Kind::recv, *output_, ranks_[(place_ + size - 1) % size])};
+      pending_ = {
+          &point_to_point(collective::Kind::send, *input_, ranks_[(place_ + 1) % size]),
+          &point_to_point(collective::Kind::recv, *output_, ranks_[(place_ + size - 1) % size])};
     } else {
       std::uint64_t sum = 0;
       for (std::size_t place = 0; place < size; ++place) {
@@ -156,12 +158,12 @@ class Trainer : Immovable {
     }
   }
 
-  Operation& letter(collective::Kind kind, const Sample& sample, std::int32_t peer) {
+  Operation& point_to_point(collective::Kind kind, const Sample& sample, std::int32_t peer) {
     return actor_.p2p(kind, sample.tensor(), peer, submission());
   }
 
   Actor& actor_;
-  Mesh& mesh_;
+  Context& context_;
   std::shared_ptr<CompletionQueue> queue_;
   std::uint64_t submitted_ = 0;
   std::uint64_t completed_ = 0;
@@ -277,7 +279,7 @@ class Ordeal {
     if (victim.dead || !victim.actor) {
       return;
     }
-    Mesh& mesh = victim.actor->mesh;
+    Context& context = victim.actor->context;
     switch (world_.draw(5)) {
       case 0:
         world_.freeze(victim, true);
@@ -285,8 +287,8 @@ class Ordeal {
         world_.freeze(victim, world_.draw(2) == 0);
         break;
       case 1:
-        mesh.channel(mesh.roster().members[world_.draw(mesh.roster().members.size())].id)
-            .sever("the cable was cut");
+        context.peer(context.roster().members[world_.draw(context.roster().members.size())].id)
+            .disconnect("the cable was cut");
         break;
       case 2:
         world_.control().part(*victim.member);
@@ -295,8 +297,8 @@ class Ordeal {
         kill(victim);
     }
     pass(30);
-    recruit(mesh.self().role,
-            mesh.self().role == Role::worker ? *settings_.max_workers : *settings_.servers);
+    recruit(context.self().role,
+            context.self().role == Role::worker ? *settings_.max_workers : *settings_.servers);
   }
 
   void pass(std::uint32_t most_steps) {

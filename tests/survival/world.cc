@@ -23,12 +23,13 @@ World::Process& World::start(Role role) {
   process.member->listener = {
       .assembled = [this, &process](const Roster& roster,
                                     NodeId self) { assemble(process, roster, self); },
-      .departed = [&process](NodeId id,
-                             const Status& why) { note_departure(process.actor->mesh, id, why); },
+      .departed = [&process](
+                      NodeId id,
+                      const Status& why) { note_departure(process.actor->context, id, why); },
       .arrived = [&process](const Member& member) { process.newcomers.push_back(member); },
       .regrouped =
-          [&process](const Lineup& lineup) {
-            process.actor->collectives->epochs().on_lineup(lineup);
+          [&process](const EpochMembers& epoch_members) {
+            process.actor->collectives->epochs().on_epoch_members(epoch_members);
           },
       .cut_off =
           [&process](const Status& why) { process.actor->collectives->epochs().on_cut_off(why); }};
@@ -65,38 +66,38 @@ World::Process* World::find(const Member& member) {
 }
 
 void World::link(Process& process) {
-  Mesh& mesh = process.actor->mesh;
-  const bool newcomer = mesh.member(mesh.self()).newcomer();
+  Context& context = process.actor->context;
+  const bool newcomer = context.member(context.self()).newcomer();
   process.ready = true;
-  for (const Member& member : mesh.roster().members) {
-    const Channel& channel = mesh.channel(member.id);
-    if (!linked_from_start(mesh.self(), member.id) || channel.gone() || channel.greeted()) {
+  for (const Member& member : context.roster().members) {
+    const Peer& peer = context.peer(member.id);
+    if (!linked_from_start(context.self(), member.id) || peer.gone() || peer.greeted()) {
       continue;
     }
-    process.ready = process.ready && !newcomer && channel.linked();
-    if (Process* peer = find(member); !newcomer && !channel.linked() && peer->actor) {
+    process.ready = process.ready && !newcomer && peer.linked();
+    if (Process* other = find(member); !newcomer && !peer.linked() && other->actor) {
       auto [ours, theirs] = network_.connect();
-      mesh.attach(member.id, std::move(ours));
-      peer->actor->mesh.attach(mesh.self(), std::move(theirs));
+      context.attach(member.id, std::move(ours));
+      other->actor->context.attach(context.self(), std::move(theirs));
     }
   }
 }
 
 void World::welcome(Process& process) {
-  Mesh& mesh = process.actor->mesh;
+  Context& context = process.actor->context;
   const Member& newcomer = process.newcomers.front();
   const Process& peer = *find(newcomer);
-  if (!linked_from_start(mesh.self(), newcomer.id)) {
-    mesh.admit(newcomer, nullptr);
+  if (!linked_from_start(context.self(), newcomer.id)) {
+    context.admit(newcomer, nullptr);
   } else if (peer.dead) {
-    mesh.admit(newcomer, nullptr, {Code::unavailable, "the connection was refused"});
+    context.admit(newcomer, nullptr, {Code::unavailable, "the connection was refused"});
   } else if (peer.actor && !peer.actor->frozen) {
     auto [ours, theirs] = network_.connect();
-    Mesh& other = peer.actor->mesh;
-    if (other.member(mesh.self()).incarnation == process.member->incarnation) {
-      other.attach(mesh.self(), std::move(theirs));
+    Context& other = peer.actor->context;
+    if (other.member(context.self()).incarnation == process.member->incarnation) {
+      other.attach(context.self(), std::move(theirs));
     }
-    mesh.admit(newcomer, std::move(ours));
+    context.admit(newcomer, std::move(ours));
   } else {
     return;
   }
@@ -113,8 +114,8 @@ void World::step(Duration time) {
     } else if (!process.newcomers.empty() && draw(8) == 0) {
       welcome(process);
     }
-    process.actor->mesh.poll();
-    process.actor->mesh.run_timers();
+    process.actor->context.poll();
+    process.actor->context.run_timers();
   }
   for (std::uint32_t moves = draw(400); moves > 0 && network_.step();) {
     --moves;

@@ -1,4 +1,4 @@
-// An elastic job in one thread: the real scheduler, members and meshes, on simulated networks.
+// An elastic job in one thread: the real scheduler, members and contexts, on simulated networks.
 #pragma once
 
 #include <deque>

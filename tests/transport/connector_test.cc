@@ -10,8 +10,8 @@
 #include <future>
 #include <mutex>
 
+#include "transport/acceptor.h"
 #include "transport/harness.h"
-#include "transport/reception.h"
 
 namespace pushmesh {
 namespace {
@@ -328,7 +328,7 @@ TEST_P(Handshakes, DropSilentConnectionsAtTheirDeadline) {
   EXPECT_TRUE(dropped(intrude(impatient.start())));
 }
 
-TEST_P(Handshakes, EvictTheOldestStrangerAndServePeersInACrowd) {
+TEST_P(Handshakes, EvictTheOldestUnauthenticatedConnectionAndServePeersInACrowd) {
   settings.peer_timeout = forever;
   Listener patient(settings);
   const Addresses addresses = patient.start();
@@ -338,7 +338,7 @@ TEST_P(Handshakes, EvictTheOldestStrangerAndServePeersInACrowd) {
   put(slow_peer, &greeting, sizeof greeting);
   EXPECT_EQ(get(slow_peer).step, Greeting::Step::challenge);
 
-  std::vector<Descriptor> crowd(Reception::max_pending);
+  std::vector<Descriptor> crowd(Acceptor::max_pending);
   std::ranges::generate(crowd, [&] { return intrude(addresses); });
   EXPECT_TRUE(dropped(crowd.front()));
   EXPECT_EQ(dial(settings, addresses), GetParam());

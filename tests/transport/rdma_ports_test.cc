@@ -48,7 +48,7 @@ Port roce(const char* device, const char* interface = "eth1", double gigabits = 
 }
 
 std::vector<std::string> chosen(const std::vector<Port>& ports, const Settings& settings = {},
-                                const Whereabouts& node = {}) {
+                                const AffinityHint& node = {}) {
   std::vector<std::string> names;
   for (const Rail& rail : choose_rails(ports, settings, node)) {
     names.push_back(rail.port.name());
@@ -56,7 +56,7 @@ std::vector<std::string> chosen(const std::vector<Port>& ports, const Settings& 
   return names;
 }
 
-Rail rail_of(const Port& port, const Settings& settings = {}, const Whereabouts& node = {}) {
+Rail rail_of(const Port& port, const Settings& settings = {}, const AffinityHint& node = {}) {
   return choose_rails({port}, settings, node).at(0);
 }
 

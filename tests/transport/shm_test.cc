@@ -17,8 +17,9 @@ using testing::HasSubstr;
 
 class Shm : public Connected {
  protected:
-  explicit Shm(const std::shared_ptr<Segment>& memory = Segment::create(sizeof(Layout)))
-      : Connected(link_over(memory)), lane(reinterpret_cast<Layout*>(memory->data())->lanes[0]) {}
+  explicit Shm(const std::shared_ptr<Segment>& memory = Segment::create(sizeof(ShmLayout)))
+      : Connected(link_over(memory)),
+        direction(reinterpret_cast<ShmLayout*>(memory->data())->directions[0]) {}
 
   static LinkPair link_over(const std::shared_ptr<Segment>& memory) {
     std::array<int, 2> ends{-1, -1};
@@ -28,14 +29,14 @@ class Shm : public Connected {
   }
 
   /// What the receiver says to a record in place of the first.
-  std::string complaint_about(Kind kind, std::uint16_t size, const Transfer& transfer = {}) {
+  std::string complaint_about(Kind kind, std::uint16_t size, const WriteRecord& transfer = {}) {
     const Header header{stamp_at(0), size, kind};
-    std::memcpy(lane.ring.data(), &header, sizeof header);
-    std::memcpy(&lane.ring[sizeof header], &transfer, sizeof transfer);
+    std::memcpy(direction.ring.data(), &header, sizeof header);
+    std::memcpy(&direction.ring[sizeof header], &transfer, sizeof transfer);
     return failure_of([&] { receiver.progress(); }).message();
   }
 
-  Lane& lane;  ///< From `sender` to `receiver`.
+  Direction& direction;  ///< From `sender` to `receiver`.
 };
 
 int mapped_segments() {
@@ -51,8 +52,9 @@ TEST_F(Shm, RejectsRecordsOfImpossibleKindsAndSizes) {
   EXPECT_THAT(complaint_about(Kind::frame, 0), HasSubstr("impossible size"));
   EXPECT_THAT(complaint_about(Kind::frame, max_frame + 1), HasSubstr("impossible size"));
   EXPECT_THAT(complaint_about(Kind::staged, 4), HasSubstr("ends too early"));
-  EXPECT_THAT(complaint_about(Kind{99}, sizeof(Transfer), {.size = 1}), HasSubstr("unknown kind"));
-  EXPECT_THAT(complaint_about(Kind::staged, sizeof(Transfer), {.size = max_write + 1}),
+  EXPECT_THAT(complaint_about(Kind{99}, sizeof(WriteRecord), {.size = 1}),
+              HasSubstr("unknown kind"));
+  EXPECT_THAT(complaint_about(Kind::staged, sizeof(WriteRecord), {.size = max_write + 1}),
               HasSubstr("impossible size"));
 }
 
@@ -61,7 +63,7 @@ TEST_F(Shm, RejectsTransfersThatReachOutsideTheirMemory) {
   const RegionId id = receiver.expose(destination.buffer).id;
   const Patch source(kib, Backing::shareable);
   const std::uint64_t segment = sender.expose(source.buffer).address[0];
-  const auto complaint = [&](Kind kind, const Transfer& transfer) {
+  const auto complaint = [&](Kind kind, const WriteRecord& transfer) {
     return complaint_about(kind, sizeof transfer, transfer);
   };
   EXPECT_THAT(complaint(Kind::staged, {.region = id, .size = 2, .source = stage_size - 1}),
@@ -78,7 +80,7 @@ TEST_F(Shm, RejectsTransfersThatReachOutsideTheirMemory) {
 }
 
 TEST_F(Shm, RejectsARecordThatRunsPastTheRing) {
-  RingWriter writer(lane);
+  RingWriter writer(direction);
   while (writer.head() < ring_size - line_size) {
     writer.publish(Kind::frame, 1);
   }
@@ -87,7 +89,7 @@ TEST_F(Shm, RejectsARecordThatRunsPastTheRing) {
 }
 
 TEST_F(Shm, RejectsAReaderThatClaimsTooMuch) {
-  lane.ring_consumed = 2 * ring_size;
+  direction.ring_consumed = 2 * ring_size;
   EXPECT_THAT(failure_of([&] { repeat_until([&] { return !sender.try_send("x"); }); }).message(),
               HasSubstr("out of range"));
 }

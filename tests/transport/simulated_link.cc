@@ -41,14 +41,14 @@ struct Port {
   std::deque<Arrival> inbox;
   std::map<std::uint64_t, Buffer> regions;  ///< By key. No key is used twice.
   std::uint64_t accepted = 0;
-  bool news = false;  ///< Something has left since the last progress().
+  bool events = false;  ///< Something has left since the last progress().
   bool closed = false;
   bool listed = false;            ///< It is among the fabric's active routes.
   const char* failure = nullptr;  ///< Why nothing more will arrive.
   bool armed = false;
   std::optional<Signal> signal;
 
-  [[nodiscard]] bool has_work() const { return news || !inbox.empty() || failure != nullptr; }
+  [[nodiscard]] bool has_work() const { return events || !inbox.empty() || failure != nullptr; }
 
   void wake() const {
     if (armed && signal && has_work()) {
@@ -80,7 +80,7 @@ struct Route {
       to->inbox.push_back({std::move(from->frames.front())});
       from->frames.pop_front();
     }
-    from->news = true;
+    from->events = true;
     from->wake();
     to->wake();
   }
@@ -196,7 +196,7 @@ class SimulatedLink final : public Link {
 
   bool progress(LinkEvents& events) override {
     std::unique_lock lock(fabric_->mutex);
-    const bool happened = std::exchange(port_.news, false) || !port_.inbox.empty();
+    const bool happened = std::exchange(port_.events, false) || !port_.inbox.empty();
     if (!happened) {
       if (port_.failure != nullptr) {
         fail(Code::peer_lost, "{}", port_.failure);

@@ -41,7 +41,7 @@ class Streams : public testing::Test {
     }
     Descriptor first = std::move(ours.front());
     ours.erase(ours.begin());
-    return make_striped_link(std::move(first), std::move(ours), std::make_shared<Carriers>(2),
+    return make_striped_link(std::move(first), std::move(ours), std::make_shared<IoThreads>(2),
                              std::chrono::milliseconds(100));
   }
 
@@ -166,7 +166,7 @@ class StreamSetup : public testing::Test {
   }
 
   static Striping striping_of(int streams) {
-    return {streams, streams > 1 ? std::make_shared<Carriers>(1) : nullptr, patience};
+    return {streams, streams > 1 ? std::make_shared<IoThreads>(1) : nullptr, patience};
   }
 
   std::array<Striping, 2> wishes;

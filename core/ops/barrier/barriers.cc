@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::array scopes{Scope::workers, Scope::servers, Scope::all};
 
-/// Bounds what a member can make its home remember.
+/// Bounds what a member can make its coordinator remember.
 constexpr std::size_t max_pending = 4096;
 
 bool includes(Scope scope, Role role) {
@@ -20,7 +20,7 @@ bool includes(Scope scope, Role role) {
 class Barriers::Entry final : public Operation {
  public:
   Entry(Barriers& barriers, Scope scope, const Submission& submission)
-      : Operation(barriers.mesh_, "barrier"), barriers_(barriers), scope_(scope) {
+      : Operation(barriers.context_, "barrier"), barriers_(barriers), scope_(scope) {
     begin(submission);
   }
 
@@ -37,15 +37,15 @@ class Barriers::Entry final : public Operation {
   }
 
   [[nodiscard]] std::string awaited() const override {
-    if (mesh().self() == state().home) {
+    if (context().self() == state().coordinator) {
       return to_string(barriers_.missing(scope_));
     }
     return awaited_.empty() ? "the other members" : awaited_;
   }
 
   [[nodiscard]] std::vector<NodeId> awaited_nodes() const override {
-    const NodeId home = state().home;
-    return mesh().self() == home ? barriers_.missing(scope_) : std::vector{home};
+    const NodeId coordinator = state().coordinator;
+    return context().self() == coordinator ? barriers_.missing(scope_) : std::vector{coordinator};
   }
 
   void recycle() noexcept override { delete this; }
@@ -68,13 +68,13 @@ class Barriers::Entry final : public Operation {
       end(state().broken);
     } else {
       arrived_ = true;
-      barriers_.post(state().home, {Type::arrive, scope_, state().epoch, ticket_});
+      barriers_.post(state().coordinator, {Type::arrive, scope_, state().epoch, ticket_});
     }
   }
 
   void abort() override {
     if (arrived_) {
-      barriers_.post(state().home, {Type::withdraw, scope_, state().epoch, ticket_});
+      barriers_.post(state().coordinator, {Type::withdraw, scope_, state().epoch, ticket_});
     }
     end({});
   }
@@ -86,13 +86,13 @@ class Barriers::Entry final : public Operation {
   std::string awaited_;
 };
 
-Barriers::Barriers(Mesh& mesh) : mesh_(mesh) {
-  const Roster& roster = mesh.roster();
-  if (!mesh.member(mesh.self()).newcomer()) {
+Barriers::Barriers(Context& context) : context_(context) {
+  const Roster& roster = context.roster();
+  if (!context.member(context.self()).newcomer()) {
     for (const Scope scope : scopes) {
       Gathering& state = gathering(scope);
       state.epoch = roster.epoch;
-      state.home = home_of(scope);
+      state.coordinator = coordinator_of(scope);
       for (const Member& member : roster.members) {
         if (includes(scope, member.id.role) &&
             (member.id.role == Role::server || member.id.rank < roster.founders())) {
@@ -101,14 +101,14 @@ Barriers::Barriers(Mesh& mesh) : mesh_(mesh) {
       }
     }
   }
-  mesh.serve(Service::barrier, *this);
+  context.serve(Service::barrier, *this);
 }
 
 Operation& Barriers::enter(Scope scope, const Submission& submission) {
-  mesh_.check_open();
-  if (!includes(scope, mesh_.self().role)) {
-    fail(Code::invalid_argument, "a {} cannot enter a barrier of {}", role_name(mesh_.self().role),
-         scope == Scope::workers ? "workers" : "servers");
+  context_.check_open();
+  if (!includes(scope, context_.self().role)) {
+    fail(Code::invalid_argument, "a {} cannot enter a barrier of {}",
+         role_name(context_.self().role), scope == Scope::workers ? "workers" : "servers");
   }
   if (gathering(scope).members.empty()) {
     fail(Code::invalid_argument, "a barrier with servers is only for nodes that started the job");
@@ -129,8 +129,8 @@ std::vector<NodeId> Barriers::missing(Scope scope) {
 }
 
 void Barriers::post(NodeId to, const Note& note) {
-  if (to != mesh_.self()) {
-    mesh_.channel(to).send(Service::barrier, note.type, 6 * max_varint_size + note.text.size(),
+  if (to != context_.self()) {
+    context_.peer(to).send(Service::barrier, note.type, 6 * max_varint_size + note.text.size(),
                            [&](Writer& out) {
                              out.varint(static_cast<std::uint8_t>(note.scope));
                              out.varint(note.epoch);
@@ -140,13 +140,13 @@ void Barriers::post(NodeId to, const Note& note) {
                              out.sized(as_bytes(note.text));
                            });
   } else if (note.type <= Type::withdraw) {
-    handle_at_home(to, note);
+    handle_at_coordinator(to, note);
   } else {
     handle_at_member(note);
   }
 }
 
-void Barriers::on_message(Channel& from, std::uint8_t type, Reader& body) {
+void Barriers::on_message(Peer& from, std::uint8_t type, Reader& body) {
   const Note note{
       static_cast<Type>(type),
       static_cast<Scope>(body.varint(PUSHMESH_SCOPE_ALL)),
@@ -155,7 +155,7 @@ void Barriers::on_message(Channel& from, std::uint8_t type, Reader& body) {
       {static_cast<Role>(body.varint(PUSHMESH_ROLE_SERVER)), body.fixed<std::int32_t>()},
       std::string(body.text())};
   if (note.scope < Scope::workers || note.type > Type::report ||
-      !includes(note.scope, from.id().role) || !includes(note.scope, mesh_.self().role)) {
+      !includes(note.scope, from.id().role) || !includes(note.scope, context_.self().role)) {
     fail_malformed("a barrier message is out of place");
   }
   route(from.id(), note);
@@ -163,40 +163,41 @@ void Barriers::on_message(Channel& from, std::uint8_t type, Reader& body) {
 
 void Barriers::route(NodeId from, const Note& note) {
   const Gathering& state = gathering(note.scope);
-  const bool for_home = note.type <= Type::withdraw;
+  const bool for_coordinator = note.type <= Type::withdraw;
   if (note.scope == Scope::workers && note.epoch < state.epoch) {
     if (note.type == Type::arrive) {
       post(from, {Type::refuse, note.scope, note.epoch, note.ticket, regrouping_.peer(),
                   regrouping_.message()});
     }
-  } else if (note.scope == Scope::workers && note.epoch > state.epoch && for_home) {
+  } else if (note.scope == Scope::workers && note.epoch > state.epoch && for_coordinator) {
     if (note.type == Type::withdraw) {
       std::erase_if(early_, [&](const auto& early) {
         return early.first == from && early.second.ticket == note.ticket;
       });
-    } else if (early_.size() < max_pending * static_cast<std::size_t>(mesh_.roster().workers)) {
+    } else if (early_.size() < max_pending * static_cast<std::size_t>(context_.roster().workers)) {
       early_.emplace_back(from, Note{note.type, note.scope, note.epoch, note.ticket});
     } else {
       fail_malformed("too many barriers are pending");
     }
-  } else if (note.epoch != state.epoch || state.home != (for_home ? mesh_.self() : from) ||
+  } else if (note.epoch != state.epoch ||
+             state.coordinator != (for_coordinator ? context_.self() : from) ||
              !std::ranges::binary_search(state.members, from)) {
     fail_malformed("a barrier message is out of place");
-  } else if (for_home) {
-    handle_at_home(from, note);
+  } else if (for_coordinator) {
+    handle_at_coordinator(from, note);
   } else {
     handle_at_member(note);
   }
 }
 
-void Barriers::handle_at_home(NodeId from, const Note& note) {
+void Barriers::handle_at_coordinator(NodeId from, const Note& note) {
   Gathering& state = gathering(note.scope);
   if (state.arrived.empty()) {
-    state.since = mesh_.moment();
+    state.since = context_.moment();
   }
   std::deque<Ticket>& tickets = state.arrived[from];
-  if (mesh_.journal().timing() && note.type == Type::arrive && tickets.empty()) {
-    mesh_.journal().note_arrival(from, state.since, mesh_.moment());
+  if (context_.journal().timing() && note.type == Type::arrive && tickets.empty()) {
+    context_.journal().note_arrival(from, state.since, context_.moment());
   }
   if (note.type == Type::withdraw) {
     std::erase(tickets, note.ticket);
@@ -242,7 +243,7 @@ void Barriers::pass_on(Scope scope) {
     ++state.passes;
     return;
   }
-  post(state.home, {Type::withdraw, scope, state.epoch, next->ticket()});
+  post(state.coordinator, {Type::withdraw, scope, state.epoch, next->ticket()});
   next->end({});
 }
 
@@ -257,13 +258,14 @@ void Barriers::settle(Scope scope) {
       tickets.pop_front();
       member = tickets.empty() ? state.arrived.erase(member) : std::next(member);
     }
-    state.since = mesh_.moment();
+    state.since = context_.moment();
   }
 }
 
-/// Only the home fails a barrier for another member's sake: that member may have been released.
+/// Only the coordinator fails a barrier for another member's sake: that member may have been
+/// released.
 void Barriers::break_up(Scope scope, const Status& why) {
-  if (Gathering& state = gathering(scope); state.home == mesh_.self()) {
+  if (Gathering& state = gathering(scope); state.coordinator == context_.self()) {
     state.broken = state.broken.ok() ? why : state.broken;
     settle(scope);
   }
@@ -283,35 +285,36 @@ void Barriers::on_regrouping(const Status& why) {
   break_up(Scope::all, why);
 }
 
-void Barriers::on_epoch(const Lineup& lineup) {
+void Barriers::on_epoch(const EpochMembers& epoch_members) {
   end_entries(Scope::workers, regrouping_);
   Gathering& state = gathering(Scope::workers);
-  state = {.epoch = lineup.epoch, .home = {Role::worker, lineup.ranks.front()}};
-  for (const std::int32_t rank : lineup.ranks) {
+  state = {.epoch = epoch_members.epoch,
+           .coordinator = {Role::worker, epoch_members.ranks.front()}};
+  for (const std::int32_t rank : epoch_members.ranks) {
     state.members.push_back({Role::worker, rank});
   }
   for (const NodeId member : state.members) {
-    if (member != mesh_.self() && state.broken.ok() &&
-        (state.home == mesh_.self() || state.home == member)) {
-      state.broken = mesh_.channel(member).fate();
+    if (member != context_.self() && state.broken.ok() &&
+        (state.coordinator == context_.self() || state.coordinator == member)) {
+      state.broken = context_.peer(member).close_status();
     }
   }
   for (const auto& early : std::exchange(early_, {})) {
     if (const Status fault = attempt([&] { route(early.first, early.second); }); !fault.ok()) {
-      mesh_.channel(early.first).sever(fault.message());
+      context_.peer(early.first).disconnect(fault.message());
     }
   }
 }
 
-void Barriers::on_departure(Channel& peer) {
+void Barriers::on_departure(Peer& peer) {
   std::erase_if(early_, [&](const auto& early) { return early.first == peer.id(); });
   for (const Scope scope : scopes) {
     Gathering& state = gathering(scope);
-    if (state.home == peer.id() && state.broken.ok()) {
-      end_entries(scope, peer.fate());
-      state.broken = peer.fate();
+    if (state.coordinator == peer.id() && state.broken.ok()) {
+      end_entries(scope, peer.close_status());
+      state.broken = peer.close_status();
     } else if (std::ranges::binary_search(state.members, peer.id())) {
-      break_up(scope, peer.fate());
+      break_up(scope, peer.close_status());
     }
   }
 }

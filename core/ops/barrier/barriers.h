@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/id_table.h"
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "pushmesh/node.h"
 
 namespace pushmesh {
@@ -21,16 +21,16 @@ enum class Scope : std::uint8_t {
 };
 
 /// Barriers, over data links so that they need no scheduler. Each scope's lowest member is its
-/// home: members send it tickets, and it answers one ticket of each when it has one from all. A
-/// barrier of workers is among those of the epoch, and the others are among the nodes that
+/// coordinator: members send it tickets, and it answers one ticket of each when it has one from
+/// all. A barrier of workers is among those of the epoch, and the others are among the nodes that
 /// assembled the team.
 class Barriers final : public Protocol {
  public:
-  /// `mesh` has assembled.
-  explicit Barriers(Mesh& mesh);
+  /// `context` has assembled.
+  explicit Barriers(Context& context);
 
-  /// The home when the team assembles. Every member must be linked to it.
-  static NodeId home_of(Scope scope) {
+  /// The coordinator when the team assembles. Every member must be linked to it.
+  static NodeId coordinator_of(Scope scope) {
     return {scope == Scope::servers ? Role::server : Role::worker, 0};
   }
 
@@ -38,10 +38,10 @@ class Barriers final : public Protocol {
   /// that this worker is not between two epochs.
   Operation& enter(Scope scope, const Submission& submission);
 
-  void on_message(Channel& from, std::uint8_t type, Reader& body) override;
-  void on_departure(Channel& peer) override;
+  void on_message(Peer& from, std::uint8_t type, Reader& body) override;
+  void on_departure(Peer& peer) override;
   void on_regrouping(const Status& why) override;
-  void on_epoch(const Lineup& lineup) override;
+  void on_epoch(const EpochMembers& epoch_members) override;
   void on_tick() override;
 
  private:
@@ -49,7 +49,8 @@ class Barriers final : public Protocol {
   using Ticket = std::uint32_t;
   enum class Type : std::uint8_t { arrive, withdraw, release, refuse, report };
 
-  /// One message. `report` tells a member whom the home is waiting for, for its time-out's sake.
+  /// One message. `report` tells a member whom the coordinator is waiting for, for its time-out's
+  /// sake.
   struct Note {
     Type type{};
     Scope scope = Scope::all;
@@ -59,14 +60,14 @@ class Barriers final : public Protocol {
     std::string text;
   };
 
-  /// One scope. Only its home knows who has arrived.
+  /// One scope. Only its coordinator knows who has arrived.
   struct Gathering {
     std::uint32_t epoch = 0;      ///< Changes only for the scope of workers.
     std::vector<NodeId> members;  ///< Ascending. A newcomer has none until it has regrouped.
-    NodeId home;
+    NodeId coordinator;
     std::map<NodeId, std::deque<Ticket>> arrived;  ///< No queue is empty.
-    Status
-        broken;  ///< At the home, a member is gone or has regrouped; elsewhere, the home is gone.
+    Status broken;  ///< At the coordinator, a member is gone or has regrouped; elsewhere, the
+                    ///< coordinator is gone.
     bool reported = false;
     Time since;  ///< When the first came to the oldest barrier.
     /// Releases that crossed a withdrawal. The others have passed, so a retry does too.
@@ -77,18 +78,19 @@ class Barriers final : public Protocol {
   Gathering& gathering(Scope scope) { return gatherings_[static_cast<std::size_t>(scope) - 1]; }
   void post(NodeId to, const Note& note);
   void route(NodeId from, const Note& note);
-  void handle_at_home(NodeId from, const Note& note);
+  void handle_at_coordinator(NodeId from, const Note& note);
   void handle_at_member(const Note& note);
   void pass_on(Scope scope);
   void settle(Scope scope);
   void break_up(Scope scope, const Status& why);
   void end_entries(Scope scope, const Status& why);
 
-  Mesh& mesh_;
+  Context& context_;
   std::array<Gathering, 3> gatherings_;
   IdTable<Entry*> entries_;
   Status regrouping_;  ///< Why a worker last left its epoch.
-  /// From workers that have entered the next epoch before this one, which is to be their home.
+  /// From workers that have entered the next epoch before this one, which is to be their
+  /// coordinator.
   std::vector<std::pair<NodeId, Note>> early_;
 };
 

@@ -45,7 +45,7 @@ void Admission::add(Execution& execution) {
 
 void Admission::enqueue(Which which, Execution& execution) {
   auto node = spares_.take();
-  node.key() = execution.urgency();
+  node.key() = execution.priority_key();
   node.mapped() = &execution;
   Queue& queue = queues_[which];
   execution.admission_entry.places[which] = queue.insert(queue.end(), std::move(node));

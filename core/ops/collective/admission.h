@@ -15,14 +15,14 @@ namespace pushmesh::collective {
 class Execution;
 
 /// Where an operation stands among others. Every party computes the same, and no two are equal.
-struct Urgency {
+struct PriorityKey {
   std::int32_t priority = 0;
   std::uint64_t stamp = 0;
   NodeId leader;
   Ticket ticket = 0;
 
   /// The more urgent comes first.
-  bool operator<(const Urgency& other) const {
+  bool operator<(const PriorityKey& other) const {
     return std::tuple(other.priority, stamp, leader, ticket) <
            std::tuple(priority, other.stamp, other.leader, other.ticket);
   }
@@ -38,7 +38,7 @@ struct Urgency {
 /// servers' larger one, and leave their links idle at first and the bottleneck at last. The most
 /// urgent unfinished round is never held back, and it is the same round everywhere.
 class Admission {
-  using Queue = std::multimap<Urgency, Execution*>;
+  using Queue = std::multimap<PriorityKey, Execution*>;
   /// Executions with units left at the level of hosts; those with units left at the level of the
   /// job that are not paced; and those that are paced or wait for results.
   enum Which : std::uint8_t { host, unpaced, unfinished };
@@ -71,7 +71,7 @@ class Admission {
   std::uint64_t budget_;
   std::array<std::uint64_t, 2> used_{};
   std::array<Queue, 3> queues_;  ///< Most urgent first.
-  SpareNodes<Queue> spares_;
+  NodePool<Queue> spares_;
   std::size_t paced_ = 0;    ///< How many entries are.
   std::uint64_t reach_ = 0;  ///< None of them is admitted with more bytes than these ahead of it.
   std::vector<Execution*> admitted_;

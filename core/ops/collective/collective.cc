@@ -3,21 +3,21 @@
 #include <algorithm>
 
 #include "ops/collective/collectives.h"
-#include "ops/collective/judge.h"
+#include "ops/collective/validate.h"
 
 namespace pushmesh::collective {
 namespace {
 
 /// An allreduce takes one step if a member then sends no more than these to one peer, and to all.
-constexpr std::uint64_t largest_carried = std::uint64_t{8} << 10;
-constexpr std::uint64_t most_carried = std::uint64_t{32} << 10;
+constexpr std::uint64_t largest_eager = std::uint64_t{8} << 10;
+constexpr std::uint64_t most_eager = std::uint64_t{32} << 10;
 
-bool fits_one_step(const Call& call, const Group& group) {
-  if (call.kind != Kind::allreduce || call.recipe.schedule != PUSHMESH_SCHEDULE_AUTO) {
+bool fits_one_step(const Arguments& call, const Group& group) {
+  if (call.kind != Kind::allreduce || call.reduce_options.schedule != PUSHMESH_SCHEDULE_AUTO) {
     return false;
   }
   const std::uint64_t size = checked_bytes(*call.input);
-  return size <= largest_carried && size * (group.homes().size() - 1) <= most_carried;
+  return size <= largest_eager && size * (group.coordinators().size() - 1) <= most_eager;
 }
 
 const Tensor* required(const Tensor* tensor, const char* name) {
@@ -51,7 +51,7 @@ void check_overlap(Kind kind, const Operand& input, const Operand& output) {
 
 }  // namespace
 
-void Collective::check(Call call, const Submission& submission) {
+void Collective::check(Arguments call, const Submission& submission) {
   group_ = call.group ? call.group : collectives_.everyone();
   if (has_root(call.kind) && group_->index_of(call.root) < 0) {
     pushmesh::fail(Code::invalid_argument, "root {} is not one of the group's {} workers",
@@ -62,11 +62,11 @@ void Collective::check(Call call, const Submission& submission) {
                    submission.name.size(), max_name);
   }
   choose_tensors(call);
-  const bool carried = fits_one_step(call, *group_);
+  const bool eager = fits_one_step(call, *group_);
   const bool too_many = reduces(call.kind) && group_->ranks.size() > DeviceMemory::max_terms;
   take_tensors(call.input, call.output,
-               carried || too_many ? Operand::Reach::host : Operand::Reach::anywhere);
-  description_.carried = carried;
+               eager || too_many ? Operand::Reach::host : Operand::Reach::anywhere);
+  description_.eager = eager;
   if (call.input != nullptr && call.output != nullptr) {
     check_output(call.kind, *call.input, *call.output);
     check_overlap(call.kind, input(), output());
@@ -82,15 +82,15 @@ void Collective::submit(const Submission& submission) {
   reported_.clear();
   // One that follows others that are pending is likely to be followed itself, and shares a frame.
   open(description_.kind, submission,
-       description_.carried && !group_->has_one_home() && collectives_.idle());
+       description_.eager && !group_->has_one_coordinator() && collectives_.idle());
   description_.ticket = ticket();
   description_.priority = submission.priority;
   description_.stamp = collectives_.next_stamp(*group_, description_.kind);
 }
 
 /// Leaves in `call` the tensors that this member reads and writes.
-void Collective::choose_tensors(Call& call) const {
-  const bool is_root = call.root == mesh().self().rank;
+void Collective::choose_tensors(Arguments& call) const {
+  const bool is_root = call.root == context().self().rank;
   switch (call.kind) {
     case Kind::allreduce:
     case Kind::reduce:
@@ -120,11 +120,11 @@ void Collective::choose_tensors(Call& call) const {
   required(call.input, "input");
 }
 
-void Collective::describe_call(const Call& call) {
+void Collective::describe_call(const Arguments& call) {
   Description& own = description_;
   own.kind = call.kind;
   own.root = has_root(call.kind) ? call.root : -1;
-  own.recipe = call.recipe;
+  own.reduce_options = call.reduce_options;
   own.dtype = {PUSHMESH_DTYPE_UINT, 8, 1};
   own.shape.clear();
   if (const Tensor* tensor = call.input != nullptr ? call.input : call.output) {
@@ -134,7 +134,7 @@ void Collective::describe_call(const Call& call) {
   own.output_count =
       call.output != nullptr ? std::optional(element_count(*call.output)) : std::nullopt;
   if (reduces(call.kind)) {
-    own.recipe.check(call.kind, own.dtype);
+    own.reduce_options.check(call.kind, own.dtype);
   }
   const std::uint64_t piece = call.kind == Kind::scatter ? *own.output_count : own.row_length();
   if (call.kind >= Kind::allgather && piece * element_bits(own.dtype) % 8 != 0) {
@@ -146,7 +146,7 @@ void Collective::describe_call(const Call& call) {
     describe_splits(call.splits);
   }
   own.on_device = device_ != nullptr;
-  own.payload = own.carried ? Bytes(input().data(), input().size()) : Bytes();
+  own.payload = own.eager ? Bytes(input().data(), input().size()) : Bytes();
   collectives_.describe_host(own);
 }
 
@@ -191,66 +191,67 @@ void Collective::announce() {
       write_status(out, cause);
     }
   };
-  bool at_home = false;
-  for (const std::int32_t rank : group_->homes()) {
-    if (rank == mesh().self().rank) {
-      at_home = true;
+  bool is_coordinator = false;
+  for (const std::int32_t rank : group_->coordinators()) {
+    if (rank == context().self().rank) {
+      is_coordinator = true;
     } else if (announce_at_once_) {
-      company().worker(rank).send(Service::collective, Message::announce, bound, fill);
+      members().worker(rank).send(Service::collective, Message::announce, bound, fill);
     } else {
-      company().worker(rank).send_soon(Service::collective, Message::announce, bound, fill);
+      members().worker(rank).send_soon(Service::collective, Message::announce, bound, fill);
     }
   }
-  if (at_home) {
-    collectives_.home().announce(group_, name_, description_, cause);
-  } else if (company().absent(group_->ranks[0])) {
-    fail(company().excuse(group_->ranks[0]));
+  if (is_coordinator) {
+    collectives_.coordinator().announce(group_, name_, description_, cause);
+  } else if (members().absent(group_->ranks[0])) {
+    fail(members().absence_status(group_->ranks[0]));
   }
 }
 
 void Collective::withdraw(const Status& cause) {
-  for (const std::int32_t rank : group_->homes()) {
-    if (rank == mesh().self().rank) {
-      collectives_.home().poison(rank, ticket(), cause);
+  for (const std::int32_t rank : group_->coordinators()) {
+    if (rank == context().self().rank) {
+      collectives_.coordinator().poison(rank, ticket(), cause);
     } else {
-      send_abort(company().worker(rank), {ticket(), 0, 0, cause});
+      send_abort(members().worker(rank), {ticket(), 0, 0, cause});
     }
   }
 }
 
-void Collective::on_absence_while_waiting(const Channel& peer) {
+void Collective::on_absence_while_waiting(const Peer& peer) {
   const std::int32_t rank = peer.id().rank;
-  if (group_->has_one_home() && group_->ranks[0] != mesh().self().rank) {
+  if (group_->has_one_coordinator() && group_->ranks[0] != context().self().rank) {
     if (rank == group_->ranks[0]) {
-      fail(company().excuse(rank));
+      fail(members().absence_status(rank));
     }
   } else if (group_->index_of(rank) >= 0 &&
-             !collectives_.home().holds(mesh().self().rank, ticket())) {
-    // The home ran out of memory while it gave its verdict, which cost a member's link.
-    fail(company().excuse(rank));
+             !collectives_.coordinator().holds(context().self().rank, ticket())) {
+    // The coordinator ran out of memory while it gave its outcome, which cost a member's link.
+    fail(members().absence_status(rank));
   }
 }
 
 std::string Collective::awaited_while_waiting() const {
-  std::string known = collectives_.home().awaited_by(mesh().self().rank, ticket());
+  std::string known = collectives_.coordinator().awaited_by(context().self().rank, ticket());
   if (!known.empty()) {
     return known;
   }
   return reported_.empty() ? "the other members" : reported_;
 }
 
-/// A member that is not the home waits for the home, which waits for the rest if it has called.
+/// A member that is not the coordinator waits for the coordinator, which waits for the rest if it
+/// has called.
 std::vector<NodeId> Collective::nodes_while_waiting() const {
-  const NodeId home{Role::worker, group_->ranks.front()};
-  return group_->has_one_home() && home != mesh().self()
-             ? std::vector{home}
-             : collectives_.home().absent_from(mesh().self().rank, ticket());
+  const NodeId coordinator{Role::worker, group_->ranks.front()};
+  return group_->has_one_coordinator() && coordinator != context().self()
+             ? std::vector{coordinator}
+             : collectives_.coordinator().absent_from(context().self().rank, ticket());
 }
 
 bool Collective::is_described_in(const Descriptions& calls) const {
-  const Description& own = calls[group_->index_of(mesh().self().rank)];
+  const Description& own = calls[group_->index_of(context().self().rank)];
   return own.ticket == ticket() && own.kind == description_.kind &&
-         own.shape == description_.shape && !description_.carried;
+         own.shape == description_.shape && !description_.eager;
 }
 
 void Collective::on_agreed(const Descriptions& calls) {
@@ -264,25 +265,25 @@ void Collective::on_agreed(const Descriptions& calls) {
     }
     result_.rank = group_->ranks[static_cast<std::size_t>(last - calls.begin())];
   }
-  if (description_.carried) {
-    reduce_carried(calls, output().data(), collectives_.workshop().terms);
+  if (description_.eager) {
+    reduce_eager(calls, output().data(), collectives_.executor().terms);
   }
-  if (description_.carried || description_.kind >= Kind::barrier) {
+  if (description_.eager || description_.kind >= Kind::barrier) {
     succeed();
     return;
   }
-  execute(Agreement{*group_, calls, mesh().roster().servers});
+  execute(Agreement{*group_, calls, context().roster().servers});
 }
 
 void Collective::prepare_output(const Descriptions& calls) {
   if (joins_rows(description_.kind) &&
-      (description_.kind != Kind::gather || description_.root == mesh().self().rank)) {
+      (description_.kind != Kind::gather || description_.root == context().self().rank)) {
     prepare_rows(calls);
   }
 }
 
 void Collective::prepare_rows(const Descriptions& calls) {
-  const int self = group_->index_of(mesh().self().rank);
+  const int self = group_->index_of(context().self().rank);
   std::int64_t total = 0;
   std::uint64_t before = 0;
   rows_.clear();
@@ -307,14 +308,14 @@ void Collective::prepare_rows(const Descriptions& calls) {
                     .ndim = static_cast<std::int32_t>(result_shape_.size()),
                     .dtype = description_.dtype,
                     .shape = result_shape_.data()};
-  allocated_ = mesh().memory().heap_of(device_).allocate(checked_bytes(result_tensor_));
+  allocated_ = context().memory().heap_of(device_).allocate(checked_bytes(result_tensor_));
   result_tensor_.data = allocated_.buffer().data;
   result_.tensor = &result_tensor_;
 }
 
-void Collective::on_done(const Channel& from, Bytes contents) {
-  if (!description_.carried || contents.size() != output().size()) {
-    Job::on_done(from, contents);
+void Collective::on_done(const Peer& from, Bytes contents) {
+  if (!description_.eager || contents.size() != output().size()) {
+    GroupOp::on_done(from, contents);
   }
   copy_bytes(output().data(), contents.data(), contents.size());
   succeed();

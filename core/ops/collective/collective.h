@@ -5,17 +5,17 @@
 #include <string>
 #include <vector>
 
-#include "ops/collective/job.h"
+#include "ops/collective/group_op.h"
 
 namespace pushmesh::collective {
 
 /// One worker's call of a collective.
-class Collective final : public Job {
+class Collective final : public GroupOp {
  public:
-  explicit Collective(Collectives& collectives) : Job(collectives) {}
+  explicit Collective(Collectives& collectives) : GroupOp(collectives) {}
 
   /// Throws, having sent nothing, if an argument is bad.
-  void check(Call call, const Submission& submission);
+  void check(Arguments call, const Submission& submission);
   /// Follows check().
   void submit(const Submission& submission);
 
@@ -23,18 +23,18 @@ class Collective final : public Job {
   [[nodiscard]] const Group& group() const { return *group_; }
   [[nodiscard]] bool is_described_in(const Descriptions& calls) const;
 
-  /// All members have called, or joined, and `calls` have passed judge().
+  /// All members have called, or joined, and `calls` have passed validate().
   void on_agreed(const Descriptions& calls);
-  void on_done(const Channel& from, Bytes contents) override;
+  void on_done(const Peer& from, Bytes contents) override;
   void on_report(std::string_view awaited) { reported_ = awaited; }
 
-  /// Until all have called, a home speaks for all of them.
+  /// Until all have called, a coordinator speaks for all of them.
   [[nodiscard]] bool logs_stall() const override { return !waiting(); }
   void recycle() noexcept override;
 
  private:
-  void choose_tensors(Call& call) const;
-  void describe_call(const Call& call);
+  void choose_tensors(Arguments& call) const;
+  void describe_call(const Arguments& call);
   void describe_splits(std::span<const std::int64_t> splits);
   void prepare_rows(const Descriptions& calls);
 
@@ -43,7 +43,7 @@ class Collective final : public Job {
   void withdraw(const Status& cause) override;
   [[nodiscard]] std::string awaited_while_waiting() const override;
   [[nodiscard]] std::vector<NodeId> nodes_while_waiting() const override;
-  void on_absence_while_waiting(const Channel& peer) override;
+  void on_absence_while_waiting(const Peer& peer) override;
 
   std::shared_ptr<const Group> group_;
   std::string name_;

@@ -8,52 +8,52 @@
 
 #include "base/id_table.h"
 #include "ops/collective/collective.h"
+#include "ops/collective/coordinator.h"
 #include "ops/collective/epochs.h"
-#include "ops/collective/home.h"
-#include "ops/collective/mail.h"
-#include "ops/collective/share.h"
+#include "ops/collective/point_to_point.h"
+#include "ops/collective/server_reduce.h"
 
 namespace pushmesh::collective {
 
-/// A node's collectives, sends and recvs, or a server's summation: routes messages to jobs.
-class Collectives final : public Protocol, Home::Verdicts {
+/// A node's collectives, sends and recvs, or a server's summation: routes messages to operations.
+class Collectives final : public Protocol, Coordinator::Outcomes {
  public:
-  /// `mesh` has assembled.
-  Collectives(Mesh& mesh, Epochs::Ask ask);
+  /// `context` has assembled.
+  Collectives(Context& context, Epochs::Ask ask);
 
   // The caller recycles the operation once it has ended.
-  Job& submit(const Call& call, const Submission& submission);
+  GroupOp& submit(const Arguments& call, const Submission& submission);
   /// The same checks, after which Operation::prepared starts it.
-  Job& prepare(const Call& call, const Submission& submission);
+  GroupOp& prepare(const Arguments& call, const Submission& submission);
   Epochs& epochs() { return epochs_; }
 
-  void on_message(Channel& from, std::uint8_t type, Reader& body) override;
-  void on_departure(Channel& peer) override;
-  void on_arrival(Channel& peer) override;
-  void on_epoch(const Lineup& lineup) override;
-  void on_room(Channel& peer) override;
+  void on_message(Peer& from, std::uint8_t type, Reader& body) override;
+  void on_departure(Peer& peer) override;
+  void on_arrival(Peer& peer) override;
+  void on_epoch(const EpochMembers& epoch_members) override;
+  void on_room(Peer& peer) override;
   void on_tick() override;
 
   // For epochs.
 
-  /// Fails all jobs, and the sends that wait for a recv here.
+  /// Fails all operations, and the sends that wait for a recv here.
   void end_epoch();
   void on_absence(std::int32_t rank);
 
-  // For jobs.
+  // For operations.
 
-  [[nodiscard]] Mesh& mesh() const { return mesh_; }
-  Workshop& workshop() { return workshop_; }
-  Home& home() { return home_; }
-  Mailbox& mailbox() { return mailbox_; }
-  [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return company_.everyone(); }
-  [[nodiscard]] const Company& company() const { return company_; }
+  [[nodiscard]] Context& context() const { return context_; }
+  Executor& executor() { return executor_; }
+  Coordinator& coordinator() { return coordinator_; }
+  TagMatcher& matcher() { return matcher_; }
+  [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return members_.everyone(); }
+  [[nodiscard]] const Membership& members() const { return members_; }
 
-  [[nodiscard]] bool idle() const { return jobs_.size() == 0; }
-  Ticket enrol(Job& job) { return jobs_.insert(&job); }
-  void discharge(Job& job) {
-    jobs_.erase(job.ticket());
-    job.on_discharged();
+  [[nodiscard]] bool idle() const { return ops_.size() == 0; }
+  Ticket add_pending(GroupOp& op) { return ops_.insert(&op); }
+  void remove_pending(GroupOp& op) {
+    ops_.erase(op.ticket());
+    op.on_removed();
     if (idle()) {
       epochs_.on_idle();
     }
@@ -62,65 +62,66 @@ class Collectives final : public Protocol, Home::Verdicts {
   /// groups.
   std::uint64_t next_stamp(const Group& group, Kind kind);
   void describe_host(Description& description);
-  /// Launches jobs in the order of submission, as their inputs reach host memory.
+  /// Launches operations in the order of submission, as their inputs reach host memory.
   void launch_loaded();
-  /// Jobs are launched in order, so one that must end takes those that block it along.
-  void clear_way_for(const Job& job);
-  void summon_servers(const Agreement& agreement, const Plan& plan);
-  /// A job is about to tell others that it has failed.
+  /// Operations are launched in order, so one that must end takes those that block it along.
+  void clear_way_for(const GroupOp& op);
+  void dispatch_to_servers(const Agreement& agreement, const Plan& plan);
+  /// An operation is about to tell others that it has failed.
   void note_abort(Ticket ticket, const Status& cause);
-  /// Answers a grant for a job that has ended.
+  /// Answers a grant for an operation that has ended.
   void refuse(const Grant& grant);
-  void take_back(std::unique_ptr<Collective> job, bool bulky) noexcept {
-    spare_collectives_.give(std::move(job), bulky);
+  void take_back(std::unique_ptr<Collective> op, bool bulky) noexcept {
+    spare_collectives_.give(std::move(op), bulky);
   }
-  void take_back(std::unique_ptr<Letter> job) noexcept { spare_letters_.give(std::move(job)); }
-  void take_back(Share& share) noexcept { idle_shares_.push_back(&share); }
+  void take_back(std::unique_ptr<PointToPoint> op) noexcept { spare_p2p_.give(std::move(op)); }
+  void take_back(ServerReduce& share) noexcept { idle_reduces_.push_back(&share); }
 
  private:
   template <typename Op>
-  class Arguments;
+  class PreparedCall;
 
   template <typename Op>
-  Job& submit(std::unique_ptr<Op> job, const Call& call, const Submission& submission);
+  GroupOp& submit(std::unique_ptr<Op> op, const Arguments& call, const Submission& submission);
   template <typename Op>
-  Job& prepare(std::unique_ptr<Op> job, const Call& call, const Submission& submission);
+  GroupOp& prepare(std::unique_ptr<Op> op, const Arguments& call, const Submission& submission);
   void check_startable(const Group* group) const;
-  Job& launch(Job& job);
-  Job* find(Ticket ticket);
+  GroupOp& launch(GroupOp& op);
+  GroupOp* find(Ticket ticket);
   Collective* find_waiting(Ticket ticket);
   [[nodiscard]] Status given_up(Ticket ticket) const;
-  void on_worker_message(Channel& from, Message type, Reader& body);
-  void on_relayed_agreement(Channel& from, Reader& body);
-  void on_summons(Reader& body);
-  void on_abort(Channel& from, const Abort& abort);
+  void on_worker_message(Peer& from, Message type, Reader& body);
+  void on_relayed_agreement(Peer& from, Reader& body);
+  void on_dispatch(Reader& body);
+  void on_abort(Peer& from, const Abort& abort);
   void on_agreed(const Group& group, const Descriptions& calls) override;
   void on_refused(const Group& group, std::int32_t rank, Ticket ticket,
                   const Status& cause) override;
   void refuse_round(const Group& group, const Descriptions& calls, const Status& trouble);
   void relay(const Group& group, const Descriptions& calls);
 
-  Mesh& mesh_;
-  Company company_;
+  Context& context_;
+  Membership members_;
   Epochs epochs_;
-  Workshop workshop_;
-  Home home_;
-  Mailbox mailbox_;
-  IdTable<Job*> jobs_;
-  std::deque<Job*> loading_;
-  /// By ticket, the latest jobs that a loss has failed, for the grants that come after their end.
+  Executor executor_;
+  Coordinator coordinator_;
+  TagMatcher matcher_;
+  IdTable<GroupOp*> ops_;
+  std::deque<GroupOp*> loading_;
+  /// By ticket, the latest operations that a loss has failed, for the grants that come after their
+  /// end.
   std::array<std::pair<Ticket, Status>, 256> losses_;
   std::uint64_t stamp_ = 0;
-  std::vector<std::vector<std::byte>> early_summonses_;
+  std::vector<std::vector<std::byte>> early_dispatches_;
   bool fully_linked_ = false;
   std::int32_t host_ = -1;
   std::vector<std::int32_t> barred_servers_;
   Descriptions relayed_;
   std::vector<std::byte> reduced_;
-  std::vector<std::unique_ptr<Share>> shares_;
-  std::vector<Share*> idle_shares_;  ///< Has room for all.
-  Spares<Collective> spare_collectives_;
-  Spares<Letter> spare_letters_;
+  std::vector<std::unique_ptr<ServerReduce>> reduces_;
+  std::vector<ServerReduce*> idle_reduces_;  ///< Has room for all.
+  ObjectPool<Collective> spare_collectives_;
+  ObjectPool<PointToPoint> spare_p2p_;
 };
 
 }  // namespace pushmesh::collective

@@ -44,7 +44,7 @@ Dtype component_of(Dtype dtype) {
   return dtype;
 }
 
-void Recipe::check(Kind kind, Dtype dtype) const {
+void ReduceOptions::check(Kind kind, Dtype dtype) const {
   if (reduction < 0 || reduction > PUSHMESH_REDUCE_PRODUCT || schedule < 0 ||
       schedule > PUSHMESH_SCHEDULE_RING || compression < 0 ||
       compression > PUSHMESH_COMPRESS_BFLOAT16) {
@@ -73,17 +73,19 @@ void Recipe::check(Kind kind, Dtype dtype) const {
   }
 }
 
-Reduction Recipe::operation() const {
+Reduction ReduceOptions::operation() const {
   return std::array{Reduction::sum, Reduction::sum, Reduction::min, Reduction::max,
                     Reduction::product}[static_cast<std::size_t>(reduction)];
 }
 
-std::string to_string(const Recipe& recipe) {
-  std::string text = std::array{"sum", "mean", "min", "max", "product"}.at(recipe.reduction);
-  text += recipe.schedule == PUSHMESH_SCHEDULE_RING ? ", ring" : "";
-  text += std::array{"", ", sent as float16", ", sent as bfloat16"}.at(recipe.compression);
-  text += recipe.prescale != 1 ? fmt::format(", prescale {}", recipe.prescale) : "";
-  text += recipe.postscale != 1 ? fmt::format(", postscale {}", recipe.postscale) : "";
+std::string to_string(const ReduceOptions& reduce_options) {
+  std::string text =
+      std::array{"sum", "mean", "min", "max", "product"}.at(reduce_options.reduction);
+  text += reduce_options.schedule == PUSHMESH_SCHEDULE_RING ? ", ring" : "";
+  text += std::array{"", ", sent as float16", ", sent as bfloat16"}.at(reduce_options.compression);
+  text += reduce_options.prescale != 1 ? fmt::format(", prescale {}", reduce_options.prescale) : "";
+  text +=
+      reduce_options.postscale != 1 ? fmt::format(", postscale {}", reduce_options.postscale) : "";
   return text;
 }
 
@@ -112,18 +114,18 @@ void Description::write(Writer& out, bool with_payload) const {
   write_layout(out, layout());
   out.varint(output_count ? *output_count + 1 : 0);
   if (reduces(kind)) {
-    out.varint(static_cast<std::uint64_t>(recipe.reduction));
-    out.varint(static_cast<std::uint64_t>(recipe.schedule));
-    out.varint(static_cast<std::uint64_t>(recipe.compression));
-    out.fixed(std::bit_cast<std::uint64_t>(recipe.prescale));
-    out.fixed(std::bit_cast<std::uint64_t>(recipe.postscale));
+    out.varint(static_cast<std::uint64_t>(reduce_options.reduction));
+    out.varint(static_cast<std::uint64_t>(reduce_options.schedule));
+    out.varint(static_cast<std::uint64_t>(reduce_options.compression));
+    out.fixed(std::bit_cast<std::uint64_t>(reduce_options.prescale));
+    out.fixed(std::bit_cast<std::uint64_t>(reduce_options.postscale));
   }
   write_list(out, splits);
   out.varint(static_cast<std::uint64_t>(host));
   write_list(out, barred_servers);
   out.fixed(static_cast<std::uint8_t>((on_device ? 1 : 0) | (given_up ? 2 : 0)));
-  out.fixed(static_cast<std::uint8_t>(carried && with_payload));
-  if (carried && with_payload) {
+  out.fixed(static_cast<std::uint8_t>(eager && with_payload));
+  if (eager && with_payload) {
     out.raw(payload);
   }
 }
@@ -144,13 +146,13 @@ void Description::read(Reader& in) {
   const std::uint64_t size = checked_bytes(layout());
   const std::uint64_t output = in.varint(most_elements + 1);
   output_count = output == 0 ? std::nullopt : std::optional(output - 1);
-  recipe = {};
+  reduce_options = {};
   if (reduces(kind)) {
-    recipe = {static_cast<std::int32_t>(in.varint()), static_cast<std::int32_t>(in.varint()),
-              static_cast<std::int32_t>(in.varint()),
-              std::bit_cast<double>(in.fixed<std::uint64_t>()),
-              std::bit_cast<double>(in.fixed<std::uint64_t>())};
-    recipe.check(kind, dtype);
+    reduce_options = {
+        static_cast<std::int32_t>(in.varint()), static_cast<std::int32_t>(in.varint()),
+        static_cast<std::int32_t>(in.varint()), std::bit_cast<double>(in.fixed<std::uint64_t>()),
+        std::bit_cast<double>(in.fixed<std::uint64_t>())};
+    reduce_options.check(kind, dtype);
   }
   read_list(in, splits, row_count(layout()));
   host = static_cast<std::int32_t>(in.varint(INT32_MAX));
@@ -158,8 +160,8 @@ void Description::read(Reader& in) {
   const auto marks = in.fixed<std::uint8_t>();
   on_device = (marks & 1) != 0;
   given_up = (marks & 2) != 0;
-  carried = in.fixed<std::uint8_t>() != 0;
-  payload = in.raw(carried ? size : 0);
+  eager = in.fixed<std::uint8_t>() != 0;
+  payload = in.raw(eager ? size : 0);
   ticket = given;
 }
 

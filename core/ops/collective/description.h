@@ -41,14 +41,14 @@ inline bool joins_rows(Kind kind) {
 }
 
 /// How to reduce.
-struct Recipe {
+struct ReduceOptions {
   std::int32_t reduction = PUSHMESH_REDUCE_SUM;
   std::int32_t schedule = PUSHMESH_SCHEDULE_AUTO;
   std::int32_t compression = PUSHMESH_COMPRESS_NONE;
   double prescale = 1;
   double postscale = 1;
 
-  friend bool operator==(const Recipe&, const Recipe&) = default;
+  friend bool operator==(const ReduceOptions&, const ReduceOptions&) = default;
 
   /// Throws invalid_argument unless it suits such a call.
   void check(Kind kind, Dtype dtype) const;
@@ -57,7 +57,7 @@ struct Recipe {
 };
 
 /// "sum", "mean, ring, prescale 0.5".
-std::string to_string(const Recipe& recipe);
+std::string to_string(const ReduceOptions& reduce_options);
 
 /// The dtype that kernels work on, which for complex numbers is that of their parts.
 Dtype component_of(Dtype dtype);
@@ -88,7 +88,7 @@ struct Description {
   std::int32_t root = -1;
   std::int32_t priority = 0;
   std::uint64_t stamp = 0;  ///< How many collectives the member has called.
-  Recipe recipe;
+  ReduceOptions reduce_options;
   Dtype dtype{PUSHMESH_DTYPE_UINT, 8, 1};
   std::vector<std::int64_t> shape;
   std::optional<std::uint64_t> output_count;  ///< None if there is no output yet, or none at all.
@@ -97,7 +97,7 @@ struct Description {
   std::vector<std::int32_t> barred_servers;  ///< They share its host, or it has lost them.
   bool on_device = false;  ///< Its tensors stay there, which calls for larger parts.
   bool given_up = false;   ///< It failed before its input was ready, and only keeps its place.
-  bool carried = false;    ///< The input rides along, and there is no plan.
+  bool eager = false;      ///< The input rides along, and there is no plan.
   Bytes payload;
   std::vector<std::byte> kept;
 };

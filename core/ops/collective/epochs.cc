@@ -7,7 +7,7 @@
 namespace pushmesh::collective {
 
 Regroup::Regroup(Epochs& epochs, const Submission& submission)
-    : Operation(epochs.mesh_, "regroup"), epochs_(epochs) {
+    : Operation(epochs.context_, "regroup"), epochs_(epochs) {
   begin(submission);
 }
 
@@ -15,9 +15,9 @@ std::string Regroup::awaited() const { return epochs_.awaited(); }
 
 std::vector<NodeId> Regroup::awaited_nodes() const { return epochs_.lagging(); }
 
-void Regroup::succeed(const Lineup& lineup) {
-  ranks_.assign(lineup.ranks.begin(), lineup.ranks.end());
-  result_ = {.rows = ranks_.data(), .row_count = ranks_.size(), .rank = lineup.senior};
+void Regroup::succeed(const EpochMembers& epoch_members) {
+  ranks_.assign(epoch_members.ranks.begin(), epoch_members.ranks.end());
+  result_ = {.rows = ranks_.data(), .row_count = ranks_.size(), .rank = epoch_members.senior};
   finish();
 }
 
@@ -31,19 +31,19 @@ void Regroup::fail(const Status& cause) {
   abort();
 }
 
-Epochs::Epochs(Mesh& mesh, Collectives& collectives, Company& company, Ask ask)
+Epochs::Epochs(Context& context, Collectives& collectives, Membership& members, Ask ask)
     : collectives_(collectives),
-      company_(company),
-      mesh_(mesh),
+      members_(members),
+      context_(context),
       ask_(std::move(ask)),
-      stage_(company.epoch() == 0 ? Stage::outside : Stage::settled),
-      spoken_(static_cast<std::size_t>(mesh_.roster().workers), company.epoch()) {}
+      stage_(members.epoch() == 0 ? Stage::outside : Stage::settled),
+      spoken_(static_cast<std::size_t>(context_.roster().workers), members.epoch()) {}
 
 Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submission) {
-  mesh_.check_open();
-  if (min_workers < 0 || min_workers > mesh_.roster().workers) {
+  context_.check_open();
+  if (min_workers < 0 || min_workers > context_.roster().workers) {
     fail(Code::invalid_argument, "min_workers is {}, but the job has room for {} workers",
-         min_workers, mesh_.roster().workers);
+         min_workers, context_.roster().workers);
   }
   if (submission.start) {
     fail(Code::invalid_argument, "regroup has no tensors, and does not start after a stream");
@@ -60,9 +60,9 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
       call.fail(cut_off_);
     } else if (stage_ == Stage::settled) {
       stage_ = Stage::draining;
-      company_.note_regrouping(mesh_.self().rank, mesh_.first_loss());
+      members_.note_regrouping(context_.self().rank, context_.first_loss());
       collectives_.end_epoch();
-      mesh_.announce_regrouping(company_.own_excuse());
+      context_.announce_regrouping(members_.own_absence_status());
       if (collectives_.idle()) {
         on_idle();
       }
@@ -75,22 +75,22 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
 
 void Epochs::fail_unsettled() const {
   fail(Code::invalid_argument, "{}",
-       company_.epoch() == 0
+       members_.epoch() == 0
            ? "this worker joined a running job; call regroup() before any collective"
            : "this worker's last regroup() has not succeeded; wait for it, or call it again");
 }
 
 void Epochs::ask() {
-  if (mesh_.closed()) {
+  if (context_.closed()) {
     return;
   }
   if (std::exchange(stage_, Stage::asking) == Stage::draining) {
     tell_members(Message::regrouping);
   }
-  control::Regroup request{.epoch = company_.epoch(), .min_workers = min_workers_};
-  for (const Member& member : mesh_.roster().members) {
-    if (member.id.role == Role::worker && !member.vacant && member.id != mesh_.self() &&
-        mesh_.channel(member.id).gone() && request.lost.size() < control::Regroup::max_lost) {
+  control::Regroup request{.epoch = members_.epoch(), .min_workers = min_workers_};
+  for (const Member& member : context_.roster().members) {
+    if (member.id.role == Role::worker && !member.vacant && member.id != context_.self() &&
+        context_.peer(member.id).gone() && request.lost.size() < control::Regroup::max_lost) {
       request.lost.push_back(member.incarnation);
     }
   }
@@ -98,28 +98,28 @@ void Epochs::ask() {
 }
 
 void Epochs::tell_members(Message type) {
-  const Status& loss = company_.loss_behind(mesh_.self().rank);
+  const Status& loss = members_.loss_behind(context_.self().rank);
   const auto fill = [&](Writer& out) {
-    out.varint(company_.epoch());
+    out.varint(members_.epoch());
     if (type == Message::regrouping) {
       write_status(out, loss);
     }
   };
-  for (const std::int32_t rank : company_.everyone()->ranks) {
-    if (rank != mesh_.self().rank) {
-      company_.worker(rank).send(Service::collective, type, max_varint_size + status_bound(loss),
+  for (const std::int32_t rank : members_.everyone()->ranks) {
+    if (rank != context_.self().rank) {
+      members_.worker(rank).send(Service::collective, type, max_varint_size + status_bound(loss),
                                  fill);
     }
   }
 }
 
-void Epochs::on_lineup(const Lineup& lineup) {
-  if (stage_ != Stage::asking || mesh_.closed()) {
+void Epochs::on_epoch_members(const EpochMembers& epoch_members) {
+  if (stage_ != Stage::asking || context_.closed()) {
     return;
   }
   stage_ = Stage::answered;
-  company_.enter(lineup_ = lineup);
-  mesh_.announce_epoch(lineup_);
+  members_.enter(epoch_members_ = epoch_members);
+  context_.announce_epoch(epoch_members_);
   tell_members(Message::epoch);
   for (const Held& held : std::exchange(held_, {})) {
     if (held.from->gone()) {
@@ -129,7 +129,7 @@ void Epochs::on_lineup(const Lineup& lineup) {
       Reader body(held.body);
       collectives_.on_message(*held.from, static_cast<std::uint8_t>(held.type), body);
     } catch (const Error& error) {
-      held.from->sever(error.what());
+      held.from->disconnect(error.what());
     }
   }
   if (call_ != nullptr) {
@@ -139,7 +139,7 @@ void Epochs::on_lineup(const Lineup& lineup) {
 
 void Epochs::conclude() {
   stage_ = Stage::settled;
-  std::exchange(call_, nullptr)->succeed(lineup_);
+  std::exchange(call_, nullptr)->succeed(epoch_members_);
 }
 
 void Epochs::on_cut_off(const Status& why) {
@@ -149,14 +149,15 @@ void Epochs::on_cut_off(const Status& why) {
   }
 }
 
-bool Epochs::screen(Channel& from, Message type, Reader& body) {
+bool Epochs::screen(Peer& from, Message type, Reader& body) {
   const std::int32_t rank = from.id().rank;
   if (type == Message::epoch) {
     spoken_[rank] = static_cast<std::uint32_t>(body.varint(UINT32_MAX));
     return false;
   }
-  if (spoken_[rank] > company_.epoch()) {
-    // None of its jobs can end without us, so each has sent little but its call and its abort.
+  if (spoken_[rank] > members_.epoch()) {
+    // None of its operations can end without us, so each has sent little but its call and its
+    // abort.
     if (stage_ != Stage::asking || held_.size() >= 4 * max_pending * spoken_.size()) {
       fail_malformed("a message is of an epoch that has not begun");
     }
@@ -164,34 +165,34 @@ bool Epochs::screen(Channel& from, Message type, Reader& body) {
     held_.push_back({&from, type, {rest.begin(), rest.end()}});
     return false;
   }
-  const bool current = spoken_[rank] == company_.epoch() && company_.includes(rank);
+  const bool current = spoken_[rank] == members_.epoch() && members_.includes(rank);
   if (type == Message::regrouping) {
     if (current) {
       body.varint();
-      company_.note_regrouping(rank, read_loss(body, from.id(), mesh_.self()));
+      members_.note_regrouping(rank, read_loss(body, from.id(), context_.self()));
       collectives_.on_absence(rank);
-      mesh_.announce_regrouping(company_.excuse(rank));
+      context_.announce_regrouping(members_.absence_status(rank));
     }
     return false;
   }
   // What is addressed to a ticket is always heard, since buffers are quiet only after it.
-  if ((type != Message::announce && type != Message::post) ||
+  if ((type != Message::announce && type != Message::envelope) ||
       (current && (settled() || stage_ == Stage::answered))) {
     return true;
   }
-  if (type == Message::post) {
-    collectives_.mailbox().refuse(from, body, company_.own_excuse());
+  if (type == Message::envelope) {
+    collectives_.matcher().refuse(from, body, members_.own_absence_status());
   }
   return false;
 }
 
 std::vector<NodeId> Epochs::lagging() const {
-  if (company_.epoch() == 0) {
+  if (members_.epoch() == 0) {
     return {};
   }
   std::vector<NodeId> others;
-  for (const std::int32_t rank : company_.everyone()->ranks) {
-    if (rank != mesh_.self().rank && !company_.absent(rank)) {
+  for (const std::int32_t rank : members_.everyone()->ranks) {
+    if (rank != context_.self().rank && !members_.absent(rank)) {
       others.push_back({Role::worker, rank});
     }
   }
@@ -202,7 +203,7 @@ std::string Epochs::awaited() const {
   if (stage_ == Stage::draining) {
     return "its own collectives to end";
   }
-  if (company_.epoch() == 0) {
+  if (members_.epoch() == 0) {
     return "the job's workers to call it too";
   }
   if (const std::vector<NodeId> others = lagging(); !others.empty()) {

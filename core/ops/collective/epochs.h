@@ -1,9 +1,10 @@
 // How a worker goes from one epoch to the next.
 //
-// It ends its own jobs, tells the other members that it is `regrouping`, and asks the scheduler,
-// which answers when all that live have asked. It then sends each new member an `epoch`. Links keep
-// their order, so no message of a collective needs to say which epoch it is of: what a peer sent
-// before that mark is stale once we have moved on, and what it sent after waits until we have.
+// It ends its own operations, tells the other members that it is `regrouping`, and asks the
+// scheduler, which answers when all that live have asked. It then sends each new member an `epoch`.
+// Links keep their order, so no message of a collective needs to say which epoch it is of: what a
+// peer sent before that mark is stale once we have moved on, and what it sent after waits until we
+// have.
 #pragma once
 
 #include <functional>
@@ -11,7 +12,7 @@
 #include <vector>
 
 #include "cluster/messages.h"
-#include "ops/collective/company.h"
+#include "ops/collective/membership.h"
 #include "ops/collective/messages.h"
 #include "pushmesh/collective.h"
 
@@ -33,7 +34,7 @@ class Regroup final : public Operation {
   [[nodiscard]] std::vector<NodeId> awaited_nodes() const override;
   void recycle() noexcept override { delete this; }
 
-  void succeed(const Lineup& lineup);
+  void succeed(const EpochMembers& epoch_members);
   void fail(const Status& cause);
 
  private:
@@ -47,10 +48,11 @@ class Regroup final : public Operation {
 
 class Epochs final : Task {
  public:
-  /// Carries a request to the scheduler. Its answer comes later, by on_lineup() or on_cut_off().
+  /// Carries a request to the scheduler. Its answer comes later, by on_epoch_members() or
+  /// on_cut_off().
   using Ask = std::function<void(const control::Regroup&)>;
 
-  Epochs(Mesh& mesh, Collectives& collectives, Company& company, Ask ask);
+  Epochs(Context& context, Collectives& collectives, Membership& members, Ask ask);
 
   /// The caller recycles the operation once it has ended.
   Operation& regroup(std::int32_t min_workers, const Submission& submission);
@@ -64,20 +66,20 @@ class Epochs final : Task {
   }
 
   /// For each message from one worker to another. Returns false if it has been dealt with.
-  bool admits(Channel& from, Message type, Reader& body) {
-    return (settled() && spoken_[from.id().rank] == company_.epoch() &&
+  bool admits(Peer& from, Message type, Reader& body) {
+    return (settled() && spoken_[from.id().rank] == members_.epoch() &&
             type < Message::regrouping) ||
            screen(from, type, body);
   }
 
-  /// The last job has ended.
+  /// The last operation has ended.
   void on_idle() {
     if (stage_ == Stage::draining) {
-      mesh_.revisit(*this);
+      context_.revisit(*this);
     }
   }
   void on_arrival(std::int32_t rank) { spoken_[rank] = 0; }
-  void on_lineup(const Lineup& lineup);
+  void on_epoch_members(const EpochMembers& epoch_members);
   void on_cut_off(const Status& why);
 
  private:
@@ -87,13 +89,13 @@ class Epochs final : Task {
   enum class Stage : std::uint8_t { settled, outside, draining, asking, answered };
 
   struct Held {
-    ChannelRef from;
+    PeerRef from;
     Message type;
     std::vector<std::byte> body;
   };
 
   [[noreturn]] void fail_unsettled() const;
-  bool screen(Channel& from, Message type, Reader& body);
+  bool screen(Peer& from, Message type, Reader& body);
   void advance() override { ask(); }
   void ask();
   void tell_members(Message type);
@@ -103,15 +105,15 @@ class Epochs final : Task {
   [[nodiscard]] std::vector<NodeId> lagging() const;
 
   Collectives& collectives_;
-  Company& company_;
-  Mesh& mesh_;
+  Membership& members_;
+  Context& context_;
   Ask ask_;
   Stage stage_;
   std::vector<std::uint32_t> spoken_;  ///< By rank, the epoch that its messages are now of.
   std::vector<Held> held_;
   Regroup* call_ = nullptr;
   std::int32_t min_workers_ = 0;
-  Lineup lineup_;
+  EpochMembers epoch_members_;
   Status cut_off_;
 };
 

@@ -9,22 +9,22 @@ namespace pushmesh::collective {
 
 using Action = Plan::Action;
 
-void Execution::prepare(Ticket ticket, const Urgency& urgency, const Buffer& input,
+void Execution::prepare(Ticket ticket, const PriorityKey& priority_key, const Buffer& input,
                         const Buffer& output, DeviceMemory* device) {
   device_ = device;
   ticket_ = ticket;
-  urgency_ = urgency;
+  priority_key_ = priority_key;
   Block staging;
   if (plan_.staging_size != 0) {
-    staging = mesh_.memory().heap_of(device).allocate(plan_.staging_size);
+    staging = context_.memory().heap_of(device).allocate(plan_.staging_size);
   }
   spaces_ = {input, output, staging.buffer()};
   prepare_steps();
-  shop_.running.add(*this);
+  executor_.running.add(*this);
   try {
-    shop_.admission.add(*this);
+    executor_.admission.add(*this);
   } catch (const std::exception&) {
-    shop_.running.remove(*this);
+    executor_.running.remove(*this);
     throw;
   }
   staging_ = std::move(staging);
@@ -34,8 +34,8 @@ void Execution::start() {
   active_ = true;
   credit_moved_ = !plan_.units.empty();
   for (const Party& party : parties_) {
-    if (active_ && party.channel != nullptr && party.channel->gone()) {
-      on_departure(*party.channel);
+    if (active_ && party.peer != nullptr && party.peer->gone()) {
+      on_departure(*party.peer);
     }
   }
   work();
@@ -46,9 +46,9 @@ void Execution::prepare_steps() {
   parties_.resize(plan_.parties.size());
   for (std::size_t index = 0; index < parties_.size(); ++index) {
     Party& party = parties_[index];
-    party.channel = std::cmp_equal(index, plan_.self)
-                        ? nullptr
-                        : &shop_.company.channel(plan_.parties[index].node);
+    party.peer = std::cmp_equal(index, plan_.self)
+                     ? nullptr
+                     : &executor_.members.peer(plan_.parties[index].node);
     party.sends.clear();
     party.receives.clear();
     party.promised.reset();
@@ -58,7 +58,7 @@ void Execution::prepare_steps() {
   }
   scratch_.resize(plan_.units.size());
   charged_.assign(plan_.units.size(), false);
-  if (mesh_.self().role == Role::server) {
+  if (context_.self().role == Role::server) {
     straggling_.resize(plan_.units.size());
   }
   next_unit_ = {};
@@ -94,8 +94,8 @@ void Execution::prepare_steps() {
   }
 }
 
-Buffer Execution::locate(const Place& place, std::uint64_t size) const {
-  const Buffer& whole = place.space == Place::Space::scratch
+Buffer Execution::locate(const Location& place, std::uint64_t size) const {
+  const Buffer& whole = place.space == Location::Space::scratch
                             ? scratch_[place.unit].buffer()
                             : spaces_[static_cast<std::size_t>(place.space)];
   if (place.offset > whole.size || size > whole.size - place.offset) {
@@ -127,7 +127,7 @@ void Execution::admit(Level level) {
 
 void Execution::set_straggling(int unit, bool straggling) {
   if (unit >= 0 && !straggling_.empty()) {
-    shop_.clock.set_waiting(straggling_[unit], straggling);
+    executor_.clock.set_waiting(straggling_[unit], straggling);
   }
 }
 
@@ -137,7 +137,7 @@ void Execution::free_unit(int unit) {
     charged_[unit] = false;
     scratch_[unit].reset();
     --held_units_[static_cast<std::size_t>(plan_.units[unit].level)];
-    shop_.admission.refund(plan_.units[unit].level, cost_of(plan_.units[unit]));
+    executor_.admission.refund(plan_.units[unit].level, cost_of(plan_.units[unit]));
     credit_moved_ = true;
   }
 }
@@ -153,7 +153,7 @@ void Execution::work() {
         take(ready_[taken_++]);
       } else {
         credit_moved_ = false;
-        shop_.admission.run();
+        executor_.admission.run();
       }
     } catch (const std::exception&) {
       owner_.on_trouble(current_failure());
@@ -171,9 +171,9 @@ void Execution::take(int index) {
   Step& step = steps_[index];
   switch (planned.action) {
     case Action::receive:
-      parties_[planned.party].channel->expose(step.landing, locate(planned.place, planned.size));
+      parties_[planned.party].peer->expose(step.recv, locate(planned.place, planned.size));
       step.state = Step::State::moving;
-      tell(index, Message::grant, step.landing.regions().front());
+      tell(index, Message::grant, step.recv.regions().front());
       return;
     case Action::send:
       if (!lend(index)) {
@@ -182,7 +182,7 @@ void Execution::take(int index) {
       return;
     case Action::admit:
       if (const std::uint64_t size = plan_.units[planned.place.unit].size; size != 0) {
-        scratch_[planned.place.unit] = mesh_.memory().heap_of(device_).allocate(size);
+        scratch_[planned.place.unit] = context_.memory().heap_of(device_).allocate(size);
       }
       break;
     case Action::release:
@@ -192,7 +192,7 @@ void Execution::take(int index) {
       step.work = compute(planned);
       if (device_ != nullptr) {
         unsettled_.push_back(index);
-        mesh_.revisit(*this);
+        context_.revisit(*this);
         return;
       }
   }
@@ -201,7 +201,7 @@ void Execution::take(int index) {
 
 void Execution::tell(int index, Message type, const Region& region) {
   const int party = plan_.steps[index].party;
-  send_grant(*parties_[party].channel,
+  send_grant(*parties_[party].peer,
              {.theirs = plan_.parties[party].ticket,
               .ours = ticket_,
               .number = steps_[index].number,
@@ -214,7 +214,7 @@ void Execution::start_writing(int index) {
   Step& step = steps_[index];
   step.transfer.add(locate(planned.place, planned.size), *step.target);
   step.state = Step::State::moving;
-  parties_[planned.party].channel->start(step.transfer, urgency_.priority);
+  parties_[planned.party].peer->start(step.transfer, priority_key_.priority);
 }
 
 void Execution::advance() {
@@ -227,7 +227,7 @@ void Execution::advance() {
     return ended;
   });
   if (!unsettled_.empty()) {
-    mesh_.revisit(*this);
+    context_.revisit(*this);
   }
   work();
 }
@@ -247,23 +247,23 @@ DeviceWork Execution::compute(const Plan::Step& step) {
     return {};
   }
   const Plan::Formula& formula = step.formula;
-  shop_.terms.clear();
+  executor_.terms.clear();
   for (const Plan::Input& input : inputs) {
-    shop_.terms.push_back(
+    executor_.terms.push_back(
         {find_term(input, formula.count * input.dtype.bits / 8), input.dtype, input.scale});
   }
-  const Combination work{formula.reduction, shop_.terms,   output.data,    formula.dtype,
-                         formula.count,     formula.scale, formula.divisor};
+  const Combination work{formula.reduction, executor_.terms, output.data,    formula.dtype,
+                         formula.count,     formula.scale,   formula.divisor};
   if (device_ != nullptr) {
     return device_->combine(work);
   }
-  if (mesh_.self().role != Role::server) {
-    shop_.crew.combine(work);
+  if (context_.self().role != Role::server) {
+    executor_.reduce_pool.combine(work);
   } else {
     set_straggling(step.place.unit, false);
     const Time start = Clock::now();
-    shop_.crew.combine(work);
-    shop_.clock.add_summation(Clock::now() - start);
+    executor_.reduce_pool.combine(work);
+    executor_.clock.add_summation(Clock::now() - start);
   }
   return_loans(inputs);
   return {};
@@ -291,9 +291,9 @@ void Execution::on_step_moved(Step& step) {
   if (step.state != Step::State::moving) {
     return;
   }
-  if (planned.action == Action::receive && step.landing.landed() >= planned.size) {
-    paths_ |= step.landing.paths();
-    parties_[planned.party].channel->revoke(step.landing);
+  if (planned.action == Action::receive && step.recv.landed() >= planned.size) {
+    paths_ |= step.recv.paths();
+    parties_[planned.party].peer->revoke(step.recv);
     set_straggling(planned.place.unit, true);
     complete(step.index);
   } else if (step.transfer.written() == planned.size && !step.transfer.holds_sources()) {
@@ -326,7 +326,7 @@ void Execution::on_grant(const Grant& grant) {
   work();
 }
 
-bool Execution::involves(const Channel& peer, Ticket ticket) const {
+bool Execution::involves(const Peer& peer, Ticket ticket) const {
   const int index = active_ ? party_of(plan_, peer.id()) : -1;
   return index >= 0 && plan_.parties[index].ticket == ticket;
 }
@@ -343,21 +343,21 @@ bool Execution::still_needs(const Party& party) const {
 std::vector<NodeId> Execution::awaited() const {
   std::vector<NodeId> nodes;
   for (const Party& party : parties_) {
-    if (party.channel != nullptr &&
+    if (party.peer != nullptr &&
         (may_be_touched_by(party) || (cause_.ok() && still_needs(party)))) {
-      nodes.push_back(party.channel->id());
+      nodes.push_back(party.peer->id());
     }
   }
   return nodes;
 }
 
-void Execution::on_departure(const Channel& peer) {
+void Execution::on_departure(const Peer& peer) {
   const int index = party_of(plan_, peer.id());
   if (index < 0) {
     return;
   }
   if (!peer.left_cleanly() || still_needs(parties_[index])) {
-    owner_.on_trouble(peer.fate());
+    owner_.on_trouble(peer.close_status());
   }
   // One that finishes first may leave before this side has seen its link let go of our sends.
   for (const int send : parties_[index].sends) {
@@ -368,7 +368,7 @@ void Execution::on_departure(const Channel& peer) {
   work();
 }
 
-void Execution::on_abort(const Channel& from, const Abort& abort) {
+void Execution::on_abort(const Peer& from, const Abort& abort) {
   const int index = party_of(plan_, from.id());
   if (index >= 0 && !parties_[index].promised) {
     parties_[index].promised = abort.written;
@@ -384,24 +384,24 @@ void Execution::abort(const Status& cause) {
       }
     }
     if (!unsettled_.empty()) {
-      mesh_.revisit(*this);  // It may be this very call that failed.
+      context_.revisit(*this);  // It may be this very call that failed.
     }
   }
   work();
 }
 
 void Execution::tell_of_abort(int party) {
-  Channel& channel = *parties_[party].channel;
+  Peer& peer = *parties_[party].peer;
   std::uint64_t written = 0;
   for (const int send : parties_[party].sends) {
-    channel.stop(steps_[send].transfer);
+    peer.stop(steps_[send].transfer);
     written += steps_[send].transfer.written();
   }
-  send_abort(channel, {ticket_, plan_.parties[party].ticket, written, cause_});
+  send_abort(peer, {ticket_, plan_.parties[party].ticket, written, cause_});
 }
 
 bool Execution::may_be_touched_by(const Party& party) const {
-  if (party.channel == nullptr || party.channel->gone()) {
+  if (party.peer == nullptr || party.peer->gone()) {
     return false;
   }
   std::uint64_t landed = 0;
@@ -409,8 +409,8 @@ bool Execution::may_be_touched_by(const Party& party) const {
   for (const int receive : party.receives) {
     const Step& step = steps_[receive];
     const bool written = step.state == Step::State::done && !step.loan;
-    landed += written ? plan_.steps[receive].size : step.landing.landed();
-    exposed = exposed || step.landing.direct();
+    landed += written ? plan_.steps[receive].size : step.recv.landed();
+    exposed = exposed || step.recv.direct();
   }
   return (exposed && (!party.promised || landed < *party.promised)) ||
          std::ranges::any_of(party.sends, [&](int send) {
@@ -424,7 +424,7 @@ void Execution::end() {
   if (!cause_.ok()) {
     for (const Party& party : parties_) {
       for (const int receive : party.receives) {
-        party.channel->revoke(steps_[receive].landing);
+        party.peer->revoke(steps_[receive].recv);
       }
     }
     for (int unit = 0; std::cmp_less(unit, plan_.units.size()); ++unit) {
@@ -432,11 +432,11 @@ void Execution::end() {
     }
   }
   staging_.reset();
-  shop_.admission.remove(*this);
-  shop_.running.remove(*this);
+  executor_.admission.remove(*this);
+  executor_.running.remove(*this);
   owner_.on_quiet();
   if (!cause_.ok()) {
-    shop_.admission.run();
+    executor_.admission.run();
   }
 }
 

@@ -8,22 +8,22 @@
 #include <vector>
 
 #include "base/recycling.h"
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "engine/sum_clock.h"
-#include "kernels/crew.h"
+#include "kernels/reduce_pool.h"
 #include "ops/collective/admission.h"
-#include "ops/collective/company.h"
+#include "ops/collective/membership.h"
 #include "ops/collective/plan.h"
 #include "ops/collective/ticket_index.h"
 
 namespace pushmesh::collective {
 
 /// What a node's executions share.
-struct Workshop {
-  Mesh& mesh;
-  const Company& company;
+struct Executor {
+  Context& context;
+  const Membership& members;
   Admission admission;
-  Crew crew;
+  ReducePool reduce_pool;
   std::vector<Term> terms;
   SumClock clock;  ///< Runs only at a server.
   TicketIndex<Execution> running;
@@ -43,20 +43,20 @@ class Execution final : Task, Immovable {
     ~Owner() = default;
   };
 
-  Execution(Workshop& workshop, Owner& owner)
-      : shop_(workshop), mesh_(workshop.mesh), owner_(owner) {}
+  Execution(Executor& executor, Owner& owner)
+      : executor_(executor), context_(executor.context), owner_(owner) {}
 
   Plan& plan() { return plan_; }
 
   /// The buffers are on `device`, where it then works; null is the host. If this throws, nothing
   /// has begun; otherwise start() follows.
-  void prepare(Ticket ticket, const Urgency& urgency, const Buffer& input, const Buffer& output,
-               DeviceMemory* device);
+  void prepare(Ticket ticket, const PriorityKey& priority_key, const Buffer& input,
+               const Buffer& output, DeviceMemory* device);
   void start();
   /// Stops, tells the other parties, and waits for what they have already written.
   void abort(const Status& cause);
 
-  [[nodiscard]] bool involves(const Channel& peer, Ticket ticket) const;
+  [[nodiscard]] bool involves(const Peer& peer, Ticket ticket) const;
   /// Those that it still has transfers with.
   [[nodiscard]] std::vector<NodeId> awaited() const;
 
@@ -67,10 +67,10 @@ class Execution final : Task, Immovable {
   void on_loan(const Grant& loan);
   void on_return(const Grant& loan);
   /// The owner calls abort() afterwards.
-  void on_abort(const Channel& from, const Abort& abort);
-  void on_departure(const Channel& peer);
+  void on_abort(const Peer& from, const Abort& abort);
+  void on_departure(const Peer& peer);
 
-  // For Workshop::running.
+  // For Executor::running.
 
   [[nodiscard]] Ticket ticket() const { return ticket_; }
   template <typename Visit>
@@ -84,7 +84,7 @@ class Execution final : Task, Immovable {
   // For Admission.
 
   Admission::Entry admission_entry;
-  [[nodiscard]] const Urgency& urgency() const { return urgency_; }
+  [[nodiscard]] const PriorityKey& priority_key() const { return priority_key_; }
   [[nodiscard]] bool paced() const { return plan_.paced; }
   [[nodiscard]] std::uint64_t round_size() const { return plan_.round_size; }
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
@@ -112,20 +112,20 @@ class Execution final : Task, Immovable {
     State state = State::waiting;
     std::optional<Region> target;
     std::optional<Region> loan;  ///< Of a term that stayed with its sender, at both ends.
-    Transfer transfer{*this};
-    Landing landing{*this};
+    SendRequest transfer{*this};
+    RecvRequest recv{*this};
     DeviceWork work;
   };
 
   struct Party {
-    ChannelRef channel;  ///< Null for this node.
+    PeerRef peer;  ///< Null for this node.
     std::vector<int> sends;
     std::vector<int> receives;
     std::optional<std::uint64_t> promised;  ///< From its abort: all that it has written to us.
   };
 
   void prepare_steps();
-  [[nodiscard]] Buffer locate(const Place& place, std::uint64_t size) const;
+  [[nodiscard]] Buffer locate(const Location& place, std::uint64_t size) const;
   void satisfy(int step);
   void take(int index);
   DeviceWork compute(const Plan::Step& step);
@@ -145,12 +145,12 @@ class Execution final : Task, Immovable {
   [[nodiscard]] bool may_be_touched_by(const Party& party) const;
   void end();
 
-  Workshop& shop_;
-  Mesh& mesh_;
+  Executor& executor_;
+  Context& context_;
   Owner& owner_;
   Plan plan_;
   Ticket ticket_ = 0;
-  Urgency urgency_;
+  PriorityKey priority_key_;
   bool active_ = false;
   bool working_ = false;
   Status cause_;  ///< Why it was aborted.

@@ -28,12 +28,12 @@ struct Group {
   /// -1 for a worker that is not a member.
   [[nodiscard]] int index_of(std::int32_t rank) const;
 
-  /// In a small group every member is a home and decides for itself, which saves a trip.
-  [[nodiscard]] std::span<const std::int32_t> homes() const {
+  /// In a small group every member is a coordinator and decides for itself, which saves a trip.
+  [[nodiscard]] std::span<const std::int32_t> coordinators() const {
     constexpr std::size_t small = 8;
     return std::span(ranks).first(ranks.size() <= small ? ranks.size() : 1);
   }
-  [[nodiscard]] bool has_one_home() const { return homes().size() < ranks.size(); }
+  [[nodiscard]] bool has_one_coordinator() const { return coordinators().size() < ranks.size(); }
 
   std::uint64_t id = 0;
   std::vector<std::int32_t> ranks;

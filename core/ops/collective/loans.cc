@@ -12,7 +12,7 @@ bool Execution::lend(int index) {
   const Plan::Step& planned = plan_.steps[index];
   Step& step = steps_[index];
   if (planned.term && device_ == nullptr) {
-    step.loan = parties_[planned.party].channel->lend(locate(planned.place, planned.size));
+    step.loan = parties_[planned.party].peer->lend(locate(planned.place, planned.size));
   }
   if (step.loan) {
     step.state = Step::State::lent;
@@ -33,16 +33,16 @@ void Execution::on_loan(const Grant& loan) {
   }
   Step& step = steps_[index];
   if (device_ != nullptr || loan.from->map(loan.region).data == nullptr) {
-    tell(index, Message::returned, step.landing.regions().front());
+    tell(index, Message::returned, step.recv.regions().front());
     return;
   }
   step.loan = loan.region;
-  loan.from->revoke(step.landing);
+  loan.from->revoke(step.recv);
   set_straggling(plan_.steps[index].place.unit, true);
   // One sum for each poll: between two, the peer's grants are answered, so that it never runs dry,
   // and the result leaves while it is still in the cache.
   unsettled_.push_back(index);
-  mesh_.revisit(*this);
+  context_.revisit(*this);
 }
 
 void Execution::on_return(const Grant& loan) {
@@ -66,7 +66,7 @@ const std::byte* Execution::find_term(const Plan::Input& input, std::uint64_t si
   if (index < 0 || !steps_[index].loan) {
     return locate(input.value.place, size).data;
   }
-  Channel& lender = *parties_[plan_.steps[index].party].channel;
+  Peer& lender = *parties_[plan_.steps[index].party].peer;
   const std::byte* term = lender.map(*steps_[index].loan).data;
   if (term == nullptr) {
     throw Error(

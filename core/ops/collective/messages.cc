@@ -4,7 +4,7 @@
 
 namespace pushmesh::collective {
 
-void send_grant(Channel& to, const Grant& grant, Message type) {
+void send_grant(Peer& to, const Grant& grant, Message type) {
   to.send_soon(Service::collective, type, 3 * max_varint_size + sizeof(Region), [&](Writer& out) {
     out.varint(grant.ours);
     out.varint(grant.theirs);
@@ -13,11 +13,11 @@ void send_grant(Channel& to, const Grant& grant, Message type) {
   });
 }
 
-Grant read_grant(Channel& from, Reader& in) {
+Grant read_grant(Peer& from, Reader& in) {
   return {&from, read_ticket(in), read_ticket(in), in.varint(), in.fixed<Region>()};
 }
 
-void send_abort(Channel& to, const Abort& abort) {
+void send_abort(Peer& to, const Abort& abort) {
   const std::size_t bound = 3 * max_varint_size + status_bound(abort.cause);
   to.send(Service::collective, Message::abort, bound, [&](Writer& out) {
     out.varint(abort.sender);
@@ -35,7 +35,7 @@ Abort read_abort(Reader& in) {
   return abort;
 }
 
-void send_skip(Channel& to, const Group& group, std::string_view name, std::uint64_t joins_ahead,
+void send_skip(Peer& to, const Group& group, std::string_view name, std::uint64_t joins_ahead,
                std::uint64_t count) {
   const std::size_t bound = 4 * max_varint_size + group.bound() + name.size();
   to.send_soon(Service::collective, Message::announce, bound, [&](Writer& out) {
@@ -45,7 +45,7 @@ void send_skip(Channel& to, const Group& group, std::string_view name, std::uint
   });
 }
 
-void send_note(Channel& to, Message type, Ticket ticket, Bytes contents) {
+void send_note(Peer& to, Message type, Ticket ticket, Bytes contents) {
   to.send(Service::collective, type, 2 * max_varint_size + contents.size(), [&](Writer& out) {
     out.varint(ticket);
     out.sized(contents);

@@ -1,18 +1,21 @@
 // The protocol of collectives, send and recv. Numbers are varints unless a type is given.
 //
 // Agreement. A node names each of its operations by a ticket. Each member announces its call to the
-// group's homes, which are all members of a small group and the first member of a larger one.
+// group's coordinators, which are all members of a small group and the first member of a larger
+// one.
 //
-//   announce  member > home    group id (u64), its ranks unless the id is 0, name, Announcement
+//   announce  member > coordinator    group id (u64), its ranks unless the id is 0, name,
+//   Announcement
 //                              (u8). For a call or a join, its description, and if it is given up
 //                              already, the cause (a status). For a skip, how many joins ahead of
-//                              the member the calls are, and how many it skips; see home.h.
-//   agreed    home > member    the member's ticket, all descriptions.
-//   done      home > member    the member's ticket, the result (sized) of a carried collective;
+//                              the member the calls are, and how many it skips; see coordinator.h.
+//   agreed    coordinator > member    the member's ticket, all descriptions.
+//   done      coordinator > member    the member's ticket, the result (sized) of a carried
+//   collective;
 //             or recv > send   the sender's ticket, nothing (sized).
-//   report    home > member    the member's ticket, whom the home is waiting for (sized).
-//   summon    member > server  Company::last_arrival(), the group's ranks, all descriptions.
-//   post      send > recv      group id (u64), tag, description.
+//   report    coordinator > member    the member's ticket, whom the coordinator is waiting for
+//   (sized). dispatch    member > server  Membership::last_arrival(), the group's ranks, all
+//   descriptions. envelope      send > recv      group id (u64), tag, description.
 //
 // Work. From the descriptions every party derives its own part of one plan. Each transfer in it is
 // asked for by its receiver.
@@ -39,7 +42,7 @@
 #include <string_view>
 
 #include "base/status.h"
-#include "engine/channel.h"
+#include "engine/peer.h"
 #include "ops/collective/group.h"
 
 namespace pushmesh::collective {
@@ -51,8 +54,8 @@ enum class Message : std::uint8_t {
   agreed,
   done,
   report,
-  summon,
-  post,
+  dispatch,
+  envelope,
   grant,
   abort,
   regrouping,
@@ -67,7 +70,8 @@ enum class Announcement : std::uint8_t { call, join, skip };
 inline constexpr std::size_t max_pending = 16384;
 /// Bounds the names that some members have given up and others have yet to call.
 inline constexpr std::size_t max_abandoned = max_pending;
-/// The bytes that one worker's unmatched posts may carry to one other. Further tensors stay behind.
+/// The bytes that one worker's unmatched envelopes may carry to one other. Further tensors stay
+/// behind.
 inline constexpr std::uint64_t max_posted = std::uint64_t{4} << 20;
 inline constexpr std::size_t max_name = 4096;
 
@@ -75,7 +79,7 @@ inline Ticket read_ticket(Reader& in) { return static_cast<Ticket>(in.varint(UIN
 
 /// Also a loan, or its return.
 struct Grant {
-  ChannelRef from;
+  PeerRef from;
   Ticket theirs = 0;
   Ticket ours = 0;
   std::uint64_t number = 0;
@@ -90,10 +94,10 @@ struct Abort {
 };
 
 /// `grant` is from the point of view of the node that sends it: `ours` is its own ticket.
-void send_grant(Channel& to, const Grant& grant, Message type = Message::grant);
-Grant read_grant(Channel& from, Reader& in);
+void send_grant(Peer& to, const Grant& grant, Message type = Message::grant);
+Grant read_grant(Peer& from, Reader& in);
 
-void send_abort(Channel& to, const Abort& abort);
+void send_abort(Peer& to, const Abort& abort);
 Abort read_abort(Reader& in);
 
 /// What every announcement starts with.
@@ -106,10 +110,10 @@ inline void write_announcement(Writer& out, const Group& group, std::string_view
   out.sized(as_bytes(name));
   out.fixed(what);
 }
-void send_skip(Channel& to, const Group& group, std::string_view name, std::uint64_t joins_ahead,
+void send_skip(Peer& to, const Group& group, std::string_view name, std::uint64_t joins_ahead,
                std::uint64_t count);
 
 /// For `done` and `report`.
-void send_note(Channel& to, Message type, Ticket ticket, Bytes contents);
+void send_note(Peer& to, Message type, Ticket ticket, Bytes contents);
 
 }  // namespace pushmesh::collective

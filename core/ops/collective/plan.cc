@@ -31,14 +31,14 @@ void Plan::use(int step, const Value& value) {
   if (value.step >= 0) {
     order(value.step, step);
   }
-  if (value.place.space == Place::Space::scratch) {
+  if (value.place.space == Location::Space::scratch) {
     const int admit = units[value.place.unit].admit;
     order(admit, step);
     order(step, admit + 1);
   }
 }
 
-Value Plan::move(const Value& from, int to, const Place& place, std::uint64_t size) {
+Value Plan::move(const Value& from, int to, const Location& place, std::uint64_t size) {
   Value moved{to, place};
   if (size == 0 || (from.party != self && to != self)) {
     return moved;
@@ -73,7 +73,7 @@ Value Plan::move_term(const Value& from, int to, std::uint64_t size) {
   return moved;
 }
 
-Value Plan::combine(int party, std::span<const Input> terms, const Place& place,
+Value Plan::combine(int party, std::span<const Input> terms, const Location& place,
                     const Formula& formula) {
   Value result{party, place};
   if (party == self) {
@@ -95,19 +95,20 @@ Value Plan::combine(int party, std::span<const Input> terms, const Place& place,
 
 void Plan::open_unit(int party, Level level, std::uint64_t position) {
   if (party == self) {
-    const Place place{Place::Space::scratch, 0, static_cast<int>(units.size())};
+    const Location place{Location::Space::scratch, 0, static_cast<int>(units.size())};
     const int admit = add({.action = Action::admit, .place = place});
     order(admit, add({.action = Action::release, .place = place}));
     units.push_back({level, position, 0, admit});
   }
 }
 
-Place Plan::scratch(int party, std::uint64_t size) {
+Location Plan::scratch(int party, std::uint64_t size) {
   if (party != self) {
     return {};
   }
   constexpr std::uint64_t line = 64;
-  const Place place{Place::Space::scratch, units.back().size, static_cast<int>(units.size()) - 1};
+  const Location place{Location::Space::scratch, units.back().size,
+                       static_cast<int>(units.size()) - 1};
   units.back().size += (size + line - 1) / line * line;
   return place;
 }

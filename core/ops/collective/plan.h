@@ -11,7 +11,7 @@
 namespace pushmesh::collective {
 
 /// Where bytes are at one party.
-struct Place {
+struct Location {
   enum class Space : std::uint8_t {
     input,
     output,
@@ -27,7 +27,7 @@ struct Place {
 /// Bytes that exist, or will, at a party.
 struct Value {
   int party = 0;
-  Place place;
+  Location place;
   int step =
       -1;  ///< The step that produces them, if they are this node's and not there from the start.
 };
@@ -68,8 +68,8 @@ class Plan {
 
   struct Step {
     Action action{};
-    int party = 0;  ///< The other end of a transfer.
-    Place place;    ///< What is sent, or written.
+    int party = 0;   ///< The other end of a transfer.
+    Location place;  ///< What is sent, or written.
     /// Of a transfer: one combine reads it, and nothing else, so the sender may lend it instead.
     bool term = false;
     std::uint64_t size = 0;
@@ -99,12 +99,12 @@ class Plan {
   // For planners.
 
   /// Brings `size` bytes to `place` at party `to`.
-  Value move(const Value& from, int to, const Place& place, std::uint64_t size);
+  Value move(const Value& from, int to, const Location& place, std::uint64_t size);
   /// The same into the scratch of `to`, for the combine that follows. The bytes may stay where they
   /// are, if `to` can read them there.
   Value move_term(const Value& from, int to, std::uint64_t size);
   /// All `terms` are at `party`.
-  Value combine(int party, std::span<const Input> terms, const Place& place,
+  Value combine(int party, std::span<const Input> terms, const Location& place,
                 const Formula& formula);
   /// Starts a unit at `party`, from whose scratch move_term() cuts places.
   void open_unit(int party, Level level, std::uint64_t position);
@@ -129,7 +129,7 @@ class Plan {
   int add(const Step& step);
   void order(int first, int second);
   void use(int step, const Value& value);
-  Place scratch(int party, std::uint64_t size);
+  Location scratch(int party, std::uint64_t size);
 };
 
 }  // namespace pushmesh::collective

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "ops/collective/judge.h"
+#include "ops/collective/validate.h"
 
 namespace pushmesh::collective {
 namespace {
 
-using Space = Place::Space;
+using Space = Location::Space;
 
 /// Between hosts the root sends each slice to one member, which passes it on, so that no link
 /// carries much more than the tensor once.
@@ -27,7 +27,7 @@ void plan_broadcast(const Agreement& agreement, Plan& plan) {
   for (std::uint64_t slice = 0; slice < slices; ++slice) {
     const std::uint64_t begin = size * slice / slices;
     const std::uint64_t length = size * (slice + 1) / slices - begin;
-    const Place target{Space::output, begin};
+    const Location target{Space::output, begin};
     Value source{root, {Space::input, begin}};
     if (relayed) {
       source = plan.move(source, (root + 1 + static_cast<int>(slice % (count - 1))) % count, target,
@@ -61,8 +61,8 @@ void plan_rows(const Agreement& agreement, Plan& plan) {
   const auto size = [&](int from, int to) {
     return gets(to) ? own.bytes_of(rows_sent(agreement.calls[from], to) * own.row_length()) : 0;
   };
-  Place source{Space::input};
-  Place target{Space::output};
+  Location source{Space::input};
+  Location target{Space::output};
   for (int other = 0; other < agreement.group.size(); ++other) {
     if (other != plan.self) {
       plan.move({other}, plan.self, target, size(other, plan.self));

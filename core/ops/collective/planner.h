@@ -7,7 +7,7 @@
 
 namespace pushmesh::collective {
 
-/// Calls that judge() has passed.
+/// Calls that validate() has passed.
 struct Agreement {
   const Group& group;
   const Descriptions& calls;
@@ -29,6 +29,6 @@ void plan_partial_reduction(const Agreement& agreement, Plan& plan);
 int party_of(const Plan& plan, NodeId node);
 
 /// The one step of a carried allreduce.
-void reduce_carried(const Descriptions& calls, std::byte* output, std::vector<Term>& terms);
+void reduce_eager(const Descriptions& calls, std::byte* output, std::vector<Term>& terms);
 
 }  // namespace pushmesh::collective

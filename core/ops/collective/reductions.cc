@@ -10,7 +10,7 @@
 namespace pushmesh::collective {
 namespace {
 
-using Space = Place::Space;
+using Space = Location::Space;
 
 /// Within a host a part should stay in the cache between its arrival and its departure.
 constexpr std::uint64_t local_slice = std::uint64_t{128} << 10;
@@ -32,7 +32,9 @@ struct Range {
   std::uint64_t begin = 0;
   std::uint64_t count = 0;
 
-  [[nodiscard]] Place in(Space space, Dtype dtype) const { return {space, begin * width(dtype)}; }
+  [[nodiscard]] Location in(Space space, Dtype dtype) const {
+    return {space, begin * width(dtype)};
+  }
   [[nodiscard]] std::uint64_t bytes(Dtype dtype) const { return count * width(dtype); }
 };
 
@@ -52,13 +54,13 @@ class Reducer {
       : agreement_(agreement),
         plan_(plan),
         call_(agreement.first()),
-        recipe_(call_.recipe),
+        reduce_options_(call_.reduce_options),
         dtype_(component_of(call_.dtype)),
         wire_(dtype_),
         parts_(call_.dtype.bits / dtype_.bits),
         count_(call_.count() * parts_),
         workers_(static_cast<int>(plan.parties.size())),
-        divisor_(recipe_.mean() ? static_cast<std::uint32_t>(agreement.group.size()) : 1),
+        divisor_(reduce_options_.mean() ? static_cast<std::uint32_t>(agreement.group.size()) : 1),
         coarseness_(std::ranges::any_of(
                         agreement.calls,
                         [](const Description& call) { return call.present() && call.on_device; })
@@ -72,18 +74,18 @@ class Reducer {
   /// An integer mean is exact only if all its terms meet in one place.
   [[nodiscard]] bool allows_partial_sums() const { return is_floating(dtype_) || divisor_ == 1; }
   [[nodiscard]] Plan::Formula formula(Dtype dtype, const Range& range, bool finish) const {
-    return {recipe_.operation(), dtype, range.count, finish ? recipe_.postscale : 1,
+    return {reduce_options_.operation(), dtype, range.count, finish ? reduce_options_.postscale : 1,
             finish ? divisor_ : 1};
   }
   [[nodiscard]] Plan::Input input_of(int party, const Range& range) const {
-    return {{party, range.in(Space::input, dtype_)}, dtype_, recipe_.prescale};
+    return {{party, range.in(Space::input, dtype_)}, dtype_, reduce_options_.prescale};
   }
 
   void find_hosts();
   void add_servers();
   Value gather_and_add(int owner, Level level, std::uint64_t position, const Range& range,
-                       const Plan::Formula& formula, std::optional<Place> target);
-  Value sum_over_all(int owner, const Range& range, std::optional<Place> target);
+                       const Plan::Formula& formula, std::optional<Location> target);
+  Value sum_over_all(int owner, const Range& range, std::optional<Location> target);
   void flat();
   void across_hosts();
   void part_across_hosts(int owner, std::size_t turn, const Range& range, std::uint64_t position);
@@ -92,7 +94,7 @@ class Reducer {
   const Agreement& agreement_;
   Plan& plan_;
   const Description& call_;
-  const Recipe& recipe_;
+  const ReduceOptions& reduce_options_;
   Dtype dtype_;
   Dtype wire_;
   std::uint64_t parts_;  ///< 2 for complex numbers.
@@ -108,7 +110,7 @@ class Reducer {
 
 /// Brings `terms_` to `owner` and combines them, in `target` or else in scratch.
 Value Reducer::gather_and_add(int owner, Level level, std::uint64_t position, const Range& range,
-                              const Plan::Formula& formula, std::optional<Place> target) {
+                              const Plan::Formula& formula, std::optional<Location> target) {
   plan_.open_unit(owner, level, position);
   for (Plan::Input& term : terms_) {
     if (term.value.party != owner) {
@@ -116,10 +118,10 @@ Value Reducer::gather_and_add(int owner, Level level, std::uint64_t position, co
       target = target.value_or(term.value.place);
     }
   }
-  return plan_.combine(owner, terms_, target.value_or(Place{}), formula);
+  return plan_.combine(owner, terms_, target.value_or(Location{}), formula);
 }
 
-Value Reducer::sum_over_all(int owner, const Range& range, std::optional<Place> target) {
+Value Reducer::sum_over_all(int owner, const Range& range, std::optional<Location> target) {
   terms_.clear();
   for (int party = 0; party < workers_; ++party) {
     if (owner == plan_.self || party == plan_.self) {
@@ -140,7 +142,7 @@ void Reducer::flat() {
     if (range.count == 0) {
       continue;
     }
-    const Place target = range.in(Space::output, dtype_);
+    const Location target = range.in(Space::output, dtype_);
     const int owner = static_cast<int>(slice % workers_);
     const auto gets = [&](int party) { return root < 0 || party == root; };
     const Value sum =
@@ -164,7 +166,7 @@ void Reducer::partial() {
     const std::uint64_t step = local_slice * coarseness_ / width(dtype_);
     for (std::uint64_t at = 0; at < count; at += step) {
       sum_over_all(owner, {first + at, std::min(step, count - at)},
-                   Place{Space::output, at * width(dtype_)});
+                   Location{Space::output, at * width(dtype_)});
     }
     first += count;
   }
@@ -203,7 +205,7 @@ void Reducer::allreduce(NodeId self) {
     return !call.present() || call.host == call_.host;
   });
   const bool in_ring =
-      recipe_.schedule == PUSHMESH_SCHEDULE_RING && workers_ > 1 && allows_partial_sums();
+      reduce_options_.schedule == PUSHMESH_SCHEDULE_RING && workers_ > 1 && allows_partial_sums();
   const bool by_hosts = !in_ring && !one_host && allows_partial_sums();
   if (by_hosts) {
     find_hosts();
@@ -231,8 +233,8 @@ void Reducer::across_hosts() {
   const std::uint64_t server_shares = 2 * (n - 1);
   const std::uint64_t host_shares = k < n ? n - k : 0;
   const std::uint64_t shares = k * server_shares + n * host_shares;
-  if (recipe_.compression != PUSHMESH_COMPRESS_NONE) {
-    const bool half = recipe_.compression == PUSHMESH_COMPRESS_FLOAT16;
+  if (reduce_options_.compression != PUSHMESH_COMPRESS_NONE) {
+    const bool half = reduce_options_.compression == PUSHMESH_COMPRESS_FLOAT16;
     wire_ = {half ? std::uint8_t{PUSHMESH_DTYPE_FLOAT} : std::uint8_t{PUSHMESH_DTYPE_BFLOAT}, 16,
              1};
     plan_.staging_size = plan_.self < workers_ ? count_ * width(wire_) : 0;
@@ -268,11 +270,11 @@ void Reducer::across_hosts() {
 void Reducer::part_across_hosts(int owner, std::size_t turn, const Range& range,
                                 std::uint64_t position) {
   const bool compressed = !same_dtype(wire_, dtype_);
-  const Place output = range.in(Space::output, dtype_);
-  const Place on_wire = compressed ? range.in(Space::staging, wire_) : output;
+  const Location output = range.in(Space::output, dtype_);
+  const Location on_wire = compressed ? range.in(Space::staging, wire_) : output;
   // A narrow partial sum could overflow though the mean fits, so it is scaled before it is rounded.
   const bool finish_early =
-      two_stages_ && is_narrow(wire_) && recipe_.operation() == Reduction::sum;
+      two_stages_ && is_narrow(wire_) && reduce_options_.operation() == Reduction::sum;
   const auto concerns_us = [&](const std::vector<int>& host) {
     return owner == plan_.self || std::ranges::count(host, plan_.self) != 0;
   };
@@ -331,8 +333,8 @@ void Reducer::ring() {
     if (range.count == 0) {
       continue;
     }
-    const Place partial = range.in(Space::staging, wide);
-    const Place output = range.in(Space::output, dtype_);
+    const Location partial = range.in(Space::staging, wide);
+    const Location output = range.in(Space::output, dtype_);
     int party = static_cast<int>(slice % workers_);
     const Plan::Input start = input_of(party, range);
     Value value = same_dtype(wide, dtype_) && start.scale == 1
@@ -364,18 +366,19 @@ void plan_partial_reduction(const Agreement& agreement, Plan& plan) {
   Reducer(agreement, plan).partial();
 }
 
-void reduce_carried(const Descriptions& calls, std::byte* output, std::vector<Term>& terms) {
+void reduce_eager(const Descriptions& calls, std::byte* output, std::vector<Term>& terms) {
   const Description& first = calls[first_present(calls)];
-  const Recipe& recipe = first.recipe;
+  const ReduceOptions& reduce_options = first.reduce_options;
   const Dtype dtype = component_of(first.dtype);
   terms.clear();
   for (const Description& call : calls) {
     if (call.present()) {
-      terms.push_back({call.payload.data(), dtype, recipe.prescale});
+      terms.push_back({call.payload.data(), dtype, reduce_options.prescale});
     }
   }
-  combine({recipe.operation(), terms, output, dtype, first.payload.size() / width(dtype),
-           recipe.postscale, recipe.mean() ? static_cast<std::uint32_t>(calls.size()) : 1});
+  combine({reduce_options.operation(), terms, output, dtype, first.payload.size() / width(dtype),
+           reduce_options.postscale,
+           reduce_options.mean() ? static_cast<std::uint32_t>(calls.size()) : 1});
 }
 
 }  // namespace pushmesh::collective

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "ops/exchange/arguments.h"
 #include "ops/exchange/client.h"
 #include "ops/exchange/push_pull.h"
@@ -15,7 +15,7 @@ namespace {
 /// Decides which of one side's tensors ride in the message. Ask it about each in turn.
 class Allowance {
  public:
-  explicit Allowance(const Channel& server) : room_(server.inline_limit()) {}
+  explicit Allowance(const Peer& server) : room_(server.inline_limit()) {}
 
   bool carries(const Operand& tensor) {
     const bool fits = tensor.size() <= room_ && !tensor.on_device();
@@ -44,28 +44,28 @@ void copy_meta(std::vector<std::byte>& copy, Bytes meta) {
 }  // namespace
 
 Call::Call(Client& client, PushPull& operation)
-    : client_(client), operation_(operation), mesh_(client.mesh()) {}
+    : client_(client), operation_(operation), context_(client.context()) {}
 
 void Call::prepare(const pushmesh_exchange& exchange, const Submission& submission, bool traced) {
   const NodeId server{Role::server, exchange.server};
-  if (!mesh_.is_member(server)) {
+  if (!context_.is_member(server)) {
     fail(Code::invalid_argument, "there is no server {}: the job has {} servers", exchange.server,
-         mesh_.roster().servers);
+         context_.roster().servers);
   }
   if (exchange.reserved != 0) {
     fail(Code::invalid_argument, "pushmesh_exchange.reserved must be 0");
   }
-  server_ = &mesh_.channel(server);
+  server_ = &context_.peer(server);
   push_.assign(checked_tensors(exchange.push, exchange.push_count, "push"), Operand::Use::source,
-               mesh_.memory(), "push", Operand::Reach::anywhere);
+               context_.memory(), "push", Operand::Reach::anywhere);
   pull_.assign(checked_tensors(exchange.pull, exchange.pull_count, "pull"),
-               Operand::Use::destination, mesh_.memory(), "pull", Operand::Reach::anywhere);
+               Operand::Use::destination, context_.memory(), "pull", Operand::Reach::anywhere);
   copy_keys(push_keys_, exchange.push_keys, exchange.push_count);
   copy_keys(pull_keys_, exchange.pull_keys, exchange.pull_count);
   copy_meta(meta_, checked_meta(exchange.meta, exchange.meta_size));
   rows_.resize(pull_.size());
   flags_ = (submission.allow_short ? flag_allow_short : 0) |
-           (traced || mesh_.journal().watched() ? flag_traced : 0);
+           (traced || context_.journal().watched() ? flag_traced : 0);
   priority_ = submission.priority;
   tag_ = submission.tag;
   reply_ = {.server = exchange.server,
@@ -96,7 +96,7 @@ void Call::start(bool gated) {
     push_.load();
   }
   if (push_.copying()) {
-    mesh_.revisit(*this);
+    context_.revisit(*this);
   }
   client_.enqueue(*this);
 }
@@ -117,7 +117,7 @@ void Call::stamp(pushmesh_trace_point point) {
 void Call::end_trace(std::uint64_t now) {
   reply_.trace[PUSHMESH_TRACE_RESPONSE_DISPATCHED] = now;
   if (answered_ && reply_.trace[PUSHMESH_TRACE_RESPONSE_RECEIVED] != 0) {
-    mesh_.journal().note_exchange(server_->id(), std::to_array(reply_.trace));
+    context_.journal().note_exchange(server_->id(), std::to_array(reply_.trace));
   }
   if (reply_.traced == 0) {
     std::ranges::fill(reply_.trace, 0);
@@ -142,13 +142,13 @@ void Call::end_trace(std::uint64_t now) {
   for (const Operand& pull : pull_) {
     bound += max_varint_size + layout_bound(pull.tensor()) + 1 + sizeof(Region);
     if (!pulled.carries(pull)) {
-      server_->expose(landing_, pull.buffer(mesh_.memory()));
+      server_->expose(recv_, pull.buffer(context_.memory()));
     }
   }
   const std::uint64_t offer = server_->capabilities().same_host ? 0 : use_offer(offers);
   const std::size_t size = server_->send(Service::exchange, Message::request, bound,
                                          [&](Writer& out) { write_request(out, offer); });
-  bulk_.set(mesh_.pulse(), !large_pushes_.empty() || !landing_.regions().empty());
+  bulk_.set(context_.activity(), !large_pushes_.empty() || !recv_.regions().empty());
   if (large_pushes_.empty()) {
     stamp(PUSHMESH_TRACE_REQUEST_SENT);
   } else if (offer != 0) {
@@ -183,19 +183,19 @@ void Call::write_request(Writer& out, std::uint64_t offer) const {
     const Operand& push = push_[index];
     out.varint(push_key(index));
     write_layout(out, push.tensor());
-    const bool carried = pushed.carries(push);
-    out.fixed(static_cast<std::uint8_t>(carried));
-    if (carried) {
+    const bool eager = pushed.carries(push);
+    out.fixed(static_cast<std::uint8_t>(eager));
+    if (eager) {
       out.raw({push.data(), push.size()});
     }
   }
-  auto region = landing_.regions().begin();
+  auto region = recv_.regions().begin();
   for (std::size_t index = 0; index < pull_.size(); ++index) {
     out.varint(pull_keys_.empty() ? index : pull_keys_[index]);
     write_layout(out, pull_[index].tensor());
-    const bool carried = pulled.carries(pull_[index]);
-    out.fixed(static_cast<std::uint8_t>(carried));
-    if (!carried) {
+    const bool eager = pulled.carries(pull_[index]);
+    out.fixed(static_cast<std::uint8_t>(eager));
+    if (!eager) {
       out.fixed(*region++);
     }
   }
@@ -223,7 +223,7 @@ void Call::start_pushes() {
   Allowance pushed(*server_);
   for (const Operand& push : push_) {
     if (!pushed.carries(push)) {
-      transfer_.add(push.buffer(mesh_.memory()), *target++);
+      transfer_.add(push.buffer(context_.memory()), *target++);
     }
   }
   server_->start(transfer_, priority_);
@@ -243,7 +243,7 @@ void Call::on_reply(Reader& body) {
   }
   if (code != Code::ok) {
     const std::string_view deed = body.text();
-    const Status loss = read_loss(body, server_->id(), mesh_.self());
+    const Status loss = read_loss(body, server_->id(), context_.self());
     operation_.call_failed(
         loss.ok() ? Status(code, fmt::format("{} {}", server_->name(), deed), server_->id())
                   : consequence_of(loss, server_->name(), deed));
@@ -290,11 +290,11 @@ void Call::read_answer(Reader& body) {
 
 void Call::on_server_gone() {
   // A server may answer and leave before this side has seen its link let go of the pushes.
-  if (answered_ && (stage_ > Stage::settling || landing_.landed() >= expected_)) {
+  if (answered_ && (stage_ > Stage::settling || recv_.landed() >= expected_)) {
     advance();
     return;
   }
-  operation_.call_lost(server_->fate());
+  operation_.call_lost(server_->close_status());
   abandon();
 }
 
@@ -314,7 +314,7 @@ void Call::abandon() {
   abandoned_ = true;
   answered_ = false;
   // Only a server that can reach our memory by itself has to be waited for.
-  if (!landing_.direct() || server_->gone()) {
+  if (!recv_.direct() || server_->gone()) {
     stage_ = Stage::settling;
     expected_ = 0;
   }
@@ -323,7 +323,7 @@ void Call::abandon() {
 
 void Call::advance() {
   if (push_.copying()) {
-    mesh_.revisit(*this);
+    context_.revisit(*this);
   }
   if (revisit_due()) {
     return;
@@ -335,10 +335,10 @@ void Call::advance() {
   if (!awaiting_grant_ && !transfer_.sending()) {
     stamp(PUSHMESH_TRACE_REQUEST_SENT);
   }
-  if (stage_ == Stage::settling && landing_.landed() >= expected_ && !transfer_.holds_sources()) {
+  if (stage_ == Stage::settling && recv_.landed() >= expected_ && !transfer_.holds_sources()) {
     stamp(PUSHMESH_TRACE_RESPONSE_RECEIVED);
-    reply_.paths = transfer_.paths() | landing_.paths();
-    server_->revoke(landing_);
+    reply_.paths = transfer_.paths() | recv_.paths();
+    server_->revoke(recv_);
     for (std::size_t index = 0; answered_ && index < pull_.size(); ++index) {
       pull_[index].store(static_cast<std::uint64_t>(rows_[index]));
     }
@@ -348,12 +348,12 @@ void Call::advance() {
     return;
   }
   if (pull_.copying()) {
-    mesh_.revisit(*this);
+    context_.revisit(*this);
     return;
   }
   stage_ = Stage::ended;
   release();
-  bulk_.set(mesh_.pulse(), false);
+  bulk_.set(context_.activity(), false);
   client_.forget(*server_, id_);
   operation_.call_ended(reply_.paths);
 }

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/channel.h"
 #include "engine/operand.h"
 #include "engine/operation.h"
+#include "engine/peer.h"
 #include "ops/exchange/messages.h"
 #include "ops/exchange/offers.h"
 #include "pushmesh/worker.h"
@@ -29,7 +29,7 @@ class Call final : public Task, Immovable {
   void start(bool gated);
   void proceed();
 
-  [[nodiscard]] Channel& server() const { return *server_; }
+  [[nodiscard]] Peer& server() const { return *server_; }
   [[nodiscard]] std::uint32_t id() const { return id_; }
   [[nodiscard]] std::int32_t priority() const { return priority_; }
   [[nodiscard]] bool ended() const { return stage_ == Stage::ended; }
@@ -71,8 +71,8 @@ class Call final : public Task, Immovable {
 
   Client& client_;
   PushPull& operation_;
-  Mesh& mesh_;
-  ChannelRef server_;
+  Context& context_;
+  PeerRef server_;
   std::uint32_t id_ = 0;
   Stage stage_ = Stage::ended;
   std::uint8_t flags_ = 0;
@@ -91,8 +91,8 @@ class Call final : public Task, Immovable {
   std::vector<std::int64_t> rows_;
   std::vector<Offers::Push> large_pushes_;
   std::vector<Region> targets_;  ///< One for each of them.
-  Transfer transfer_{*this};
-  Landing landing_{*this};
+  SendRequest transfer_{*this};
+  RecvRequest recv_{*this};
   std::uint64_t expected_ = 0;  ///< Pull bytes that must land before the buffers are quiet.
   BulkMark bulk_;
   pushmesh_reply reply_{};

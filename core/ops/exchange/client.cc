@@ -8,13 +8,14 @@
 
 namespace pushmesh::exchange {
 
-Client::Client(Mesh& mesh) : mesh_(mesh), lanes_(static_cast<std::size_t>(mesh.roster().servers)) {
-  mesh.serve(Service::exchange, *this);
+Client::Client(Context& context)
+    : context_(context), servers_(static_cast<std::size_t>(context.roster().servers)) {
+  context.serve(Service::exchange, *this);
 }
 
 PushPull& Client::submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                          bool traced) {
-  mesh_.check_open();
+  context_.check_open();
   std::unique_ptr<PushPull> operation = spares_.take(*this);
   operation->submit(exchanges, submission, traced);
   return *operation.release();
@@ -22,23 +23,23 @@ PushPull& Client::submit(std::span<const pushmesh_exchange> exchanges, const Sub
 
 PushPull& Client::prepare(std::span<const pushmesh_exchange> exchanges,
                           const Submission& submission, const std::atomic<bool>& traced) {
-  mesh_.check_open();
+  context_.check_open();
   std::unique_ptr<PushPull> operation = spares_.take(*this);
   operation->prepare(exchanges, submission, traced);
   return *operation.release();
 }
 
-bool Client::can_send(const Lane& lane, Call& call) {
+bool Client::can_send(const ServerState& state_of, Call& call) {
   // While the link is congested calls wait here, where an urgent one can still pass them.
-  return lane.window.open() && !call.server().congested() && call.loaded();
+  return state_of.window.open() && !call.server().congested() && call.loaded();
 }
 
-void Client::send(Lane& lane, Call& call, std::uint32_t id) {
-  lane.window.charge(Window::cost(call.send(id, lane.offers)));
+void Client::send(ServerState& state_of, Call& call, std::uint32_t id) {
+  state_of.window.charge(Window::cost(call.send(id, state_of.offers)));
 }
 
 void Client::enqueue(Call& call) {
-  Lane& to = lane(call.server());
+  ServerState& to = state_of(call.server());
   if (to.queued.empty() && can_send(to, call)) {
     send(to, call, sent_.insert(&call));
     return;
@@ -49,17 +50,17 @@ void Client::enqueue(Call& call) {
 }
 
 void Client::withdraw(Call& call) {
-  std::deque<Call*>& queued = lane(call.server()).queued;
+  std::deque<Call*>& queued = state_of(call.server()).queued;
   if (const auto entry = std::ranges::find(queued, &call); entry != queued.end()) {
     queued.erase(entry);
   }
-  if (!mesh_.closed()) {
+  if (!context_.closed()) {
     send_queued(call.server());
   }
 }
 
-void Client::send_queued(Channel& server) {
-  Lane& to = lane(server);
+void Client::send_queued(Peer& server) {
+  ServerState& to = state_of(server);
   while (!to.queued.empty() && can_send(to, *to.queued.front())) {
     // In this order it is in just one of the two, whatever throws.
     Call& call = *to.queued.front();
@@ -70,14 +71,14 @@ void Client::send_queued(Channel& server) {
 }
 
 /// Null for a call that has been cancelled and forgotten.
-Call* Client::find(const Channel& server, Reader& body) {
+Call* Client::find(const Peer& server, Reader& body) {
   const auto id =
       static_cast<std::uint32_t>(body.varint(std::numeric_limits<std::uint32_t>::max()));
   Call* const* call = sent_.find(id);
   return call != nullptr && &(*call)->server() == &server ? *call : nullptr;
 }
 
-void Client::on_message(Channel& from, std::uint8_t type, Reader& body) {
+void Client::on_message(Peer& from, std::uint8_t type, Reader& body) {
   if (from.id().role != Role::server) {
     fail_malformed("a worker answered a request");
   }
@@ -89,41 +90,41 @@ void Client::on_message(Channel& from, std::uint8_t type, Reader& body) {
       return;
     case Message::reply: {
       Call* call = find(from, body);
-      lane(from).window.refund(body.varint());
-      lane(from).offers.read(from, body, call != nullptr ? call->id() : 0);
+      state_of(from).window.refund(body.varint());
+      state_of(from).offers.read(from, body, call != nullptr ? call->id() : 0);
       if (call != nullptr) {
         call->on_reply(body);
       }
       return send_queued(from);
     }
     case Message::recall:
-      return lane(from).offers.on_recall(from, body.varint());
+      return state_of(from).offers.on_recall(from, body.varint());
     case Message::credit:
-      lane(from).window.refund(body.varint());
+      state_of(from).window.refund(body.varint());
       return send_queued(from);
     default:
       fail_malformed("a worker was sent a server's message");
   }
 }
 
-void Client::on_arrival(Channel& peer) {
+void Client::on_arrival(Peer& peer) {
   if (peer.id().role == Role::server) {
-    lane(peer) = {};
+    state_of(peer) = {};
   }
 }
 
-void Client::on_room(Channel& peer) {
+void Client::on_room(Peer& peer) {
   if (peer.id().role == Role::server) {
     send_queued(peer);
   }
 }
 
-void Client::on_departure(Channel& peer) {
+void Client::on_departure(Peer& peer) {
   if (peer.id().role != Role::server) {
     return;
   }
   std::vector<Call*> calls = sent_.values();
-  calls.insert(calls.end(), lane(peer).queued.begin(), lane(peer).queued.end());
+  calls.insert(calls.end(), state_of(peer).queued.begin(), state_of(peer).queued.end());
   for (Call* call : calls) {
     if (&call->server() == &peer && !call->ended()) {
       call->on_server_gone();

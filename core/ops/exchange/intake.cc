@@ -14,15 +14,15 @@ bool share_a_key(const Request& a, const Request& b) {
          keys.end();
 }
 
-DeviceMemory* receive_device(const Mesh& mesh) {
-  const std::optional<std::int32_t> index = mesh.settings().receive_device;
-  return index ? mesh.memory().kind_of({PUSHMESH_DEVICE_CUDA, *index}) : nullptr;
+DeviceMemory* receive_device(const Context& context) {
+  const std::optional<std::int32_t> index = context.settings().receive_device;
+  return index ? context.memory().kind_of({PUSHMESH_DEVICE_CUDA, *index}) : nullptr;
 }
 
 }  // namespace
 
-Intake::Intake(Mesh& mesh)
-    : mesh_(mesh), device_(receive_device(mesh)), budget_(mesh.memory().budget()) {}
+Intake::Intake(Context& context)
+    : context_(context), device_(receive_device(context)), budget_(context.memory().budget()) {}
 
 void Intake::add(Request& request) {
   if (request.expected == 0 && slots_.empty() && device_ == nullptr) {
@@ -39,7 +39,7 @@ void Intake::adopt_blocks(const Request& request) { unread_ += request.charge.by
 
 /// What has been fetched stays until it is received, so most of the room is kept for what is.
 std::uint64_t Intake::prefetch_limit() const {
-  return std::min(mesh_.settings().prefetch, (budget_.limit() - budget_.in_tables()) / 4);
+  return std::min(context_.settings().prefetch, (budget_.limit() - budget_.in_tables()) / 4);
 }
 
 std::uint64_t Intake::room_for_offers() const {
@@ -50,7 +50,7 @@ std::uint64_t Intake::room_for_offers() const {
   return std::min(prefetch - std::min(unread_, prefetch), budget_.room()) / 2;
 }
 
-bool Intake::waits_for_slots(const Channel& worker) const {
+bool Intake::waits_for_slots(const Peer& worker) const {
   return std::ranges::any_of(arriving_, [&](const Request* request) {
     return request->worker == &worker && !request->bound;
   });
@@ -75,7 +75,7 @@ void Intake::run(std::vector<Refusal>& refusals) {
     for (Request* request : arriving_) {
       Status outcome = attempt([&] { advance(*request); });
       // A worker that is writing has been promised the room, so it hears when it has finished.
-      const bool writing = request->granted && request->landing.landed() < request->expected;
+      const bool writing = request->granted && request->recv.landed() < request->expected;
       if (!outcome.ok() && !writing) {
         refusals.push_back({request, std::move(outcome)});
       }
@@ -98,12 +98,12 @@ void Intake::advance(Request& request) {
     return;
   }
   if (device_ != nullptr) {
-    house_carried(request);
+    allocate_for_eager(request);
   }
   if (!request.granted) {
     grant(request);
   }
-  if (request.granted && request.landing.landed() >= request.expected) {
+  if (request.granted && request.recv.landed() >= request.expected) {
     place(request);
   }
 }
@@ -149,7 +149,7 @@ void Intake::bind(Request& request) {
   }
   request.bound = free;
   // A receive that is waiting can now insist on it.
-  mesh_.pulse().news += free && request.demand != Demand::none ? 1 : 0;
+  context_.activity().events += free && request.demand != Demand::none ? 1 : 0;
 }
 
 void Intake::grant(Request& request) {
@@ -173,9 +173,9 @@ void Intake::grant(Request& request) {
   try {
     send_grant(request);
   } catch (const std::exception&) {
-    request.worker->revoke(request.landing);
+    request.worker->revoke(request.recv);
     for (Request::Push& push : request.pushes) {
-      if (!push.carried) {
+      if (!push.eager) {
         push.block.reset();
       }
     }
@@ -188,7 +188,7 @@ void Intake::grant(Request& request) {
 
 void Intake::send_grant(Request& request) {
   for (Request::Push& push : request.pushes) {
-    if (push.carried) {
+    if (push.eager) {
       continue;
     }
     if (push.slot != nullptr) {
@@ -199,11 +199,11 @@ void Intake::send_grant(Request& request) {
     }
   }
   for (const Request::Push& push : request.pushes) {
-    if (!push.carried) {
-      request.worker->expose(request.landing, push.place);
+    if (!push.eager) {
+      request.worker->expose(request.recv, push.place);
     }
   }
-  const std::vector<Region>& regions = request.landing.regions();
+  const std::vector<Region>& regions = request.recv.regions();
   request.worker->send(Service::exchange, Message::grant,
                        fixed_bound + regions.size() * sizeof(Region), [&](Writer& out) {
                          out.varint(request.id);
@@ -212,9 +212,9 @@ void Intake::send_grant(Request& request) {
 }
 
 /// Pushes that came in the message are to be on the device like any other.
-void Intake::house_carried(Request& request) {
+void Intake::allocate_for_eager(Request& request) {
   for (Request::Push& push : request.pushes) {
-    if (push.carried && push.place.size != 0 && push.slot == nullptr && !push.block) {
+    if (push.eager && push.place.size != 0 && push.slot == nullptr && !push.block) {
       push.block = heap().allocate(push.place.size);
     }
   }
@@ -222,16 +222,16 @@ void Intake::house_carried(Request& request) {
 
 /// Moves bytes that have landed elsewhere to their slots or blocks.
 void Intake::place(Request& request) {
-  request.paths |= request.landing.paths();
-  request.worker->revoke(request.landing);
+  request.paths |= request.recv.paths();
+  request.worker->revoke(request.recv);
   request.expected = 0;
   for (std::size_t index = 0; index < request.pushes.size(); ++index) {
     Request::Push& push = request.pushes[index];
-    const Buffer& home = push.slot != nullptr ? push.slot->buffer
-                         : push.block         ? push.block.buffer()
-                                              : push.place;
-    if (push.place.data != home.data && !push.copy.running()) {
-      const Buffer target = home.slice(0, push.place.size);
+    const Buffer& final_place = push.slot != nullptr ? push.slot->buffer
+                                : push.block         ? push.block.buffer()
+                                                     : push.place;
+    if (push.place.data != final_place.data && !push.copy.running()) {
+      const Buffer target = final_place.slice(0, push.place.size);
       if (target.size != 0 && (target.device != nullptr || push.place.device != nullptr)) {
         push.copy = start_copy(target, push.place);
         push.copier = push.place.device != nullptr ? push.place.device : target.device;
@@ -260,7 +260,7 @@ void Intake::make_ready(Request& request) {
   if (request.traced()) {
     request.trace[0] = clock_ns();
   }
-  ++mesh_.pulse().news;
+  ++context_.activity().events;
 }
 
 void Intake::on_delivery(const Request& request) {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "ops/exchange/request.h"
 #include "ops/exchange/slots.h"
 
@@ -19,11 +19,11 @@ class Intake {
     Status why;
   };
 
-  explicit Intake(Mesh& mesh);
+  explicit Intake(Context& context);
 
   Slots& slots() { return slots_; }
   /// Where pushes without a slot go.
-  [[nodiscard]] Heap& heap() const { return mesh_.memory().heap_of(device_); }
+  [[nodiscard]] Heap& heap() const { return context_.memory().heap_of(device_); }
 
   /// Takes a new request, or one whose slots must be looked up again.
   void add(Request& request);
@@ -33,7 +33,7 @@ class Intake {
   void adopt_blocks(const Request& request);
   /// How much of the pool all offers together may hold.
   [[nodiscard]] std::uint64_t room_for_offers() const;
-  [[nodiscard]] bool waits_for_slots(const Channel& worker) const;
+  [[nodiscard]] bool waits_for_slots(const Peer& worker) const;
 
   /// Gives room to all that can have it, and appends those that never can.
   void run(std::vector<Refusal>& refusals);
@@ -57,11 +57,11 @@ class Intake {
   void bind(Request& request);
   void grant(Request& request);
   void send_grant(Request& request);
-  void house_carried(Request& request);
+  void allocate_for_eager(Request& request);
   void place(Request& request);
   void make_ready(Request& request);
 
-  Mesh& mesh_;
+  Context& context_;
   Slots slots_;
   DeviceMemory* device_;
   Budget& budget_;

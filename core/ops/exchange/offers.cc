@@ -14,7 +14,7 @@ constexpr std::ptrdiff_t max_pool_offers = 8;
 
 }  // namespace
 
-void Offers::read(Channel& server, Reader& body, std::uint32_t after) {
+void Offers::read(Peer& server, Reader& body, std::uint32_t after) {
   const std::uint64_t id = body.varint();
   if (id == 0) {
     return;
@@ -44,7 +44,7 @@ void Offers::read(Channel& server, Reader& body, std::uint32_t after) {
 }
 
 /// Gives back the oldest of the server's pool memory, which no push has fitted for longest.
-void Offers::trim(Channel& server) {
+void Offers::trim(Peer& server) {
   const auto age = [](const Offer& offer) {
     return offer.id != 0 && !offer.exclusive ? offer.id : UINT64_MAX;
   };
@@ -60,13 +60,13 @@ void Offers::on_call_ended(std::uint32_t call) {
   }
 }
 
-void Offers::decline(Channel& server, Offer& offer) {
+void Offers::decline(Peer& server, Offer& offer) {
   server.send(Service::exchange, Message::decline, fixed_bound,
               [&](Writer& out) { out.varint(offer.id); });
   offer.id = 0;
 }
 
-void Offers::on_recall(Channel& server, std::uint64_t id) {
+void Offers::on_recall(Peer& server, std::uint64_t id) {
   const auto found = std::ranges::find(offers_, id, &Offer::id);
   if (id != 0 && found != offers_.end()) {
     decline(server, *found);
@@ -95,7 +95,7 @@ std::uint64_t Offers::take(std::span<const Push> pushes, std::vector<Region>& re
   return std::exchange(best->id, 0);
 }
 
-void Offers::note_key(Channel& server, std::uint64_t key) {
+void Offers::note_key(Peer& server, std::uint64_t key) {
   last_use_[bucket(key)] = sent_ + 1;
   for (Offer& offer : offers_) {
     if (offer.id != 0 && offer.exclusive && std::ranges::count(offer.keys, key) != 0) {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/channel.h"
+#include "engine/peer.h"
 
 namespace pushmesh::exchange {
 
@@ -27,17 +27,17 @@ class Offers {
   };
 
   /// Reads the offer, if any, in the reply to call `after`, which is 0 if that call is forgotten.
-  void read(Channel& server, Reader& body, std::uint32_t after);
+  void read(Peer& server, Reader& body, std::uint32_t after);
   void on_call_ended(std::uint32_t call);
 
   /// Declines an offer, unless it has been used.
-  void on_recall(Channel& server, std::uint64_t id);
+  void on_recall(Peer& server, std::uint64_t id);
 
   /// Uses up the offer that fits `pushes` best, copies its regions, and returns its id, or else 0.
   std::uint64_t take(std::span<const Push> pushes, std::vector<Region>& regions);
 
   /// After any take(), call note_key() for each push of a request, and then note_request().
-  void note_key(Channel& server, std::uint64_t key);
+  void note_key(Peer& server, std::uint64_t key);
   void note_request() { ++sent_; }
 
  private:
@@ -45,8 +45,8 @@ class Offers {
   static std::size_t bucket(std::uint64_t key) {
     return (key * 0x9e3779b97f4a7c15) >> (64 - bucket_bits);
   }
-  static void decline(Channel& server, Offer& offer);
-  void trim(Channel& server);
+  static void decline(Peer& server, Offer& offer);
+  void trim(Peer& server);
 
   std::vector<Offer> offers_;
   std::uint64_t sent_ = 0;

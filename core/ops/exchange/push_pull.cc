@@ -8,12 +8,12 @@
 
 namespace pushmesh::exchange {
 
-PushPull::PushPull(Client& client) : Operation(client.mesh(), "push_pull"), client_(client) {}
+PushPull::PushPull(Client& client) : Operation(client.context(), "push_pull"), client_(client) {}
 
 void PushPull::submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                       bool traced) {
   calls_.resize(exchanges.size());
-  const Channel* lost = nullptr;
+  const Peer* lost = nullptr;
   for (std::size_t index = 0; index < exchanges.size(); ++index) {
     std::unique_ptr<Call>& call = calls_[index];
     if (!call) {
@@ -31,7 +31,7 @@ void PushPull::submit(std::span<const pushmesh_exchange> exchanges, const Submis
         ++unfinished_;
         call->start(gated());
       } else {
-        note_failure(lost->fate());
+        note_failure(lost->close_status());
         call->release();
       }
     }
@@ -103,7 +103,7 @@ std::vector<NodeId> PushPull::awaited_nodes() const {
 
 std::string PushPull::awaited() const {
   const std::vector<NodeId> servers = awaited_nodes();
-  return servers.size() == 1 ? mesh().channel(servers.front()).name() : to_string(servers);
+  return servers.size() == 1 ? context().peer(servers.front()).name() : to_string(servers);
 }
 
 void PushPull::call_lost(const Status& cause) {

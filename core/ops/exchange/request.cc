@@ -9,11 +9,11 @@ namespace pushmesh::exchange {
 namespace {
 
 /// Enough for any element type and any vector load.
-constexpr std::size_t carried_alignment = 64;
+constexpr std::size_t eager_alignment = 64;
 
 /// Copies `bytes` to the next aligned place at or after `next`, which it moves on.
 std::byte* keep(std::byte*& next, Bytes bytes) {
-  std::byte* place = next + (0 - reinterpret_cast<std::uintptr_t>(next)) % carried_alignment;
+  std::byte* place = next + (0 - reinterpret_cast<std::uintptr_t>(next)) % eager_alignment;
   copy_bytes(place, bytes.data(), bytes.size());
   next = place + bytes.size();
   return place;
@@ -21,7 +21,7 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
 
 }  // namespace
 
-[[gnu::flatten]] void Request::read(Channel& from, Reader body) {
+[[gnu::flatten]] void Request::read(Peer& from, Reader body) {
   worker = &from;
   id = static_cast<std::uint32_t>(body.varint(std::numeric_limits<std::uint32_t>::max()));
   flags = body.fixed<std::uint8_t>();
@@ -40,7 +40,7 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
   info.pull = tensors.data() + pushes.size();
   info.pull_keys = keys.data() + pushes.size();
 
-  const std::size_t room = body.left() + carried_alignment * (pushes.size() + 1);
+  const std::size_t room = body.left() + eager_alignment * (pushes.size() + 1);
   if (storage.size() < room) {
     storage.resize(room);
   }
@@ -56,8 +56,8 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
     Tensor& tensor = tensors[index++] = push.layout.read(body);
     push.place = {.size = push.layout.bytes()};
     push.copier = nullptr;
-    push.carried = body.fixed<std::uint8_t>() != 0;
-    if (push.carried) {
+    push.eager = body.fixed<std::uint8_t>() != 0;
+    if (push.eager) {
       tensor.data = push.place.data = keep(next, body.raw(push.place.size));
     } else if (push.place.size == 0) {
       fail_malformed("an empty push is not carried");
@@ -67,20 +67,20 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
   }
   granted = expected == 0;
   large = !granted;
-  std::uint64_t carried_pulls = 0;
+  std::uint64_t eager_pulls = 0;
   for (Pull& pull : pulls) {
     keys[index] = body.varint();
     tensors[index++] = pull.layout.read(body);
     const std::uint64_t size = pull.layout.bytes();
     pull.region.reset();
     if (body.fixed<std::uint8_t>() != 0) {
-      carried_pulls += size;
+      eager_pulls += size;
     } else if (pull.region.emplace(body.fixed<Region>()).size < size) {
       fail_malformed("a pull's region is too small");
     }
     large = large || pull.region;
   }
-  if (carried_pulls > from.inline_limit()) {
+  if (eager_pulls > from.inline_limit()) {
     fail_malformed("too much is to be carried in a reply");
   }
   stage = Stage::arriving;
@@ -98,7 +98,7 @@ bool Request::traced() const { return (flags & flag_traced) != 0; }
 std::uint64_t Request::room_needed() const {
   std::uint64_t needed = 0;
   for (const Push& push : pushes) {
-    needed += push.carried || push.slot != nullptr ? 0 : push.place.size;
+    needed += push.eager || push.slot != nullptr ? 0 : push.place.size;
   }
   return needed;
 }
@@ -106,7 +106,7 @@ std::uint64_t Request::room_needed() const {
 bool Request::copying() {
   for (Push& push : pushes) {
     if (push.copy.running()) {
-      server.mesh().revisit(*this);
+      server.context().revisit(*this);
     }
   }
   return revisit_due();

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/recycling.h"
-#include "engine/channel.h"
 #include "engine/operation.h"
+#include "engine/peer.h"
 #include "memory/budget.h"
 #include "memory/heap.h"
 #include "ops/exchange/slots.h"
@@ -37,7 +37,7 @@ struct Request final : Task, Immovable {
   struct Push {
     CheckedLayout layout;
     Buffer place;  ///< Where its bytes are, or will land. `data` is null until that is decided.
-    bool carried = false;
+    bool eager = false;
     Block block;
     Slot* slot = nullptr;
     DeviceWork copy;
@@ -53,7 +53,7 @@ struct Request final : Task, Immovable {
   ~Request() = default;
 
   /// Reads a request message. Throws if it is malformed.
-  void read(Channel& from, Reader body);
+  void read(Peer& from, Reader body);
 
   [[nodiscard]] bool bulky() const;
   [[nodiscard]] bool traced() const;
@@ -64,7 +64,7 @@ struct Request final : Task, Immovable {
   void advance() override;
 
   Server& server;
-  ChannelRef worker;
+  PeerRef worker;
   std::uint32_t id = 0;
   std::uint8_t flags = 0;
   Stage stage = Stage::over;
@@ -93,7 +93,7 @@ struct Request final : Task, Immovable {
   std::vector<Tensor> tensors;  ///< The pushes, then the pulls.
   std::vector<std::uint64_t> keys;
   std::vector<std::byte> storage;  ///< The metadata and the carried pushes.
-  Landing landing{*this};
+  RecvRequest recv{*this};
 };
 
 /// Whether `a` is delivered before `b`, other things being equal.

@@ -28,19 +28,19 @@ void Reservations::Reservation::write(Writer& out, std::uint64_t requests_seen) 
   out.varint(places.size());
   for (std::size_t index = 0; index < places.size(); ++index) {
     out.varint(places[index].key);
-    out.fixed(landing.regions()[index]);
+    out.fixed(recv.regions()[index]);
   }
 }
 
-Reservations::Reservations(Mesh& mesh, Heap& pool)
-    : mesh_(mesh), pool_(pool), lists_(static_cast<std::size_t>(mesh.roster().workers)) {}
+Reservations::Reservations(Context& context, Heap& pool)
+    : context_(context), pool_(pool), lists_(static_cast<std::size_t>(context.roster().workers)) {}
 
 const Reservations::Reservation* Reservations::make(const Request& answered, std::uint64_t room) {
   std::size_t count = 0;
   std::uint64_t needed = 0;
   for (const Request::Push& push : answered.pushes) {
-    count += push.carried ? 0 : 1;
-    needed += push.carried || push.slot != nullptr ? 0 : capacity_of(push);
+    count += push.eager ? 0 : 1;
+    needed += push.eager || push.slot != nullptr ? 0 : capacity_of(push);
   }
   List& list = list_of(*answered.worker);
   if (count == 0 || list.size() == max_offers || needed > largest_pooled ||
@@ -53,12 +53,12 @@ const Reservations::Reservation* Reservations::make(const Request& answered, std
   made.exclusive = made.recalled = false;
   made.places.resize(count);
   try {
-    made.charge = Charge(mesh_.memory().budget(), needed);
+    made.charge = Charge(context_.memory().budget(), needed);
     pooled_ += needed;
     Reservation::Place* place = made.places.begin();
     for (std::size_t index = 0; index < answered.pushes.size(); ++index) {
       const Request::Push& push = answered.pushes[index];
-      if (push.carried) {
+      if (push.eager) {
         continue;
       }
       if (push.slot != nullptr) {
@@ -69,7 +69,7 @@ const Reservations::Reservation* Reservations::make(const Request& answered, std
       }
       place->key = answered.keys[index];
       place->buffer = place->slot != nullptr ? place->slot->buffer : place->block.buffer();
-      made.worker->expose(made.landing, place++->buffer);
+      made.worker->expose(made.recv, place++->buffer);
     }
   } catch (const Error&) {
     // The next request can ask for room, and will hear why if there is none.
@@ -79,7 +79,7 @@ const Reservations::Reservation* Reservations::make(const Request& answered, std
   return &made;
 }
 
-Reservations::List::iterator Reservations::find(const Channel& worker, std::uint64_t id) {
+Reservations::List::iterator Reservations::find(const Peer& worker, std::uint64_t id) {
   List& list = list_of(worker);
   const auto entry = std::ranges::find_if(list, [&](const auto& each) { return each->id == id; });
   if (entry == list.end()) {
@@ -93,7 +93,7 @@ void Reservations::redeem(std::uint64_t id, Request& request) {
   Reservation& reservation = **entry;
   std::size_t used = 0;
   for (std::size_t index = 0; index < request.pushes.size(); ++index) {
-    if (const Request::Push& push = request.pushes[index]; !push.carried) {
+    if (const Request::Push& push = request.pushes[index]; !push.eager) {
       const auto* place = used < reservation.places.size() ? &reservation.places[used++] : nullptr;
       if (place == nullptr || push.place.size > place->buffer.size ||
           (place->slot != nullptr && place->key != request.keys[index])) {
@@ -106,7 +106,7 @@ void Reservations::redeem(std::uint64_t id, Request& request) {
   }
   Reservation::Place* place = reservation.places.begin();
   for (Request::Push& push : request.pushes) {
-    if (!push.carried) {
+    if (!push.eager) {
       push.place = place->buffer.slice(0, push.place.size);
       push.block = std::move(place->block);
       push.slot = place++->slot;
@@ -118,15 +118,15 @@ void Reservations::redeem(std::uint64_t id, Request& request) {
   pooled_ -= reservation.charge.bytes();
   request.charge = std::move(reservation.charge);
   request.granted = true;
-  request.worker->hand_over(reservation.landing, request.landing);
+  request.worker->hand_over(reservation.recv, request.recv);
   discard(list_of(*request.worker), entry);
 }
 
-void Reservations::on_decline(const Channel& worker, std::uint64_t id) {
+void Reservations::on_decline(const Peer& worker, std::uint64_t id) {
   discard(list_of(worker), find(worker, id));
 }
 
-void Reservations::on_departure(const Channel& worker) {
+void Reservations::on_departure(const Peer& worker) {
   for (List& list = list_of(worker); !list.empty();) {
     discard(list, list.end() - 1);
   }
@@ -134,7 +134,7 @@ void Reservations::on_departure(const Channel& worker) {
 
 void Reservations::discard(List& list, List::iterator entry) {
   Reservation& reservation = **entry;
-  reservation.worker->revoke(reservation.landing);
+  reservation.worker->revoke(reservation.recv);
   for (Reservation::Place& place : reservation.places) {
     place.block.reset();
     if (place.slot != nullptr) {
@@ -144,7 +144,7 @@ void Reservations::discard(List& list, List::iterator entry) {
   pooled_ -= std::exchange(reservation.charge, {}).bytes();
   spares_.give(std::move(*entry));
   list.erase(entry);
-  ++mesh_.pulse().news;
+  ++context_.activity().events;
 }
 
 bool Reservations::recall(const std::byte* origin) {

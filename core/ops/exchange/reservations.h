@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/recycling.h"
-#include "engine/mesh.h"
+#include "engine/context.h"
 #include "ops/exchange/request.h"
 
 namespace pushmesh::exchange {
@@ -29,15 +29,15 @@ class Reservations {
     void write(Writer& out, std::uint64_t requests_seen) const;
 
     std::uint64_t id = 0;
-    ChannelRef worker;
+    PeerRef worker;
     Charge charge;
     bool exclusive = false;
     bool recalled = false;
     ReusedVector<Place> places;
-    Landing landing{*this};
+    RecvRequest recv{*this};
   };
 
-  Reservations(Mesh& mesh, Heap& pool);
+  Reservations(Context& context, Heap& pool);
 
   /// Sets aside places like those of the large pushes of `answered`, with no more than `room` bytes
   /// from the pool. Null if that is not possible, or not worth it.
@@ -46,8 +46,8 @@ class Reservations {
   /// Gives the places to `request`, which has just been read. Throws if they do not fit it.
   void redeem(std::uint64_t id, Request& request);
 
-  void on_decline(const Channel& worker, std::uint64_t id);
-  void on_departure(const Channel& worker);
+  void on_decline(const Peer& worker, std::uint64_t id);
+  void on_departure(const Peer& worker);
 
   /// Asks for the slots that were cut from the tensor at `origin`. Returns whether all are back.
   bool recall(const std::byte* origin);
@@ -61,19 +61,17 @@ class Reservations {
  private:
   using List = std::vector<std::unique_ptr<Reservation>>;
 
-  List& list_of(const Channel& worker) {
-    return lists_[static_cast<std::size_t>(worker.id().rank)];
-  }
-  List::iterator find(const Channel& worker, std::uint64_t id);
+  List& list_of(const Peer& worker) { return lists_[static_cast<std::size_t>(worker.id().rank)]; }
+  List::iterator find(const Peer& worker, std::uint64_t id);
   static void send_recall(Reservation& reservation);
   void discard(List& list, List::iterator entry);
 
-  Mesh& mesh_;
+  Context& context_;
   Heap& pool_;
   std::vector<List> lists_;
   std::uint64_t last_id_ = 0;
   std::uint64_t pooled_ = 0;
-  Spares<Reservation> spares_;
+  ObjectPool<Reservation> spares_;
 };
 
 }  // namespace pushmesh::exchange

@@ -5,12 +5,12 @@
 
 namespace pushmesh::exchange {
 
-Response::Response(Server& server) : Operation(server.mesh(), "respond"), server_(server) {}
+Response::Response(Server& server) : Operation(server.context(), "respond"), server_(server) {}
 
 void Response::submit(Request& request, std::span<const Tensor> tensors, Bytes meta,
                       const Submission& submission) {
   const std::uint64_t start = request.traced() ? clock_ns() : 0;
-  tensors_.assign(tensors, Operand::Use::source, mesh().memory(), "reply",
+  tensors_.assign(tensors, Operand::Use::source, context().memory(), "reply",
                   Operand::Reach::anywhere);
   for (std::size_t index = 0; index < std::min(tensors_.size(), request.pulls.size()); ++index) {
     if (!request.pulls[index].region && tensors_[index].size() <= request.worker->inline_limit()) {
@@ -70,7 +70,7 @@ std::string Response::find_mismatch() {
 
 void Response::advance() {
   if (tensors_.copying()) {
-    mesh().revisit(*this);
+    context().revisit(*this);
   }
   // Even with nothing to send: the stream may be at work on a slot that would go to the next push.
   if (revisit_due() || gated()) {
@@ -80,11 +80,11 @@ void Response::advance() {
     stage_ = Stage::writing;
     for (std::size_t index = 0; index < tensors_.size(); ++index) {
       if (const auto& region = request_->pulls[index].region) {
-        transfer_.add(tensors_[index].buffer(mesh().memory()), *region);
+        transfer_.add(tensors_[index].buffer(context().memory()), *region);
       }
     }
     request_->worker->start(transfer_, priority_);
-    bulk_.set(mesh().pulse(), transfer_.sending());
+    bulk_.set(context().activity(), transfer_.sending());
   }
   if (stage_ == Stage::writing && !transfer_.sending()) {
     stage_ = Stage::draining;
@@ -96,7 +96,7 @@ void Response::advance() {
       note_paths(tensor.paths());
     }
     tensors_.release();
-    bulk_.set(mesh().pulse(), false);
+    bulk_.set(context().activity(), false);
     request_->response = nullptr;
     finish();
     server_.conclude(*std::exchange(request_, nullptr));
@@ -140,9 +140,9 @@ void Response::give_up(Code code, std::string_view why) {
 }
 
 void Response::on_abandoned() {
-  const Channel& worker = *request_->worker;
+  const Peer& worker = *request_->worker;
   if (worker.gone() && !worker.left_cleanly()) {
-    note_failure(worker.fate());
+    note_failure(worker.close_status());
   }
   give_up(Code::cancelled, "dropped the answer");
 }

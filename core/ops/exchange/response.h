@@ -50,7 +50,7 @@ class Response final : public Operation, Task {
   Operands tensors_;
   std::vector<std::uint64_t> rows_;
   std::vector<std::byte> meta_;
-  Transfer transfer_{*this};
+  SendRequest transfer_{*this};
   BulkMark bulk_;
 };
 

@@ -12,23 +12,23 @@ constexpr std::size_t max_notices = 1024;
 
 }  // namespace
 
-Server::Server(Mesh& mesh)
-    : mesh_(mesh),
-      intake_(mesh),
-      reservations_(mesh, intake_.heap()),
-      peers_(static_cast<std::size_t>(mesh.roster().workers)),
-      deserted_at_(mesh.now()) {
-  for (std::int32_t rank = 0; rank < mesh.roster().workers; ++rank) {
-    const Member& worker = mesh.member({Role::worker, rank});
-    peers_[rank].expected = !worker.vacant && !worker.newcomer();
-    peers_[rank].present = !worker.vacant;
+Server::Server(Context& context)
+    : context_(context),
+      intake_(context),
+      reservations_(context, intake_.heap()),
+      workers_(static_cast<std::size_t>(context.roster().workers)),
+      deserted_at_(context.now()) {
+  for (std::int32_t rank = 0; rank < context.roster().workers; ++rank) {
+    const Member& worker = context.member({Role::worker, rank});
+    workers_[rank].expected = !worker.vacant && !worker.newcomer();
+    workers_[rank].present = !worker.vacant;
     present_ += worker.vacant ? 0 : 1;
-    expected_ += peers_[rank].expected ? 1 : 0;
+    expected_ += workers_[rank].expected ? 1 : 0;
   }
-  mesh.serve(Service::exchange, *this);
+  context.serve(Service::exchange, *this);
 }
 
-void Server::on_message(Channel& from, std::uint8_t type, Reader& body) {
+void Server::on_message(Peer& from, std::uint8_t type, Reader& body) {
   if (from.id().role != Role::worker) {
     fail_malformed("a server sent a request");
   }
@@ -49,11 +49,11 @@ void Server::on_message(Channel& from, std::uint8_t type, Reader& body) {
   run_intake();
 }
 
-void Server::on_request(Channel& from, Reader& body) {
+void Server::on_request(Peer& from, Reader& body) {
   std::unique_ptr<Request> fresh = spare_requests_.take(*this);
   fresh->credit = Window::cost(body.left());
   fresh->read(from, body);
-  Peer& sender = peer(*fresh);
+  WorkerState& sender = peer(*fresh);
   sender.window.admit(fresh->credit);
   if (sender.open.size() == sender.open.capacity()) {
     sender.open.reserve(2 * sender.open.size() + 1);  // So that no failure can leave it unlisted.
@@ -66,20 +66,20 @@ void Server::on_request(Channel& from, Reader& body) {
   ++sender.requests_seen;
   expected_ += std::exchange(sender.expected, true) ? 0 : 1;
   request.arrival = ++arrivals_;
-  request.since = mesh_.now();
+  request.since = context_.now();
   request.position = sender.open.size();
   sender.open.push_back(&request);
   sender.inbox.add(request);
   intake_.add(request);
   // One large request suggests that more are coming, which should land while this one is worked on.
-  bulk_.set(mesh_.pulse(), request.large);
-  ++mesh_.pulse().news;
+  bulk_.set(context_.activity(), request.large);
+  ++context_.activity().events;
 }
 
-void Server::on_cancel(Channel& from, Reader& body) {
+void Server::on_cancel(Peer& from, Reader& body) {
   const std::uint64_t id = body.varint();
   const std::uint64_t written = body.varint();
-  const std::vector<Request*>& open = peers_[static_cast<std::size_t>(from.id().rank)].open;
+  const std::vector<Request*>& open = workers_[static_cast<std::size_t>(from.id().rank)].open;
   const auto found = std::ranges::find_if(
       open, [&](const Request* request) { return request->id == id && request->worker == &from; });
   if (found != open.end()) {
@@ -87,26 +87,26 @@ void Server::on_cancel(Channel& from, Reader& body) {
   }
 }
 
-void Server::on_departure(Channel& peer) {
+void Server::on_departure(Peer& peer) {
   if (peer.id().role != Role::worker) {
     return;
   }
-  Peer& worker = peers_[static_cast<std::size_t>(peer.id().rank)];
+  WorkerState& worker = workers_[static_cast<std::size_t>(peer.id().rank)];
   expected_ -= std::exchange(worker.expected, false) ? 1 : 0;
   reservations_.on_departure(peer);
   const std::vector<Request*> open = worker.open;
   if (worker.present) {
     last_loss_ = {};
-    if (!peer.left_cleanly() && mesh_.roster().elastic) {
-      last_loss_ = peer.fate();
-      mesh_.log()(LogLevel::warning, "{} goes on: {}", to_string(mesh_.self()),
-                  last_loss_.message());
+    if (!peer.left_cleanly() && context_.roster().elastic) {
+      last_loss_ = peer.close_status();
+      context_.log()(LogLevel::warning, "{} goes on: {}", to_string(context_.self()),
+                     last_loss_.message());
     } else if (!peer.left_cleanly()) {
-      notices_.push_back(peer.fate());
+      notices_.push_back(peer.close_status());
     }
     worker.present = false;
     --present_;
-    deserted_at_ = mesh_.now();
+    deserted_at_ = context_.now();
   }
   // The intake could refuse and recycle requests of this list.
   running_intake_ = true;
@@ -124,16 +124,16 @@ void Server::on_departure(Channel& peer) {
   run_intake();
 }
 
-void Server::on_arrival(Channel& peer) {
+void Server::on_arrival(Peer& peer) {
   if (peer.id().role == Role::worker) {
-    Peer& worker = peers_[static_cast<std::size_t>(peer.id().rank)];
+    WorkerState& worker = workers_[static_cast<std::size_t>(peer.id().rank)];
     worker = {.present = true, .open = std::move(worker.open)};
     ++present_;
   }
 }
 
 void Server::on_tick() {
-  mesh_.pulse().news += present_ == 0 && mesh_.admits() ? 1 : 0;
+  context_.activity().events += present_ == 0 && context_.admits() ? 1 : 0;
   run_intake();
 }
 
@@ -156,22 +156,22 @@ void Server::drop(Request& request, std::uint64_t written) {
     dequeue(request);
     request.stage = Stage::dropping;
     dropping_ += request.charge.bytes();
-    ++mesh_.pulse().news;
+    ++context_.activity().events;
   }
-  request.expected = request.landing.direct() ? written : 0;
+  request.expected = request.recv.direct() ? written : 0;
   advance(request);
 }
 
 void Server::advance(Request& request) {
-  if (request.landing.landed() < request.expected || request.copying()) {
+  if (request.recv.landed() < request.expected || request.copying()) {
     return;
   }
   if (request.stage == Stage::dropping) {
-    request.worker->revoke(request.landing);
+    request.worker->revoke(request.recv);
     dropping_ -= request.charge.bytes();
     retire(request);
     recycle(request, false);
-    ++mesh_.pulse().news;
+    ++context_.activity().events;
   }
   intake_.stir();
   run_intake();
@@ -210,7 +210,7 @@ void Server::refuse(Request& request, const Status& why) {
 }
 
 const Reservations::Reservation* Server::make_offer(const Request& answered) {
-  const Channel& worker = *answered.worker;
+  const Peer& worker = *answered.worker;
   if (worker.capabilities().same_host || worker.gone() || intake_.waits_for_slots(worker)) {
     return nullptr;
   }
@@ -218,15 +218,16 @@ const Reservations::Reservation* Server::make_offer(const Request& answered) {
 }
 
 void Server::check_receivable() {
-  mesh_.check_open();
+  context_.check_open();
   if (!notices_.empty()) {
     const Status notice = std::move(notices_.front());
     notices_.pop_front();
-    mesh_.note_loss(notice);
+    context_.note_loss(notice);
     throw Error(notice);
   }
   if (present_ == 0 &&
-      (!mesh_.admits() || mesh_.now() >= after(deserted_at_, mesh_.settings().rejoin_timeout))) {
+      (!context_.admits() ||
+       context_.now() >= after(deserted_at_, context_.settings().rejoin_timeout))) {
     if (!last_loss_.ok()) {
       throw Error(std::exchange(last_loss_, {}));
     }
@@ -241,7 +242,7 @@ void Server::want(Request& request, Demand demand) {
   }
 }
 
-Request* Server::choose(const Peer& worker, const Selection& selection) {
+Request* Server::choose(const WorkerState& worker, const Selection& selection) {
   return worker.inbox.choose(selection.tag, [&](Request& awaited) {
     want(awaited, Demand::if_room);
     if (awaited.bound) {
@@ -253,18 +254,18 @@ Request* Server::choose(const Peer& worker, const Selection& selection) {
 /// Sees that `missing` of the awaited requests are on their way, or are refused. The others keep
 /// waiting, since they may have the room of these later.
 void Server::insist(std::size_t missing) {
-  const std::size_t landing =
+  const std::size_t recv =
       std::erase_if(awaited_, [](const Request* request) { return request->granted; });
-  if (landing >= missing || awaited_.empty()) {
+  if (recv >= missing || awaited_.empty()) {
     return;
   }
   std::ranges::sort(awaited_, precedes);
-  awaited_.resize(std::min(awaited_.size(), missing - landing));
+  awaited_.resize(std::min(awaited_.size(), missing - recv));
   std::uint64_t needed = 0;
   for (const Request* request : awaited_) {
     needed += request->room_needed();
   }
-  const std::uint64_t room = mesh_.memory().budget().room();
+  const std::uint64_t room = context_.memory().budget().room();
   if (needed > room && needed - room <= reservations_.pooled() + dropping_) {
     reservations_.recall_pooled();  // There is news as each of those gives its room back.
     return;
@@ -278,7 +279,7 @@ Request* Server::try_receive(const Selection& selection) {
   check_receivable();
   awaited_.clear();
   Request* best = nullptr;
-  for (const Peer& worker : peers_) {
+  for (const WorkerState& worker : workers_) {
     Request* ready = choose(worker, selection);
     if (deliverable(ready) && (best == nullptr || precedes(ready, best))) {
       best = ready;
@@ -300,7 +301,7 @@ std::span<Request* const> Server::try_batch(const Selection& selection) {
   check_receivable();
   batch_.clear();
   awaited_.clear();
-  for (const Peer& worker : peers_) {
+  for (const WorkerState& worker : workers_) {
     Request* ready = choose(worker, selection);
     if (deliverable(ready)) {
       batch_.push_back(ready);
@@ -311,8 +312,8 @@ std::span<Request* const> Server::try_batch(const Selection& selection) {
   if (std::cmp_less(batch_.size(), quorum)) {
     insist(static_cast<std::size_t>(quorum) - batch_.size());
     batch_.clear();
-    gathering_ = {selection, gathering_ ? gathering_->since : mesh_.moment()};
-  } else if (mesh_.journal().timing() && batch_.size() > 1) {
+    gathering_ = {selection, gathering_ ? gathering_->since : context_.moment()};
+  } else if (context_.journal().timing() && batch_.size() > 1) {
     note_lateness();
   }
   for (Request* request : batch_) {
@@ -327,9 +328,9 @@ std::span<Request* const> Server::try_batch(const Selection& selection) {
 
 std::vector<NodeId> Server::awaited(const Selection& selection) const {
   std::vector<NodeId> workers;
-  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
-    if (peers_[rank].expected &&
-        peers_[rank].inbox.choose(selection.tag, [](const Request&) {}) == nullptr) {
+  for (std::size_t rank = 0; rank < workers_.size(); ++rank) {
+    if (workers_[rank].expected &&
+        workers_[rank].inbox.choose(selection.tag, [](const Request&) {}) == nullptr) {
       workers.push_back({Role::worker, static_cast<std::int32_t>(rank)});
     }
   }
@@ -342,9 +343,9 @@ bool Server::deliverable(const Request* request) {
   return request != nullptr && !withheld;
 }
 
-void Server::on_room(Channel& /*peer*/) {
+void Server::on_room(Peer& /*peer*/) {
   if (std::exchange(withholding_, false)) {
-    ++mesh_.pulse().news;
+    ++context_.activity().events;
   }
 }
 
@@ -360,10 +361,10 @@ void Server::deliver(Request& request) {
 }
 
 void Server::dequeue(Request& request) {
-  Peer& sender = peer(request);
+  WorkerState& sender = peer(request);
   sender.inbox.remove(request);
   if (!sender.inbox.requests().empty()) {
-    ++mesh_.pulse().news;
+    ++context_.activity().events;
   }
   if (sender.window.free(request.credit)) {
     const std::uint64_t credit = sender.window.take_owed();
@@ -374,15 +375,15 @@ void Server::dequeue(Request& request) {
 
 void Server::register_buffer(const Tensor& tensor, std::span<const std::int32_t> workers,
                              std::span<const std::uint64_t> keys) {
-  mesh_.check_open();
+  context_.check_open();
   for (const std::int32_t rank : workers) {
-    if (!mesh_.is_member({Role::worker, rank})) {
+    if (!context_.is_member({Role::worker, rank})) {
       fail(Code::invalid_argument, "there is no worker {}: the job has {} workers", rank,
-           peers_.size());
+           workers_.size());
     }
   }
-  intake_.slots().add(tensor, workers, keys, mesh_.memory());
-  for (const Peer& worker : peers_) {
+  intake_.slots().add(tensor, workers, keys, context_.memory());
+  for (const WorkerState& worker : workers_) {
     for (Request* request : worker.inbox.requests()) {
       intake_.remove(*request);
       intake_.add(*request);
@@ -392,8 +393,8 @@ void Server::register_buffer(const Tensor& tensor, std::span<const std::int32_t>
 }
 
 bool Server::try_unregister_buffer(const Tensor& tensor) {
-  mesh_.check_open();
-  intake_.slots().check_removable(tensor, mesh_.memory());
+  context_.check_open();
+  intake_.slots().check_removable(tensor, context_.memory());
   if (!reservations_.recall(first_byte(tensor))) {
     return false;
   }
@@ -404,7 +405,7 @@ bool Server::try_unregister_buffer(const Tensor& tensor) {
 }
 
 void Server::check_answerable(const Request& request) const {
-  mesh_.check_open();
+  context_.check_open();
   if (request.stage != Stage::delivered) {
     fail(Code::invalid_argument, "this request from {} has been answered already",
          request.worker->name());
@@ -426,7 +427,7 @@ void Server::fail_request(Request& request, std::optional<std::string_view> mess
          max_meta);
   }
   // A handler that passes on the error of a loss has not failed by a fault of its own.
-  const Status& loss = mesh_.first_loss();
+  const Status& loss = context_.first_loss();
   if (!message || (!loss.ok() && message->find(loss.message()) != std::string_view::npos)) {
     drop_request(request);
     return;
@@ -436,14 +437,14 @@ void Server::fail_request(Request& request, std::optional<std::string_view> mess
 }
 
 void Server::drop_request(Request& request) {
-  send_failure(request, mesh_.first_loss().ok() ? Code::remote_error : Code::peer_lost,
+  send_failure(request, context_.first_loss().ok() ? Code::remote_error : Code::peer_lost,
                "dropped the request without answering it");
   conclude(request);
 }
 
 void Server::send_failure(Request& request, Code code, std::string_view why,
                           std::uint64_t written) {
-  const Status loss = code == Code::peer_lost ? mesh_.first_loss() : Status();
+  const Status loss = code == Code::peer_lost ? context_.first_loss() : Status();
   send_reply(request, code, written, why.size() + status_bound(loss), [&](Writer& out) {
     out.sized(as_bytes(why));
     write_status(out, loss);

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/recycling.h"
+#include "engine/context.h"
 #include "engine/credits.h"
-#include "engine/mesh.h"
 #include "ops/exchange/inbox.h"
 #include "ops/exchange/intake.h"
 #include "ops/exchange/messages.h"
@@ -29,8 +29,8 @@ struct Selection {
 /// exactly one reply.
 class Server final : public Protocol {
  public:
-  /// `mesh` has assembled.
-  explicit Server(Mesh& mesh);
+  /// `context` has assembled.
+  explicit Server(Context& context);
 
   // These two do not wait: they give null or none if nothing is ready, and throw what receive and
   // get_batch are to report. The caller releases each request.
@@ -54,16 +54,16 @@ class Server final : public Protocol {
   void fail_request(Request& request, std::optional<std::string_view> message);
   void release(Request& request);
 
-  void on_message(Channel& from, std::uint8_t type, Reader& body) override;
-  void on_departure(Channel& peer) override;
-  void on_arrival(Channel& peer) override;
+  void on_message(Peer& from, std::uint8_t type, Reader& body) override;
+  void on_departure(Peer& peer) override;
+  void on_arrival(Peer& peer) override;
   void on_tick() override;
-  void on_room(Channel& peer) override;
+  void on_room(Peer& peer) override;
   void add_waits(Time now, monitor::Report& report) const override;
 
   // For requests and responses.
 
-  [[nodiscard]] Mesh& mesh() const { return mesh_; }
+  [[nodiscard]] Context& context() const { return context_; }
   void advance(Request& request);
   /// The request's answer has ended.
   void conclude(Request& request);
@@ -95,7 +95,7 @@ class Server final : public Protocol {
         fill(out);
       });
     } catch (const std::exception&) {
-      request.worker->sever("out of memory");  // It would wait for this reply in vain.
+      request.worker->disconnect("out of memory");  // It would wait for this reply in vain.
       throw;
     }
   }
@@ -103,7 +103,7 @@ class Server final : public Protocol {
   void send_failure(Request& request, Code code, std::string_view why, std::uint64_t written = 0);
 
  private:
-  struct Peer {
+  struct WorkerState {
     /// Batches wait for it. A newcomer may be in regroup(), so not before its first request.
     bool expected = false;
     bool present = false;
@@ -119,18 +119,18 @@ class Server final : public Protocol {
     Time since;
   };
 
-  Peer& peer(const Request& request) {
-    return peers_[static_cast<std::size_t>(request.info.worker)];
+  WorkerState& peer(const Request& request) {
+    return workers_[static_cast<std::size_t>(request.info.worker)];
   }
-  void on_request(Channel& from, Reader& body);
-  void on_cancel(Channel& from, Reader& body);
+  void on_request(Peer& from, Reader& body);
+  void on_cancel(Peer& from, Reader& body);
   void abandon(Request& request, std::uint64_t written);
   const Reservations::Reservation* make_offer(const Request& answered);
   void check_receivable();
   void drop_request(Request& request);
   void check_answerable(const Request& request) const;
   void want(Request& request, Demand demand);
-  Request* choose(const Peer& worker, const Selection& selection);
+  Request* choose(const WorkerState& worker, const Selection& selection);
   void insist(std::size_t missing);
   void refuse(Request& request, const Status& why);
   bool deliverable(const Request* request);
@@ -142,14 +142,14 @@ class Server final : public Protocol {
   void run_intake();
   void note_lateness();
 
-  Mesh& mesh_;
+  Context& context_;
   Intake intake_;
   Reservations reservations_;
-  std::vector<Peer> peers_;
+  std::vector<WorkerState> workers_;
   std::int32_t present_ = 0;
   std::int32_t expected_ = 0;
   Time deserted_at_;  ///< When the last worker went.
-  Status last_loss_;  ///< Its fate in an elastic job, unless it closed.
+  Status last_loss_;  ///< Its close status in an elastic job, unless it closed.
   std::uint64_t arrivals_ = 0;
   std::deque<Status> notices_;  ///< What receive and get_batch have yet to report.
   std::vector<Intake::Refusal> refusals_;
@@ -160,8 +160,8 @@ class Server final : public Protocol {
   bool running_intake_ = false;
   bool withholding_ = false;  ///< A receive may be waiting for a worker to read its replies.
   BulkMark bulk_;
-  Spares<Request> spare_requests_;
-  Spares<Response> spare_responses_;
+  ObjectPool<Request> spare_requests_;
+  ObjectPool<Response> spare_responses_;
 };
 
 }  // namespace pushmesh::exchange

@@ -13,9 +13,9 @@ void Server::note_lateness() {
   }
   const Time first = arrival(std::ranges::min(batch_, {}, arrival));
   for (const Request* request : batch_) {
-    mesh_.journal().note_arrival(request->worker->id(),
-                                 gathering_ ? std::max(first, gathering_->since) : arrival(request),
-                                 arrival(request));
+    context_.journal().note_arrival(
+        request->worker->id(), gathering_ ? std::max(first, gathering_->since) : arrival(request),
+        arrival(request));
   }
 }
 
@@ -25,7 +25,7 @@ void Server::add_waits(Time now, monitor::Report& report) const {
   };
   // The oldest in each of the stages arriving, ready and delivered.
   std::array<const Request*, 3> oldest{};
-  for (const Peer& worker : peers_) {
+  for (const WorkerState& worker : workers_) {
     for (const Request* request : worker.open) {
       if (request->stage <= Request::Stage::delivered && !request->abandoned) {
         ++report.pending;

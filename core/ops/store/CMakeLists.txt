@@ -1,7 +1,7 @@
 pushmesh_layer(store
   SOURCES
-    access.cc catalog.cc census.cc client.cc declaration.cc file.cc folder.cc gate.cc handles.cc
-    helper.cc index.cc initializer.cc line.cc listing.cc manifest.cc pages.cc progress.cc records.cc
+    access.cc catalog.cc loss_agreement.cc client.cc declaration.cc file.cc folder.cc snapshot_fence.cc handles.cc
+    helper.cc index.cc initializer.cc rpc.cc listing.cc manifest.cc pages.cc progress.cc records.cc
     repeats.cc restoring.cc route.cc rows.cc rule.cc saving.cc server.cc sessions.cc shard.cc
     snapshots.cc table.cc tables.cc
   USES pushmesh_engine)

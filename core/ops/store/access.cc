@@ -45,7 +45,7 @@ class Side {
 
   /// Once the keys are loaded.
   [[nodiscard]] std::shared_ptr<const Route> route(std::int32_t servers) const {
-    std::vector<Key> list(dense_ ? Layout(table_.declaration()).dense_rows
+    std::vector<Key> list(dense_ ? RowLayout(table_.declaration()).dense_rows
                                  : element_count(keys.tensor()));
     if (dense_) {
       std::iota(list.begin(), list.end(), 0);
@@ -107,23 +107,23 @@ class Side {
 };
 
 /// Rows are copied between the caller's tensors and payloads, so no peer ever touches the former.
-class Access final : public Job {
+class Access final : public TableOp {
  public:
   Access(Client& client, std::shared_ptr<Handle> table, Kind kind, KeyedTensor push,
          KeyedTensor pull)
-      : Job(client, kind == Kind::assign     ? "assign"
-                    : kind == Kind::pull     ? "pull"
-                    : pull.tensor == nullptr ? "push"
-                                             : "push_pull"),
+      : TableOp(client, kind == Kind::assign     ? "assign"
+                        : kind == Kind::pull     ? "pull"
+                        : pull.tensor == nullptr ? "push"
+                                                 : "push_pull"),
         table_(std::move(table)),
         kind_(kind) {
     table_->check_usable();
-    row_bytes_ = Layout(table_->declaration()).value_bytes;
+    row_bytes_ = RowLayout(table_->declaration()).value_bytes;
     if (push.tensor != nullptr) {
-      push_.emplace(*table_, push, Operand::Use::source, "values", mesh().memory());
+      push_.emplace(*table_, push, Operand::Use::source, "values", context().memory());
     }
     if (pull.tensor != nullptr) {
-      pull_.emplace(*table_, pull, Operand::Use::destination, "output", mesh().memory());
+      pull_.emplace(*table_, pull, Operand::Use::destination, "output", context().memory());
     }
     same_keys_ = push_ && pull_ && same_view(push.keys, pull.keys);
     if (kind == Kind::push) {
@@ -180,17 +180,17 @@ class Access final : public Job {
     if (pull_) {
       pulled_ = same_keys_ ? pushed : pull_->route(client().peers());
     }
-    std::vector<Letter> letters;
+    std::vector<ServerRequest> requests;
     for (std::int32_t server = 0; server < client().peers(); ++server) {
       if (pushed || pulled_->count(server) != 0) {
-        letters.push_back(compose(server, pushed.get()));
+        requests.push_back(compose(server, pushed.get()));
       }
     }
-    ask(std::move(letters));
-    bulk_.set(mesh().pulse(), pull_ && pull_->rows.size() > Payload::max_carried);
+    ask(std::move(requests));
+    bulk_.set(context().activity(), pull_ && pull_->rows.size() > Payload::max_eager);
   }
 
-  Letter compose(std::int32_t server, const Route* pushed) {
+  ServerRequest compose(std::int32_t server, const Route* pushed) {
     const Head head{.kind = kind_,
                     .same_keys = same_keys_,
                     .pushed = pushed != nullptr ? pushed->count(server) : 0,
@@ -214,7 +214,7 @@ class Access final : public Job {
     return {server, head, std::move(payload)};
   }
 
-  void on_answer(std::int32_t server, const Parcel& reply) override {
+  void on_answer(std::int32_t server, const Message& reply) override {
     const Payload& answer = reply.payload;
     if (answer.size() != (pulled_ ? pulled_->count(server) * row_bytes_ : 0)) {
       fail_malformed("a reply has the wrong number of rows");
@@ -225,7 +225,7 @@ class Access final : public Job {
   }
 
   void release() override {
-    bulk_.set(mesh().pulse(), false);
+    bulk_.set(context().activity(), false);
     push_.reset();
     pull_.reset();
     pulled_.reset();

@@ -6,12 +6,12 @@
 
 namespace pushmesh::store {
 
-Catalog::Catalog(Server& server) : server_(server), replaced_(server.mesh().self()) {
-  const Mesh& mesh = server.mesh();
-  const std::uint32_t arrival = mesh.member(mesh.self()).arrival;
+Catalog::Catalog(Server& server) : server_(server), replaced_(server.context().self()) {
+  const Context& context = server.context();
+  const std::uint32_t arrival = context.member(context.self()).arrival;
   complete_ = arrival == 0;
   for (std::int32_t worker = 0; worker < server.peers(); ++worker) {
-    if (mesh.member({Role::worker, worker}).arrival < arrival && !server.peer(worker).gone()) {
+    if (context.member({Role::worker, worker}).arrival < arrival && !server.peer(worker).gone()) {
       silent_.insert(worker);
     }
   }
@@ -42,7 +42,7 @@ Table& Catalog::open(const std::string& name, const Declaration* wanted) {
   }
   auto table = std::make_shared<Table>(
       server_, Listing{name, *wanted},
-      std::make_shared<Shard>(*wanted, server_.mesh().roster().servers, server_.budget()));
+      std::make_shared<Shard>(*wanted, server_.context().roster().servers, server_.budget()));
   return *tables_.emplace(hash_of(name), std::move(table)).first->second;
 }
 
@@ -82,14 +82,14 @@ void Catalog::on_hello(std::int32_t worker, const std::vector<Listing>& tables) 
     fail_malformed("a worker greets a server that is not new to it");
   }
   add_lost(tables);
-  founders_heard_ += server_.mesh().member({Role::worker, worker}).newcomer() ? 0 : 1;
+  founders_heard_ += server_.context().member({Role::worker, worker}).newcomer() ? 0 : 1;
   complete_ = complete_ || founders_heard_ == server_.peers();
   answer_surveys();
 }
 
 void Catalog::on_survey(std::int32_t worker, Reader in) {
   const std::uint64_t generation = in.varint();
-  const auto newest = static_cast<std::int32_t>(in.varint(server_.mesh().roster().servers - 1));
+  const auto newest = static_cast<std::int32_t>(in.varint(server_.context().roster().servers - 1));
   if (generation > surveyed_) {
     surveyed_ = generation;
     replaced_ = {Role::server, newest};
@@ -134,8 +134,8 @@ void Catalog::answer_surveys() {
     }
   }
   for (const auto& [worker, generation] : std::exchange(surveys_, {})) {
-    server_.send_or_sever(worker, {.kind = Kind::losses},
-                          encode_listings({generation, complete_ ? 1U : 0U}, lost));
+    server_.send_or_disconnect(worker, {.kind = Kind::losses},
+                               encode_listings({generation, complete_ ? 1U : 0U}, lost));
   }
 }
 

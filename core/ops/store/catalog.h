@@ -12,7 +12,7 @@
 
 namespace pushmesh::store {
 
-/// A server's tables, with those that are lost. It is the server's side of a Census.
+/// A server's tables, with those that are lost. It is the server's side of a LossAgreement.
 class Catalog : Immovable {
  public:
   explicit Catalog(Server& server);

@@ -5,14 +5,14 @@
 
 namespace pushmesh::store {
 
-Job::Job(Client& client, const char* verb)
-    : Operation(client.mesh(), verb), client_(client), asked_(client.peers()) {
-  mesh().check_open();
+TableOp::TableOp(Client& client, const char* verb)
+    : Operation(client.context(), verb), client_(client), asked_(client.peers()) {
+  context().check_open();
   if (client.peers() == 0) {
     fail(Code::invalid_argument,
          "tables live on servers, and this job has none; start some, as in `pushmesh run -s 1`");
   }
-  if (client.jobs_.size() + client.abandoned_.size() >= max_unanswered) {
+  if (client.ops_.size() + client.abandoned_.size() >= max_unanswered) {
     fail(Code::invalid_argument,
          "{} operations on tables, {} of them cancelled, are waiting for servers already; wait for "
          "one",
@@ -20,13 +20,13 @@ Job::Job(Client& client, const char* verb)
   }
 }
 
-Job& Job::start(Submission submission, std::string_view name) {
+TableOp& TableOp::start(Submission submission, std::string_view name) {
   submission.name = submission.name.empty() ? name : submission.name;
   priority_ = submission.priority;
-  std::unique_ptr<Job> unless_begun(this);
+  std::unique_ptr<TableOp> unless_begun(this);
   begin(submission);
   shielded([&] {
-    id_ = client_.jobs_.insert(unless_begun.release());
+    id_ = client_.ops_.insert(unless_begun.release());
     client_.queued_.push_back(this);
     if (!gated()) {
       proceed();
@@ -35,7 +35,7 @@ Job& Job::start(Submission submission, std::string_view name) {
   return *this;
 }
 
-void Job::proceed() {
+void TableOp::proceed() {
   stage_ = Stage::loading;
   if (const Status outcome = attempt([&] { load(); }); !outcome.ok()) {
     cancel(outcome.code(), outcome.message());
@@ -44,9 +44,9 @@ void Job::proceed() {
   }
 }
 
-void Job::advance() {
+void TableOp::advance() {
   if (copying()) {
-    mesh().revisit(*this);
+    context().revisit(*this);
   }
   if (revisit_due()) {
     return;
@@ -59,7 +59,7 @@ void Job::advance() {
   }
 }
 
-void Job::go_on() {
+void TableOp::go_on() {
   note_.clear();
   // After a failure it is asked again, so that it can clean up.
   for (int tries = 0; tries < 2 && due_ == 0; ++tries) {
@@ -74,27 +74,27 @@ void Job::go_on() {
   }
 }
 
-void Job::ask(std::vector<Letter> letters) {
-  for (const Letter& letter : letters) {
-    if (const Channel& server = client_.peer(letter.server); server.gone()) {
-      throw Error(server.fate());
+void TableOp::ask(std::vector<ServerRequest> requests) {
+  for (const ServerRequest& request : requests) {
+    if (const Peer& server = client_.peer(request.server); server.gone()) {
+      throw Error(server.close_status());
     }
   }
-  client_.changes_ += !letters.empty() && is_change(letters.front().head.kind) ? 1 : 0;
-  for (Letter& letter : letters) {
-    tell(letter.server, letter.head, std::move(letter.payload));
+  client_.changes_ += !requests.empty() && is_change(requests.front().head.kind) ? 1 : 0;
+  for (ServerRequest& request : requests) {
+    tell(request.server, request.head, std::move(request.payload));
   }
 }
 
-void Job::ask(std::int32_t first, std::int32_t last, const Head& head, Bytes payload) {
-  std::vector<Letter> letters;
+void TableOp::ask(std::int32_t first, std::int32_t last, const Head& head, Bytes payload) {
+  std::vector<ServerRequest> requests;
   for (std::int32_t server = first; server < last; ++server) {
-    letters.push_back({server, head, client_.copy_of(payload)});
+    requests.push_back({server, head, client_.copy_of(payload)});
   }
-  ask(std::move(letters));
+  ask(std::move(requests));
 }
 
-void Job::tell(std::int32_t server, const Head& head, Payload payload) {
+void TableOp::tell(std::int32_t server, const Head& head, Payload payload) {
   if (!client_.peer(server).gone()) {
     Head numbered = head;
     numbered.id = id_;
@@ -103,14 +103,15 @@ void Job::tell(std::int32_t server, const Head& head, Payload payload) {
     if (!sent.ok()) {
       // Other servers may have their parts of a step, so this one must not go on without its own.
       note_failure(sent);
-      client_.peer(server).sever(fmt::format("this node could not send to it: {}", sent.message()));
+      client_.peer(server).disconnect(
+          fmt::format("this node could not send to it: {}", sent.message()));
     }
     due_ += asked_[server] ? 0 : 1;
     asked_[server] = true;
   }
 }
 
-void Job::invalidate(std::uint64_t table, std::uint32_t lineage, const Status& why) {
+void TableOp::invalidate(std::uint64_t table, std::uint32_t lineage, const Status& why) {
   for (std::int32_t server = 0; server < client_.peers(); ++server) {
     tell(server,
          client_.head_of(why, {.kind = Kind::invalidate, .table = table, .lineage = lineage}),
@@ -118,20 +119,20 @@ void Job::invalidate(std::uint64_t table, std::uint32_t lineage, const Status& w
   }
 }
 
-void Job::on_parcel(std::int32_t server, const Parcel& parcel) {
+void TableOp::on_delivery(std::int32_t server, const Message& message) {
   if (!asked_[server]) {
     fail_malformed("a reply about a table makes no sense");
   }
-  if (parcel.head.kind == Kind::note) {
-    note_ = parcel.payload.text();
+  if (message.head.kind == Kind::note) {
+    note_ = message.payload.text();
     return;
   }
-  const Status outcome = client_.outcome_of(server, parcel);
-  tally_.count(parcel.head, outcome);
+  const Status outcome = client_.outcome_of(server, message);
+  tally_.count(message.head, outcome);
   if (!outcome.ok()) {
     note_failure(outcome);
   } else if (!failed()) {
-    on_answer(server, parcel);
+    on_answer(server, message);
   }
   asked_[server] = false;
   if (--due_ == 0) {
@@ -139,15 +140,15 @@ void Job::on_parcel(std::int32_t server, const Parcel& parcel) {
   }
 }
 
-void Job::on_gone(std::int32_t server) {
+void TableOp::on_gone(std::int32_t server) {
   if (asked_[server] || (stage_ == Stage::asking && needs_every_server())) {
-    const Status& fate = client_.peer(server).fate();
+    const Status& fate = client_.peer(server).close_status();
     note_failure(fate);
     cancel(fate.code(), fate.message());
   }
 }
 
-void Job::abort() {
+void TableOp::abort() {
   if (stage_ == Stage::asking) {
     on_abandoned();
     client_.abandoned_[id_] = {asked_, std::move(tally_)};
@@ -164,13 +165,13 @@ void Job::abort() {
   }
 }
 
-void Job::end() {
+void TableOp::end() {
   stage_ = Stage::ending;
-  client_.jobs_.erase(id_);
+  client_.ops_.erase(id_);
   advance();
 }
 
-std::vector<NodeId> Job::awaited_nodes() const {
+std::vector<NodeId> TableOp::awaited_nodes() const {
   std::vector<NodeId> servers;
   for (std::int32_t server = 0; server < client_.peers(); ++server) {
     if (asked_[server]) {
@@ -180,9 +181,9 @@ std::vector<NodeId> Job::awaited_nodes() const {
   return servers;
 }
 
-std::string Job::awaited() const {
+std::string TableOp::awaited() const {
   const std::vector<NodeId> servers = awaited_nodes();
-  if (servers.empty() && client_.census_.under_way()) {
+  if (servers.empty() && client_.loss_agreement_.under_way()) {
     return "the servers to find out which tables were lost";
   }
   if (servers.empty()) {
@@ -191,27 +192,27 @@ std::string Job::awaited() const {
   if (!note_.empty()) {
     return note_;
   }
-  return servers.size() == 1 ? mesh().channel(servers.front()).name() : to_string(servers);
+  return servers.size() == 1 ? context().peer(servers.front()).name() : to_string(servers);
 }
 
 void Client::send_queued() {
   while (!queued_.empty()) {
-    Job& job = *queued_.front();
-    // When the node is closing, the job is about to be cancelled.
-    if (job.stage_ != Job::Stage::loading || job.revisit_due() || mesh().closed()) {
+    TableOp& op = *queued_.front();
+    // When the node is closing, the operation is about to be cancelled.
+    if (op.stage_ != TableOp::Stage::loading || op.revisit_due() || context().closed()) {
       return;
     }
     const Status loss = missing_server();
-    if (loss.ok() && !census_.ready()) {
+    if (loss.ok() && !loss_agreement_.ready()) {
       return;
     }
     queued_.pop_front();
-    job.stage_ = Job::Stage::asking;
+    op.stage_ = TableOp::Stage::asking;
     if (loss.ok()) {
-      job.go_on();
+      op.go_on();
     } else {
-      job.note_failure(loss);
-      job.end();
+      op.note_failure(loss);
+      op.end();
     }
   }
 }
@@ -219,13 +220,13 @@ void Client::send_queued() {
 Status Client::missing_server() const {
   for (std::int32_t server = 0; server < peers(); ++server) {
     if (peer(server).gone()) {
-      return peer(server).fate();
+      return peer(server).close_status();
     }
   }
   return {};
 }
 
-Status Client::outcome_of(std::int32_t rank, const Parcel& reply) const {
+Status Client::outcome_of(std::int32_t rank, const Message& reply) const {
   if (!reply.refusal.ok() || reply.head.code == Code::ok) {
     return reply.refusal;
   }
@@ -233,29 +234,29 @@ Status Client::outcome_of(std::int32_t rank, const Parcel& reply) const {
   if (given.peer().role != Role::none) {
     return given;
   }
-  const Channel& from = peer(rank);
+  const Peer& from = peer(rank);
   return {given.code(), fmt::format("{} refused: {}", from.name(), given.message()), from.id()};
 }
 
-void Client::on_parcel(std::int32_t rank, Parcel parcel) {
-  const Head& head = parcel.head;
+void Client::on_delivery(std::int32_t rank, Message message) {
+  const Head& head = message.head;
   if (head.kind != Kind::reply && head.kind != Kind::note) {
-    on_notice(rank, parcel);
-  } else if (Job* const* job = jobs_.find(head.id)) {
-    (*job)->on_parcel(rank, parcel);
+    on_notice(rank, message);
+  } else if (TableOp* const* op = ops_.find(head.id)) {
+    (*op)->on_delivery(rank, message);
   } else if (head.kind == Kind::reply) {
-    on_late_reply(rank, head.id, &parcel);
+    on_late_reply(rank, head.id, &message);
   }
 }
 
-void Client::on_notice(std::int32_t rank, const Parcel& parcel) {
-  if (!parcel.refusal.ok()) {
-    throw Error(parcel.refusal);
+void Client::on_notice(std::int32_t rank, const Message& message) {
+  if (!message.refusal.ok()) {
+    throw Error(message.refusal);
   }
-  Reader in(parcel.payload.bytes());
-  switch (parcel.head.kind) {
+  Reader in(message.payload.bytes());
+  switch (message.head.kind) {
     case Kind::losses:
-      census_.on_losses(in);
+      loss_agreement_.on_losses(in);
       send_queued();
       return;
     case Kind::restored:
@@ -264,17 +265,17 @@ void Client::on_notice(std::int32_t rank, const Parcel& parcel) {
       }
       break;
     case Kind::dropped:
-      handles_.on_dropped(parcel.head.table);
+      handles_.on_dropped(message.head.table);
       break;
     default:
       fail_malformed("a message about a table is out of place");
   }
   const std::vector<std::uint64_t> left = handles_.left();
-  send(rank, {.id = parcel.head.id, .kind = Kind::acknowledge},
+  send(rank, {.id = message.head.id, .kind = Kind::acknowledge},
        copy_of(std::as_bytes(std::span(left))));
 }
 
-void Client::on_late_reply(std::int32_t rank, std::uint32_t id, const Parcel* reply) {
+void Client::on_late_reply(std::int32_t rank, std::uint32_t id, const Message* reply) {
   const auto found = abandoned_.find(id);
   if (found == abandoned_.end()) {
     return;
@@ -290,7 +291,7 @@ void Client::on_late_reply(std::int32_t rank, std::uint32_t id, const Parcel* re
     const Head head{
         .id = id, .kind = Kind::invalidate, .table = table->id(), .lineage = tally.lineage};
     for (std::int32_t server = 0; server < peers(); ++server) {
-      send_or_sever(server, head_of(why, head), Payload::of_text(why.message()).bytes());
+      send_or_disconnect(server, head_of(why, head), Payload::of_text(why.message()).bytes());
     }
   }
   if (std::ranges::count(asked, true) == 0) {
@@ -299,15 +300,15 @@ void Client::on_late_reply(std::int32_t rank, std::uint32_t id, const Parcel* re
 }
 
 void Client::on_newcomer(std::int32_t rank) {
-  census_.on_newcomer(rank);
-  send_or_sever(
+  loss_agreement_.on_newcomer(rank);
+  send_or_disconnect(
       rank, {.kind = Kind::hello},
-      encode_listings({first_change(mesh().self().rank) + changes_}, handles_.listings()));
+      encode_listings({first_change(context().self().rank) + changes_}, handles_.listings()));
 }
 
 void Client::on_gone(std::int32_t rank) {
-  for (Job* job : jobs_.values()) {
-    job->on_gone(rank);
+  for (TableOp* op : ops_.values()) {
+    op->on_gone(rank);
   }
   for (auto entry = abandoned_.begin(); entry != abandoned_.end();) {
     on_late_reply(rank, (entry++)->first);

@@ -348,7 +348,7 @@ Declaration read_declaration(Reader& in) {
   return checked(declaration);
 }
 
-Layout::Layout(const Declaration& declaration) : slots(slots_of(declaration)) {
+RowLayout::RowLayout(const Declaration& declaration) : slots(slots_of(declaration)) {
   const bool dense = has(declaration, PUSHMESH_TABLE_DENSE);
   width = dense ? std::min(declaration.width, dense_width) : declaration.width;
   dense_rows = dense ? (declaration.width + width - 1) / width : 0;

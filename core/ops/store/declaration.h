@@ -57,10 +57,10 @@ Declaration read_declaration(Reader& in);
 /// A stored row is its values, then as many elements for each slot of the optimizer's state, then
 /// a stamp if the table has one. A dense table is cut into rows under the keys 0, 1, 2 and so on,
 /// of which the last is padded, so servers and snapshots treat both kinds of table alike.
-struct Layout {
+struct RowLayout {
   static constexpr std::uint64_t dense_width = 1024;
 
-  explicit Layout(const Declaration& declaration);
+  explicit RowLayout(const Declaration& declaration);
 
   std::uint64_t width;       ///< Elements.
   std::uint64_t dense_rows;  ///< 0 for a keyed table.

@@ -11,7 +11,7 @@ bool Helper::run(const Work& work, const Sequel& sequel) {
     if (!thread_.joinable()) {
       thread_ = start_thread(name_, [this] { serve(); });
     }
-    jobs_.push_back({work, sequel});
+    items_.push_back({work, sequel});
     wake_.notify_one();
   };
   return !stopping_ && attempt(enqueue).ok();
@@ -21,15 +21,15 @@ void Helper::serve() {
   pin_this_thread(cores_);
   while (true) {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
-    if (jobs_.empty()) {
+    wake_.wait(lock, [&] { return stopping_ || !items_.empty(); });
+    if (items_.empty()) {
       return;
     }
-    const Job job = std::move(jobs_.front());
-    jobs_.pop_front();
+    const Item item = std::move(items_.front());
+    items_.pop_front();
     lock.unlock();
-    const Status outcome = attempt(job.work);
-    if (const Status fault = attempt([&] { enter_([&] { job.sequel(outcome); }); }); !fault.ok()) {
+    const Status outcome = attempt(item.work);
+    if (const Status fault = attempt([&] { enter_([&] { item.sequel(outcome); }); }); !fault.ok()) {
       log_(LogLevel::error, "{}: {}", name_, fault.message());
     }
   }

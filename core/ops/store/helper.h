@@ -18,7 +18,7 @@ namespace pushmesh::store {
 using Enter = std::function<void(const std::function<void()>&)>;
 
 /// A thread for slow work, which under the engine's lock would stall heartbeats and other traffic.
-/// It starts with its first job.
+/// It starts with its first item.
 class Helper : Immovable {
  public:
   using Work = std::function<void()>;
@@ -36,7 +36,7 @@ class Helper : Immovable {
   void stop();
 
  private:
-  struct Job {
+  struct Item {
     Work work;
     Sequel sequel;
   };
@@ -49,7 +49,7 @@ class Helper : Immovable {
   Log log_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<Job> jobs_;
+  std::deque<Item> items_;
   bool stopping_ = false;
   std::thread thread_;
 };

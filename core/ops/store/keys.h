@@ -36,7 +36,7 @@ constexpr std::uint64_t hash_of(std::string_view name) {
 /// do not all meet on one server.
 class Placement {
  public:
-  Placement(std::string_view table, const Layout& layout, std::uint64_t servers)
+  Placement(std::string_view table, const RowLayout& layout, std::uint64_t servers)
       : dense_(layout.dense_rows != 0),
         spacing_(dense_ ? UINT64_MAX / layout.dense_rows : 0),
         servers_(servers),

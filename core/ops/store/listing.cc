@@ -1,6 +1,6 @@
 #include "ops/store/listing.h"
 
-#include "ops/store/parcel.h"
+#include "ops/store/payload.h"
 
 namespace pushmesh::store {
 

@@ -5,7 +5,7 @@
 
 #include "ops/store/checksum.h"
 #include "ops/store/keys.h"
-#include "ops/store/parcel.h"
+#include "ops/store/payload.h"
 
 namespace pushmesh::store {
 namespace {
@@ -82,7 +82,7 @@ const TableEntry& Manifest::table(const std::string& name) const {
 std::uint64_t Manifest::size_of(const ShardEntry& shard) const {
   std::uint64_t size = 0;
   for (const auto& [name, rows] : shard.sections) {
-    const std::uint64_t record = sizeof(Key) + Layout(table(name).declaration).stride;
+    const std::uint64_t record = sizeof(Key) + RowLayout(table(name).declaration).stride;
     if (rows > (largest_size - size) / record) {
       fail(Code::mismatch, "a shard has too many rows");
     }

@@ -1,5 +1,5 @@
-// The store's protocol. Workers and servers exchange parcels, each a Head and a payload, which
-// Line delivers in order. Numbers in payloads are varints unless a type is given.
+// The store's protocol. Workers and servers exchange messages, each a Head and a payload, which
+// MessageStream delivers in order. Numbers in payloads are varints unless a type is given.
 //
 //   kind        payload of the request                      payload of the reply
 //   open        name (sized), and a declaration or nothing  its declaration, its step, if final
@@ -30,20 +30,20 @@
 // the same steps. `open`, `save`, `restore` and `drop` go to server 0 before the others, so that it
 // decides between workers that race.
 //
-// A snapshot is save, write, commit (server 0 only) and release; see Gate for what makes it
-// consistent. Restoring is restore, load, install, publish and release. Dropping is drop, seal,
+// A snapshot is save, write, commit (server 0 only) and release; see SnapshotFence for what makes
+// it consistent. Restoring is restore, load, install, publish and release. Dropping is drop, seal,
 // erase and release. Each set has one request id.
 //
 // These belong to no operation:
 //
 //   kind         from    payload
 //   hello        worker  To a server that is new: the changes that it has sent, the tables it
-//   knows. survey       worker  Its generation of servers. See Census for this and the next two.
-//   losses       server  That generation, whether the list is complete, the tables that are lost.
-//   settle       worker  The same, from all the answers.
-//   restored     server  At `publish`, to every worker: the tables of the snapshot.
-//   dropped      server  At `seal`, to every worker. The Head names the table.
-//   acknowledge  worker  Answers those two, under their id: the tables (u64) that it has left.
+//   knows. survey       worker  Its generation of servers. See LossAgreement for this and the next
+//   two. losses       server  That generation, whether the list is complete, the tables that are
+//   lost. settle       worker  The same, from all the answers. restored     server  At `publish`,
+//   to every worker: the tables of the snapshot. dropped      server  At `seal`, to every worker.
+//   The Head names the table. acknowledge  worker  Answers those two, under their id: the tables
+//   (u64) that it has left.
 #pragma once
 
 #include <cstddef>

@@ -8,7 +8,7 @@ namespace pushmesh::store {
 namespace {
 
 /// Records in a piece, which stays in the cache between its copying and its checksum.
-std::size_t piece_rows(const Layout& layout) {
+std::size_t piece_rows(const RowLayout& layout) {
   return (std::size_t{512} << 10) / (sizeof(Key) + layout.stride) + 1;
 }
 
@@ -76,7 +76,7 @@ bool Loader::read(std::size_t writer, const Source& source) {
   std::vector<std::byte> piece;
   for (const auto& [name, rows] : entry.sections) {
     const TableEntry& table = manifest_.table(name);
-    const Layout layout(table.declaration);
+    const RowLayout layout(table.declaration);
     const std::uint64_t most = piece_rows(layout);
     for (std::uint64_t done = 0; done < rows; done += most) {
       piece.resize(std::min(most, rows - done) * (sizeof(Key) + layout.stride));

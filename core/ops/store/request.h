@@ -3,16 +3,16 @@
 #include <bit>
 #include <cstdint>
 
-#include "engine/channel.h"
-#include "ops/store/parcel.h"
+#include "engine/peer.h"
+#include "ops/store/payload.h"
 #include "ops/store/shard.h"
 
 namespace pushmesh::store {
 
-/// A parcel for a table, whose payload has the size that its head implies unless it was refused.
-struct Request : Parcel {
+/// A message for a table, whose payload has the size that its head implies unless it was refused.
+struct Request : Message {
   std::int32_t worker = 0;
-  ChannelRef from;
+  PeerRef from;
   Payload answer;        ///< Room for the rows to pull.
   Charge backlog;        ///< For small payloads, once many requests are waiting.
   bool stepped = false;  ///< A push has had its step.
@@ -25,7 +25,7 @@ struct Request : Parcel {
   /// Charges for the payloads that are too small to have their own charges, or else refuses.
   void charge_backlog(Budget& budget) {
     const auto small = [](const Payload& each) {
-      return each.size() <= Payload::max_carried ? each.size() : 0;
+      return each.size() <= Payload::max_eager ? each.size() : 0;
     };
     refusal = attempt([&] { backlog = Charge(budget, small(payload) + small(answer)); });
     if (!refusal.ok()) {

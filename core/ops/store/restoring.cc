@@ -4,8 +4,8 @@
 namespace pushmesh::store {
 
 void Snapshots::load(Session& session) {
-  const auto read = [&session, &budget = server_.budget(), rank = server_.mesh().self().rank,
-                     servers = server_.mesh().roster().servers] {
+  const auto read = [&session, &budget = server_.budget(), rank = server_.context().self().rank,
+                     servers = server_.context().roster().servers] {
     session.manifest = session.folder->read_manifest();
     Loader loader(session.manifest, rank, servers, budget);
     session.folder->read_shards(session.manifest, loader);

@@ -39,7 +39,7 @@ class Route {
   }
 
   Dtype dtype_;
-  Layout layout_;
+  RowLayout layout_;
   std::uint64_t bytes_;
   Repeats repeats_;
   std::vector<std::uint32_t> order_;

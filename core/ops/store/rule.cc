@@ -128,7 +128,7 @@ auto with_real(const Declaration& table, const Use& use) {
 }  // namespace
 
 Rule::Rule(const Declaration& declaration, std::uint64_t step, double learning_rate)
-    : factors_{.width = Layout(declaration).width,
+    : factors_{.width = RowLayout(declaration).width,
                .dtype = declaration.dtype,
                .sign = has(declaration, PUSHMESH_TABLE_MAXIMIZE) ? -1.0 : 1.0,
                .weight_decay = declaration.weight_decay,

@@ -1,4 +1,4 @@
-// The arithmetic of the update rules, on rows as Layout describes them.
+// The arithmetic of the update rules, on rows as RowLayout describes them.
 #pragma once
 
 #include <cstddef>

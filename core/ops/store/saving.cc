@@ -8,7 +8,7 @@ namespace pushmesh::store {
 
 bool Snapshots::at_cut() const {
   for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
-    if (server_.gate().short_of_cut(worker) && !server_.gone(worker)) {
+    if (server_.fence().short_of_cut(worker) && !server_.gone(worker)) {
       return false;
     }
   }
@@ -37,9 +37,9 @@ void Snapshots::write(Session& session) {
   std::ranges::sort(session.manifest.tables, {}, &TableEntry::name);
   session.stage = Session::Stage::written;
   session.wrote = true;
-  server_.gate().admit_reads();
+  server_.fence().admit_reads();
 
-  const auto copy_rows = [&session, shards, rank = server_.mesh().self().rank] {
+  const auto copy_rows = [&session, shards, rank = server_.context().self().rank] {
     if (rank == 0) {
       session.folder->sweep(session.manifest.token);
     }
@@ -55,7 +55,7 @@ void Snapshots::write(Session& session) {
   };
   run(session, copy_rows, [this, &session, answer](const Status& outcome) {
     // Pushes need not wait for the disk.
-    server_.gate().open();
+    server_.fence().open();
     server_.advance_tables();
     if (outcome.ok()) {
       run(session, [&] { session.written->second.sync(); }, answer);
@@ -66,7 +66,7 @@ void Snapshots::write(Session& session) {
 }
 
 void Snapshots::commit(Session& session, Reader in) {
-  for (std::int32_t rank = 0; rank < server_.mesh().roster().servers; ++rank) {
+  for (std::int32_t rank = 0; rank < server_.context().roster().servers; ++rank) {
     session.manifest.shards.push_back(read_shard_entry(in));
   }
   session.stage = Session::Stage::done;

@@ -9,14 +9,14 @@ Status no_table() { return {Code::invalid_argument, "the table has been dropped"
 
 }  // namespace
 
-Server::Server(Mesh& mesh, const Enter& enter)
-    : Endpoint(mesh),
+Server::Server(Context& context, const Enter& enter)
+    : Rpc(context),
       catalog_(*this),
-      gate_(peers(), [this](Request request) { pass_on(std::move(request)); }),
+      fence_(peers(), [this](Request request) { pass_on(std::move(request)); }),
       snapshots_(*this, enter),
-      helper_("pushmesh-store", enter, mesh.settings()) {
+      helper_("pushmesh-store", enter, context.settings()) {
   for (std::int32_t rank = 0; rank < peers(); ++rank) {
-    gate_.resume(rank, first_change(rank));
+    fence_.resume(rank, first_change(rank));
     closed_.push_back(peer(rank).gone());
   }
 }
@@ -26,49 +26,49 @@ void Server::stop() {
   helper_.stop();
 }
 
-void Server::on_parcel(std::int32_t rank, Parcel parcel) {
-  const Head head = parcel.head;
+void Server::on_delivery(std::int32_t rank, Message message) {
+  const Head head = message.head;
   if (head.kind == Kind::open) {
-    open(peer(rank), parcel);
+    open(peer(rank), message);
   } else if (head.kind <= Kind::query) {
-    Request request{std::move(parcel), rank, &peer(rank)};
+    Request request{std::move(message), rank, &peer(rank)};
     prepare(request);
-    gate_.arrive(std::move(request));
+    fence_.arrive(std::move(request));
     snapshots_.advance();
   } else if (head.kind == Kind::invalidate) {
     Table* table = catalog_.find(head.table);
     if (table != nullptr && !table->lost() && table->lineage() == head.lineage) {
-      table->lose(status_of(parcel));
+      table->lose(status_of(message));
     }
     reply(peer(rank), {.id = head.id}, {});
   } else if (head.kind <= Kind::settle) {
-    on_census(rank, parcel);
+    on_loss_message(rank, message);
   } else {
-    snapshots_.on_parcel(rank, parcel);
+    snapshots_.on_delivery(rank, message);
   }
 }
 
-void Server::on_census(std::int32_t rank, const Parcel& parcel) {
-  if (!parcel.refusal.ok()) {
-    throw Error(parcel.refusal);
+void Server::on_loss_message(std::int32_t rank, const Message& message) {
+  if (!message.refusal.ok()) {
+    throw Error(message.refusal);
   }
-  Reader in(parcel.payload.bytes());
-  if (parcel.head.kind == Kind::hello) {
-    gate_.resume(rank, in.varint());
+  Reader in(message.payload.bytes());
+  if (message.head.kind == Kind::hello) {
+    fence_.resume(rank, in.varint());
     catalog_.on_hello(rank, read_listings(in));
     snapshots_.advance();
-  } else if (parcel.head.kind == Kind::survey) {
+  } else if (message.head.kind == Kind::survey) {
     catalog_.on_survey(rank, in);
   } else {
     catalog_.on_settle(in);
   }
 }
 
-void Server::open(const Channel& worker, const Parcel& parcel) {
-  Head head{.id = parcel.head.id};
+void Server::open(const Peer& worker, const Message& message) {
+  Head head{.id = message.head.id};
   Payload answer;
   const Status outcome = attempt([&] {
-    Reader in(parcel.payload.bytes());
+    Reader in(message.payload.bytes());
     const std::string name(in.text());
     check_table_name(name);
     const bool declares = in.left() != 0;
@@ -118,7 +118,7 @@ void Server::pass_on(Request request) {
 }
 
 void Server::on_gone(std::int32_t rank) {
-  if (!mesh().member({Role::worker, rank}).newcomer()) {
+  if (!context().member({Role::worker, rank}).newcomer()) {
     closed_[rank] = peer(rank).left_cleanly();
   }
   advance_tables();
@@ -127,7 +127,7 @@ void Server::on_gone(std::int32_t rank) {
 }
 
 void Server::on_newcomer(std::int32_t rank) {
-  gate_.resume(rank, first_change(rank));
+  fence_.resume(rank, first_change(rank));
   for (const auto& [id, table] : catalog_.tables()) {
     table->on_newcomer(rank);
   }
@@ -145,7 +145,7 @@ void Server::on_tick() {
   }
 }
 
-void Server::reply(const Channel& worker, Head head, const Status& outcome, Payload answer) {
+void Server::reply(const Peer& worker, Head head, const Status& outcome, Payload answer) {
   if (worker.gone()) {
     return;
   }
@@ -154,7 +154,7 @@ void Server::reply(const Channel& worker, Head head, const Status& outcome, Payl
        outcome.ok() ? std::move(answer) : Payload::of_text(outcome.message()));
 }
 
-void Server::note(const Channel& worker, std::uint32_t id, std::string_view awaited) {
+void Server::note(const Peer& worker, std::uint32_t id, std::string_view awaited) {
   if (!worker.gone()) {
     send(worker.id().rank, {.id = id, .kind = Kind::note}, Payload::of_text(awaited));
   }

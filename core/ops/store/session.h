@@ -26,7 +26,7 @@ struct Snapshots::Session {
     swept
   };
 
-  Session(Channel& from, const Head& head, const std::string& directory, std::string_view given)
+  Session(Peer& from, const Head& head, const std::string& directory, std::string_view given)
       : worker(&from), id(head.id), kind(head.kind), name(given) {
     if (kind == Kind::drop) {
       check_table_name(name);
@@ -35,7 +35,7 @@ struct Snapshots::Session {
     }
   }
 
-  ChannelRef worker;
+  PeerRef worker;
   std::uint32_t id;
   Kind kind;
   std::string name;

@@ -17,16 +17,16 @@ std::uint64_t random_token() {
 }
 
 /// Begins at server 0 and then at the others, takes its own rounds, and releases them all.
-class Session : public Job {
+class Session : public TableOp {
  public:
-  Job& start(const Submission& submission) { return Job::start(submission, name_); }
+  TableOp& start(const Submission& submission) { return TableOp::start(submission, name_); }
 
   /// A large snapshot takes its time.
   [[nodiscard]] bool logs_stall() const final { return false; }
 
  protected:
   Session(Client& client, const char* verb, Kind kind, std::string_view name)
-      : Job(client, verb), kind_(kind), name_(name) {}
+      : TableOp(client, verb), kind_(kind), name_(name) {}
 
   /// Asks for the round after the one of the kind `last`, or for nothing if that was the last.
   virtual void go_on_from(Kind last) = 0;
@@ -65,7 +65,7 @@ class Session : public Job {
     }
   }
 
-  void on_answer(std::int32_t server, const Parcel& answer) final {
+  void on_answer(std::int32_t server, const Message& answer) final {
     on_result(round_, server, Reader(answer.payload.bytes()));
   }
 
@@ -92,7 +92,7 @@ class Saving final : public Session {
   Saving(Client& client, std::string_view name)
       : Session(client, "save_tables", Kind::save, name),
         rates_(client.handles().unsent_rates()),
-        cut_(mesh().roster().workers),
+        cut_(context().roster().workers),
         entries_(client.peers()) {
     check_snapshot_name(name);
   }

@@ -16,7 +16,7 @@ namespace {
 /// Several workers' batches as one.
 class Union {
  public:
-  Union(std::span<const Batch> batches, const Declaration& table, const Layout& layout)
+  Union(std::span<const Batch> batches, const Declaration& table, const RowLayout& layout)
       : merger_(table.update == PUSHMESH_UPDATE_ASSIGN ? Merger::Mode::last : Merger::Mode::sum,
                 table.dtype, layout.width,
                 has(table, PUSHMESH_TABLE_MEAN) ? static_cast<std::uint32_t>(batches.size()) : 1),

@@ -28,7 +28,7 @@ class Shard : Immovable {
         Progress progress = {});
 
   [[nodiscard]] const Declaration& declaration() const { return declaration_; }
-  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const RowLayout& layout() const { return layout_; }
   [[nodiscard]] const Progress& progress() const { return progress_; }
   [[nodiscard]] const Rows& rows() const { return rows_; }
 
@@ -62,7 +62,7 @@ class Shard : Immovable {
   void catch_up(std::byte* row, std::uint64_t stamp) const;
 
   Declaration declaration_;
-  Layout layout_;
+  RowLayout layout_;
   Progress progress_;
   Rows rows_;
   RecentLookups recent_;

@@ -10,8 +10,8 @@ namespace pushmesh::store {
 
 Snapshots::Snapshots(Server& server, const Enter& enter)
     : server_(server),
-      directory_(server.mesh().settings().snapshot_dir),
-      disk_("pushmesh-disk", enter, server.mesh().settings()) {
+      directory_(server.context().settings().snapshot_dir),
+      disk_("pushmesh-disk", enter, server.context().settings()) {
   std::error_code error;
   if (const auto absolute = std::filesystem::absolute(directory_, error); !error) {
     directory_ = absolute;
@@ -20,12 +20,12 @@ Snapshots::Snapshots(Server& server, const Enter& enter)
 
 Snapshots::~Snapshots() = default;
 
-void Snapshots::on_parcel(std::int32_t rank, const Parcel& parcel) {
-  Channel& worker = server_.peer(rank);
-  const Head& head = parcel.head;
+void Snapshots::on_delivery(std::int32_t rank, const Message& message) {
+  Peer& worker = server_.peer(rank);
+  const Head& head = message.head;
   const auto found = std::ranges::find_if(
       sessions_, [&](const auto& each) { return each->worker == &worker && each->id == head.id; });
-  Reader in(parcel.payload.bytes());
+  Reader in(message.payload.bytes());
   if (head.kind == Kind::acknowledge) {
     while (in.left() != 0) {
       if (Table* table = server_.catalog().find(in.fixed<std::uint64_t>())) {
@@ -33,8 +33,8 @@ void Snapshots::on_parcel(std::int32_t rank, const Parcel& parcel) {
       }
     }
     on_acknowledged(rank, head.id);
-  } else if (!parcel.refusal.ok()) {
-    server_.reply(worker, {.id = head.id}, parcel.refusal);
+  } else if (!message.refusal.ok()) {
+    server_.reply(worker, {.id = head.id}, message.refusal);
   } else if (head.kind == Kind::save || head.kind == Kind::restore || head.kind == Kind::drop) {
     sessions_.push_back(std::make_unique<Session>(worker, head, directory_, in.text()));
   } else if (head.kind == Kind::release && found == sessions_.end()) {
@@ -56,14 +56,14 @@ void Snapshots::on_request(Session& session, const Head& head, Reader in) {
   };
   if (is(Kind::write, Kind::save, Stage::begun)) {
     session.manifest.token = in.fixed<std::uint64_t>();
-    Gate::Counts cut(server_.peers());
+    SnapshotFence::Counts cut(server_.peers());
     std::ranges::generate(cut, [&] { return in.varint(); });
     while (in.left() != 0) {
       double& rate = session.rates[in.fixed<std::uint64_t>()];
       check_learning_rate(rate = std::bit_cast<double>(in.fixed<std::uint64_t>()));
     }
     session.stage = Stage::draining;
-    server_.gate().aim_at(std::move(cut));
+    server_.fence().aim_at(std::move(cut));
   } else if (is(Kind::commit, Kind::save, Stage::written)) {
     commit(session, in);
   } else if (is(Kind::load, Kind::restore, Stage::begun)) {
@@ -112,7 +112,7 @@ void Snapshots::advance() {
 // files.
 void Snapshots::lock(Session& session) {
   session.stage = Session::Stage::begun;
-  if (!session.folder || server_.mesh().self().rank != 0) {
+  if (!session.folder || server_.context().self().rank != 0) {
     begin(session, {});
     return;
   }
@@ -139,7 +139,7 @@ void Snapshots::begin(Session& session, const Status& outcome) {
       return nothing();
     }
     server_.catalog().check_whole();
-    const Gate::Counts& counts = server_.gate().close();
+    const SnapshotFence::Counts& counts = server_.fence().close();
     return encode(counts.size() * max_varint_size, [&](Writer& out) {
       std::ranges::for_each(counts, [&](std::uint64_t count) { out.varint(count); });
     });
@@ -151,7 +151,7 @@ void Snapshots::notify(Session& session, Head head, Bytes payload) {
   for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
     if (server_.peer(worker).linked() && !server_.peer(worker).gone()) {
       session.unaware.insert(worker);
-      server_.send_or_sever(worker, head, payload);
+      server_.send_or_disconnect(worker, head, payload);
     }
   }
   server_.note(*session.worker, session.id, "the other workers to take notice");
@@ -181,14 +181,14 @@ void Snapshots::end(Session& session) {
       }
     }
   }
-  server_.gate().open();
+  server_.fence().open();
   server_.advance_tables();
   if (std::exchange(session.stage, Stage::swept) == Stage::swept) {
     server_.reply(*session.worker, {.id = session.id}, {});
     sessions_.pop_front();
     return;
   }
-  const auto tidy = [&session, sweeps = session.wrote && server_.mesh().self().rank == 0] {
+  const auto tidy = [&session, sweeps = session.wrote && server_.context().self().rank == 0] {
     session.loaded.clear();
     if (sweeps) {
       session.folder->sweep(std::nullopt);

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "ops/store/helper.h"
-#include "ops/store/parcel.h"
+#include "ops/store/payload.h"
 
 namespace pushmesh::store {
 
@@ -18,7 +18,7 @@ class Snapshots : Immovable {
   Snapshots(Server& server, const Enter& enter);
   ~Snapshots();
 
-  void on_parcel(std::int32_t rank, const Parcel& parcel);
+  void on_delivery(std::int32_t rank, const Message& message);
   void on_gone(std::int32_t worker);
 
   /// Does what was waiting for the tables, or for an earlier session.

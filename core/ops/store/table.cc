@@ -43,12 +43,12 @@ Table::Table(Server& server, Listing listing, std::shared_ptr<Shard> shard)
       declaration_(listing.declaration),
       layout_(declaration_),
       learning_rate_(declaration_.learning_rate),
-      seats_(server.peers()) {}
+      workers_(server.peers()) {}
 
 Listing Table::listing() const {
   Listing listing{name_, declaration_};
-  for (std::int32_t worker = 0; worker < std::ssize(seats_); ++worker) {
-    if (seats_[worker].left) {
+  for (std::int32_t worker = 0; worker < std::ssize(workers_); ++worker) {
+    if (workers_[worker].left) {
       listing.left.insert(worker);
     }
   }
@@ -59,9 +59,9 @@ bool Table::stranded() const {
   if (!synchronous() || busy_) {
     return false;
   }
-  for (std::int32_t worker = 0; worker < server_.mesh().roster().founders(); ++worker) {
-    const Seat& seat = seats_[worker];
-    if (!seat.left && seat.queue.empty() && (is_newcomer(worker) || server_.gone(worker))) {
+  for (std::int32_t worker = 0; worker < server_.context().roster().founders(); ++worker) {
+    const WorkerState& state = workers_[worker];
+    if (!state.left && state.queue.empty() && (is_newcomer(worker) || server_.gone(worker))) {
       return true;
     }
   }
@@ -87,24 +87,24 @@ void Table::recall(const Listing& known) {
     return;
   }
   if (!is_declared(declaration_)) {
-    layout_ = Layout(declaration_ = known.declaration);
+    layout_ = RowLayout(declaration_ = known.declaration);
   }
   for (const std::int32_t worker : known.left) {
-    if (worker >= std::ssize(seats_)) {
+    if (worker >= std::ssize(workers_)) {
       fail_malformed("a table was left by a worker that does not exist");
     }
-    seats_[worker].left = true;
+    workers_[worker].left = true;
   }
 }
 
 // Servers may have counted different pushes by now, so all of them start again.
 void Table::unwind() {
   const Status why = std::exchange(unwinding_, {});
-  for (Seat& seat : seats_) {
-    while (!seat.queue.empty()) {
-      finish(seat.queue.front(), why);
+  for (WorkerState& state : workers_) {
+    while (!state.queue.empty()) {
+      finish(state.queue.front(), why);
     }
-    seat.pushes = 0;
+    state.pushes = 0;
   }
   server_.clock().set_waiting(straggling_, false);
   if (shard_) {
@@ -161,19 +161,19 @@ void Table::replace(std::shared_ptr<Shard> shard, std::uint32_t lineage) {
 }
 
 void Table::on_left(std::int32_t worker) {
-  seats_[worker].left = true;
+  workers_[worker].left = true;
   advance();
 }
 
 // Servers admit a newcomer at different moments, so they could not agree on its first step.
 void Table::on_newcomer(std::int32_t worker) {
   if (declaration_.consistency == PUSHMESH_CONSISTENCY_ASYNC) {
-    seats_[worker].left = false;
+    workers_[worker].left = false;
   }
 }
 
 bool Table::is_newcomer(std::int32_t worker) const {
-  return server_.mesh().member({Role::worker, worker}).newcomer();
+  return server_.context().member({Role::worker, worker}).newcomer();
 }
 
 void Table::accept(Request request) {
@@ -189,7 +189,7 @@ void Table::accept(Request request) {
                    "a worker that joined the running job can push only to asynchronous tables"});
     return;
   }
-  std::list<Request>& queue = seats_[request.worker].queue;
+  std::list<Request>& queue = workers_[request.worker].queue;
   if (queue.size() >= uncharged_backlog && request.refusal.ok()) {
     request.charge_backlog(server_.budget());
   }
@@ -198,7 +198,7 @@ void Table::accept(Request request) {
   advance();
 }
 
-Request* Table::Seat::fresh_push() {
+Request* Table::WorkerState::fresh_push() {
   const bool found =
       !left && !queue.empty() && queue.front().head.kind == Kind::push && !queue.front().stepped;
   return found ? &queue.front() : nullptr;
@@ -214,16 +214,16 @@ void Table::advance() {
     }
     moved = synchronous() && step_together();
     // In turns that go on from the last time, so that slow requests starve nobody.
-    for (std::size_t count = 0; count < seats_.size() && !busy_; ++count) {
-      turn_ = turn_ + 1 == seats_.size() ? 0 : turn_ + 1;
-      moved = (!seats_[turn_].queue.empty() && serve(static_cast<std::int32_t>(turn_))) || moved;
+    for (std::size_t count = 0; count < workers_.size() && !busy_; ++count) {
+      turn_ = turn_ + 1 == workers_.size() ? 0 : turn_ + 1;
+      moved = (!workers_[turn_].queue.empty() && serve(static_cast<std::int32_t>(turn_))) || moved;
     }
   }
 }
 
 bool Table::serve(std::int32_t worker) {
-  Seat& seat = seats_[worker];
-  Request& request = seat.queue.front();
+  WorkerState& state = workers_[worker];
+  Request& request = state.queue.front();
   const Kind kind = request.head.kind;
   if (kind == Kind::push) {
     return serve_push(worker);
@@ -237,7 +237,7 @@ bool Table::serve(std::int32_t worker) {
   } else if (server_.read_only()) {
     return false;
   } else if (kind == Kind::leave) {
-    seat.left = true;
+    state.left = true;
     finish(request, {});
   } else {
     run(
@@ -255,8 +255,8 @@ bool Table::serve(std::int32_t worker) {
 }
 
 bool Table::serve_push(std::int32_t worker) {
-  Request& request = seats_[worker].queue.front();
-  if (seats_[worker].left) {
+  Request& request = workers_[worker].queue.front();
+  if (workers_[worker].left) {
     finish(request, {Code::invalid_argument, "this worker has left the table"});
     return true;
   }
@@ -280,8 +280,8 @@ bool Table::serve_push(std::int32_t worker) {
 
 bool Table::step_together() {
   std::vector<Request*> pushes;
-  for (Seat& seat : seats_) {
-    if (Request* push = seat.fresh_push()) {
+  for (WorkerState& state : workers_) {
+    if (Request* push = state.fresh_push()) {
       pushes.push_back(push);
     }
   }
@@ -307,7 +307,7 @@ void Table::step(const std::vector<Request*>& pushes, const Status& refusal) {
       learning_rate_ = pushes.front()->learning_rate();
     }
     for (Request* push : pushes) {
-      ++seats_[push->worker].pushes;
+      ++workers_[push->worker].pushes;
       push->stepped = true;
       push->applied = outcome.ok();
       if (!outcome.ok()) {
@@ -359,23 +359,23 @@ void Table::finish(Request& request, const Status& outcome) {
   server_.reply(*request.from,
                 {.id = request.head.id, .applied = request.applied, .lineage = lineage_}, outcome,
                 std::move(request.answer));
-  seats_[request.worker].queue.pop_front();
+  workers_[request.worker].queue.pop_front();
 }
 
 std::vector<NodeId> Table::laggards(std::int32_t worker) {
-  const Seat& own = seats_[worker];
+  const WorkerState& own = workers_[worker];
   const bool stepped = own.queue.front().stepped;
   std::vector<NodeId> awaited;
   if (declaration_.consistency !=
       (stepped ? PUSHMESH_CONSISTENCY_BOUNDED : PUSHMESH_CONSISTENCY_SYNC)) {
     return awaited;
   }
-  for (std::int32_t other = 0; other < server_.mesh().roster().founders(); ++other) {
-    Seat& seat = seats_[other];
+  for (std::int32_t other = 0; other < server_.context().roster().founders(); ++other) {
+    WorkerState& state = workers_[other];
     const bool lags =
-        stepped ? seat.pushes + declaration_.staleness < own.pushes && !server_.closed(other)
-                : seat.fresh_push() == nullptr;
-    if (lags && !seat.left) {
+        stepped ? state.pushes + declaration_.staleness < own.pushes && !server_.closed(other)
+                : state.fresh_push() == nullptr;
+    if (lags && !state.left) {
       awaited.push_back({Role::worker, other});
     }
   }
@@ -389,12 +389,13 @@ Status Table::loss_among(const std::vector<NodeId>& workers) const {
               to_string(worker) + " has been replaced, and only asynchronous tables outlast that",
               worker};
     }
-    if (server_.gone(worker.rank) && seats_[worker.rank].queue.empty()) {
-      const Channel& peer = server_.peer(worker.rank);
+    if (server_.gone(worker.rank) && workers_[worker.rank].queue.empty()) {
+      const Peer& peer = server_.peer(worker.rank);
       const char* advice = " without its push; a worker with fewer steps must leave the table";
-      return {Code::peer_lost,
-              fmt::format("{}{}", peer.fate().message(), peer.left_by_choice() ? advice : ""),
-              peer.fate().peer()};
+      return {
+          Code::peer_lost,
+          fmt::format("{}{}", peer.close_status().message(), peer.left_by_choice() ? advice : ""),
+          peer.close_status().peer()};
     }
   }
   return {};
@@ -404,9 +405,9 @@ void Table::report() {
   if (busy_ || std::exchange(reported_, true)) {
     return;
   }
-  for (Seat& seat : seats_) {
-    if (!seat.queue.empty() && seat.queue.front().head.kind == Kind::push) {
-      const Request& push = seat.queue.front();
+  for (WorkerState& state : workers_) {
+    if (!state.queue.empty() && state.queue.front().head.kind == Kind::push) {
+      const Request& push = state.queue.front();
       if (const std::vector<NodeId> awaited = laggards(push.worker); !awaited.empty()) {
         server_.note(*push.from, push.head.id, to_string(awaited) + " to push");
       }

@@ -26,7 +26,7 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const Declaration& declaration() const { return declaration_; }
   [[nodiscard]] Listing listing() const;
-  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const RowLayout& layout() const { return layout_; }
   [[nodiscard]] std::uint32_t lineage() const { return lineage_; }
   /// That of the last step.
   [[nodiscard]] double learning_rate() const { return learning_rate_; }
@@ -70,7 +70,7 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
   void report();
 
  private:
-  struct Seat {
+  struct WorkerState {
     std::list<Request> queue;
     std::uint64_t pushes = 0;
     bool left = false;
@@ -91,7 +91,7 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
 
   /// The workers that the push at the head of `worker`'s queue is waiting for.
   std::vector<NodeId> laggards(std::int32_t worker);
-  /// The fate of one of `workers` that will never push again, or ok.
+  /// The close status of one of `workers` that will never push again, or ok.
   [[nodiscard]] Status loss_among(const std::vector<NodeId>& workers) const;
 
   /// Runs `work` and then `sequel`: at once, or with the helper's aid if `keys` are many.
@@ -102,7 +102,7 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
   std::shared_ptr<Shard> shard_;
   std::shared_ptr<Shard> replacement_;
   Declaration declaration_;
-  Layout layout_;
+  RowLayout layout_;
   double learning_rate_;
   std::uint64_t steps_ = 0;
   std::uint32_t lineage_ = 0;  ///< 0 unless it has been restored.
@@ -112,7 +112,7 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
   bool reported_ = true;
   bool straggling_ = false;  ///< A synchronous step has some of its pushes, but not all.
   Duration stepping_{};      ///< How long the shard has just taken for a step.
-  std::vector<Seat> seats_;
+  std::vector<WorkerState> workers_;
   std::size_t turn_ = 0;
 };
 

@@ -8,10 +8,10 @@
 namespace pushmesh::store {
 namespace {
 
-class Opening final : public Job {
+class Opening final : public TableOp {
  public:
   Opening(Client& client, std::shared_ptr<Handle> table, const Declaration* declaration)
-      : Job(client, "open_table"), table_(std::move(table)) {
+      : TableOp(client, "open_table"), table_(std::move(table)) {
     check_table_name(table_->name());
     try {
       if (declaration != nullptr) {
@@ -52,7 +52,7 @@ class Opening final : public Job {
     });
   }
 
-  void on_answer(std::int32_t server, const Parcel& answer) override {
+  void on_answer(std::int32_t server, const Message& answer) override {
     Reader in(answer.payload.bytes());
     const Declaration declaration = read_stated_declaration(in);
     if (server == 0) {
@@ -80,16 +80,18 @@ class Opening final : public Job {
 };
 
 /// One request without a payload, to every server.
-class Circular : public Job {
+class BroadcastRequest : public TableOp {
  public:
-  Circular(Client& client, std::shared_ptr<Handle> table, Kind kind)
-      : Job(client, kind == Kind::leave ? "leave" : "query"),
+  BroadcastRequest(Client& client, std::shared_ptr<Handle> table, Kind kind)
+      : TableOp(client, kind == Kind::leave ? "leave" : "query"),
         table_(std::move(table)),
         kind_(kind) {
     table_->check_usable();
   }
 
-  Job& start(const Submission& submission) { return Job::start(submission, table_->name()); }
+  TableOp& start(const Submission& submission) {
+    return TableOp::start(submission, table_->name());
+  }
 
  private:
   void next_round() override {
@@ -106,10 +108,10 @@ class Circular : public Job {
   bool sent_ = false;
 };
 
-class Query final : public Circular {
+class Query final : public BroadcastRequest {
  public:
   Query(Client& client, std::shared_ptr<Handle> table)
-      : Circular(client, std::move(table), Kind::query),
+      : BroadcastRequest(client, std::move(table), Kind::query),
         rows_(client.peers()),
         stats_{.step = UINT64_MAX, .server_rows = rows_.data(), .server_count = rows_.size()} {}
 
@@ -118,7 +120,7 @@ class Query final : public Circular {
   }
 
  private:
-  void on_answer(std::int32_t server, const Parcel& answer) override {
+  void on_answer(std::int32_t server, const Message& answer) override {
     Reader in(answer.payload.bytes());
     stats_.rows += rows_[server] = in.varint();
     stats_.bytes += in.varint();
@@ -139,7 +141,7 @@ Operation& open_table(Client& client, std::shared_ptr<Handle> table, const Decla
 
 Operation& leave_table(Client& client, std::shared_ptr<Handle> table,
                        const Submission& submission) {
-  return (new Circular(client, std::move(table), Kind::leave))->start(submission);
+  return (new BroadcastRequest(client, std::move(table), Kind::leave))->start(submission);
 }
 
 Operation& query_table(Client& client, std::shared_ptr<Handle> table,

@@ -14,7 +14,7 @@ namespace {
 
 /// A receive queue cannot be enlarged on most cards, and the number of peers is not known yet. So
 /// queues start small, and further ones are added, each this much larger than the last.
-constexpr std::uint32_t first_seats = 16;
+constexpr std::uint32_t first_capacity = 16;
 constexpr std::uint32_t growth = 4;
 
 }  // namespace
@@ -34,22 +34,22 @@ Hub::Hub(Settings settings, const std::vector<Rail>& rails)
   }
 }
 
-Hub::Seat Hub::create_pair(std::size_t rail) {
-  const std::scoped_lock seating(seating_mutex_);
+Hub::LinkEntry Hub::create_pair(std::size_t rail) {
+  const std::scoped_lock seating(entries_mutex_);
   auto& [device, channel, queues] = rails_[rail];
   auto found = std::ranges::find(queues, false, &SharedQueues::full);
   if (found == queues.end()) {
     std::list<SharedQueues> added;
     added.emplace_back(*device, channel.get(),
-                       queues.empty() ? first_seats : growth * queues.back().seats());
+                       queues.empty() ? first_capacity : growth * queues.back().capacity());
     found = added.begin();
     const std::scoped_lock lock(mutex_);
     queues.splice(queues.end(), added);
     armed_ = false;
   }
-  Seat seat{.queues = &*found};
-  seat.pair = found->create_pair(seat.max_inline);
-  return seat;
+  LinkEntry link_entry{.queues = &*found};
+  link_entry.pair = found->create_pair(link_entry.max_inline);
+  return link_entry;
 }
 
 void Hub::add_to_poller(int fd, void* tag) {

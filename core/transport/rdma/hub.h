@@ -21,13 +21,13 @@ class Hub : Immovable {
   [[nodiscard]] std::size_t rail_count() const { return rails_.size(); }
   [[nodiscard]] Device& device(std::size_t rail) const { return *rails_[rail].device; }
 
-  struct Seat {
+  struct LinkEntry {
     SharedQueues* queues = nullptr;
     ibv_qp* pair = nullptr;
     std::uint32_t max_inline = 0;
   };
   /// Makes a queue pair, which goes back through SharedQueues::destroy_pair().
-  Seat create_pair(std::size_t rail);
+  LinkEntry create_pair(std::size_t rail);
 
   /// Has survey() set `ended` once `socket` is readable, until unwatch().
   void watch(int socket, std::atomic<bool>& ended);
@@ -38,7 +38,7 @@ class Hub : Immovable {
   [[nodiscard]] int descriptor() const { return poller_.get(); }
 
   /// A node arms all of its links and then disarms them all, so only the first call of each run
-  /// does anything. What completed earlier is in the mailboxes afterwards.
+  /// does anything. What completed earlier is in the entries afterwards.
   void arm();
   void disarm(bool ready);
 
@@ -58,7 +58,7 @@ class Hub : Immovable {
   Settings settings_;
   Descriptor poller_;
   std::vector<RailState> rails_;
-  std::mutex seating_mutex_;  ///< Held over slow calls, so the thread that polls never takes it.
+  std::mutex entries_mutex_;  ///< Held over slow calls, so the thread that polls never takes it.
   std::mutex mutex_;          ///< For the lists of queues, and the sockets' flags.
   std::atomic<bool> armed_ = false;
   std::atomic<bool> warned_ = false;

@@ -23,7 +23,7 @@ std::string describe(const Gid& gid) {
                      address_text(gid.value), gid.interface.empty() ? "" : " on ", gid.interface);
 }
 
-const Gid& choose_gid(const Port& port, const Settings& settings, const Whereabouts& node) {
+const Gid& choose_gid(const Port& port, const Settings& settings, const AffinityHint& node) {
   if (settings.rdma_gid_index) {
     std::string known;
     for (const Gid& gid : port.gids) {
@@ -45,7 +45,7 @@ const Gid& choose_gid(const Port& port, const Settings& settings, const Whereabo
   });
 }
 
-Rail make_rail(const Port& port, const Settings& settings, const Whereabouts& node) {
+Rail make_rail(const Port& port, const Settings& settings, const AffinityHint& node) {
   if (settings.rdma_mtu > port.mtu) {
     fail(Code::invalid_argument, "rdma_mtu={} is more than the MTU of {}, which is {}",
          *settings.rdma_mtu, port.name(), port.mtu);
@@ -108,7 +108,7 @@ std::ptrdiff_t shared_depth(const Port& port, const std::optional<PciPlace>& gpu
   return gpu ? std::ranges::mismatch(port.pci.path, gpu->path).in1 - port.pci.path.begin() : 0;
 }
 
-Candidates choose_best(Candidates ports, const Settings& settings, const Whereabouts& node) {
+Candidates choose_best(Candidates ports, const Settings& settings, const AffinityHint& node) {
   const auto has_address = [&](const Port* port) {
     return std::ranges::count(port->interfaces, node.interface) != 0;
   };
@@ -166,7 +166,7 @@ std::string obstacle(const Port& port) {
 }
 
 std::vector<Rail> choose_rails(const std::vector<Port>& ports, const Settings& settings,
-                               const Whereabouts& node) {
+                               const AffinityHint& node) {
   if (ports.empty()) {
     fail(Code::unavailable,
          "there is no RDMA device; if this machine has a card, load its driver, install "

@@ -72,7 +72,7 @@ struct Rail {
 };
 
 /// What a node would like its ports to be near.
-struct Whereabouts {
+struct AffinityHint {
   std::string address;    ///< The numeric one that it advertises.
   std::string interface;  ///< The one that has that address.
   std::optional<PciPlace> gpu;
@@ -81,7 +81,7 @@ struct Whereabouts {
 /// At least one rail. Throws invalid_argument for settings that do not fit these ports, and
 /// unavailable if the ports are unusable.
 std::vector<Rail> choose_rails(const std::vector<Port>& ports, const Settings& settings,
-                               const Whereabouts& node);
+                               const AffinityHint& node);
 
 /// A line for the port, and an indented one for each of its GIDs.
 std::vector<std::string> describe(const Port& port);

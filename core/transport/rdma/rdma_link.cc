@@ -21,7 +21,7 @@ class RdmaLink final : public Link {
       : Link({.transport = "rdma", .one_sided = true, .max_frame = max_frame}),
         connection_(std::move(connection)),
         hub_(*connection_->hub),
-        lanes_(connection_->lanes),
+        queue_pairs_(connection_->queue_pairs),
         socket_(std::move(socket)),
         sender_(*connection_) {
     hub_.watch(socket_.get(), ended_);
@@ -63,9 +63,9 @@ class RdmaLink final : public Link {
     const bool over = broken();
     bool moved = false;
     delivering_ = true;
-    for (Lane& lane : lanes_) {
-      moved = lane.collect() || moved;
-      for (const Arrival& arrival : lane.arrivals()) {
+    for (QueuePair& queue_pair : queue_pairs_) {
+      moved = queue_pair.collect() || moved;
+      for (const ReceivedMessage& arrival : queue_pair.arrivals()) {
         deliver(arrival, events);
       }
     }
@@ -82,7 +82,7 @@ class RdmaLink final : public Link {
   bool arm() override {
     sender_.flush();
     hub_.arm();
-    return !broken() && std::ranges::none_of(lanes_, &Lane::has_news);
+    return !broken() && std::ranges::none_of(queue_pairs_, &QueuePair::has_completions);
   }
 
   void disarm(bool ready) override { hub_.disarm(ready); }
@@ -93,7 +93,8 @@ class RdmaLink final : public Link {
       return true;
     }
     if (linger_deadline_ == never) {
-      std::for_each(std::next(lanes_.begin()), lanes_.end(), [](Lane& lane) { lane.close(); });
+      std::for_each(std::next(queue_pairs_.begin()), queue_pairs_.end(),
+                    [](QueuePair& queue_pair) { queue_pair.close(); });
       linger_deadline_ = deadline_in(linger);
     }
     if (!frames_are_through()) {
@@ -115,7 +116,9 @@ class RdmaLink final : public Link {
   }
 
  private:
-  [[nodiscard]] bool broken() const { return ended_ || std::ranges::any_of(lanes_, &Lane::failed); }
+  [[nodiscard]] bool broken() const {
+    return ended_ || std::ranges::any_of(queue_pairs_, &QueuePair::failed);
+  }
 
   [[noreturn]] void fail_lost() {
     // A peer that has gone makes work fail too, which would only mislead.
@@ -123,10 +126,10 @@ class RdmaLink final : public Link {
     if (ended_) {
       fail(Code::peer_lost, "its connection closed");
     }
-    fail(Code::peer_lost, "{}", std::ranges::find_if(lanes_, &Lane::failed)->failure());
+    fail(Code::peer_lost, "{}", std::ranges::find_if(queue_pairs_, &QueuePair::failed)->failure());
   }
 
-  void deliver(const Arrival& arrival, LinkEvents& events) {
+  void deliver(const ReceivedMessage& arrival, LinkEvents& events) {
     if (arrival.written && arrival.immediate == no_region) {
       deliver_record(arrival.size, events);
     } else if (arrival.written) {
@@ -164,14 +167,14 @@ class RdmaLink final : public Link {
 
   /// Or never will be. Destroying a queue pair discards what it has not sent.
   bool frames_are_through() {
-    Lane& lane = connection_->record_lane();
-    if (ended_ || lane.failed()) {
+    QueuePair& queue_pair = connection_->record_lane();
+    if (ended_ || queue_pair.failed()) {
       return true;
     }
     farewell_ = farewell_ ? farewell_ : sender_.say_farewell();
-    lane.flush();
-    lane.collect();
-    if ((farewell_ && lane.done(*farewell_)) || Clock::now() >= linger_deadline_) {
+    queue_pair.flush();
+    queue_pair.collect();
+    if ((farewell_ && queue_pair.done(*farewell_)) || Clock::now() >= linger_deadline_) {
       return true;
     }
     hub_.survey();
@@ -180,7 +183,7 @@ class RdmaLink final : public Link {
 
   std::unique_ptr<Connection> connection_;
   Hub& hub_;
-  std::deque<Lane>& lanes_;
+  std::deque<QueuePair>& queue_pairs_;
   Descriptor socket_;
   Sender sender_;
   RingSpace inbox_;

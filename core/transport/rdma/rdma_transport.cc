@@ -31,7 +31,7 @@ class RdmaTransport final : public tcp::SocketTransport {
 
 std::vector<Rail> choose_for(const std::vector<Port>& ports, const Settings& settings,
                              const std::string& host) {
-  Whereabouts node{.address = host};
+  AffinityHint node{.address = host};
   if (!ports.empty()) {
     for (const Interface& interface : list_interfaces()) {
       if (std::ranges::count(interface.addresses, host) != 0) {

@@ -11,13 +11,13 @@ namespace {
 constexpr std::size_t record_lane = 0;
 
 /// The stage is registered on the first rail only.
-constexpr std::size_t stage_lane = 1;
+constexpr std::size_t stage_queue_pair = 1;
 
 /// Writes leave this much credit and room, so that an urgent frame finds some.
 constexpr std::uint32_t credits_for_frames = 8;
 constexpr std::size_t room_for_frames = padded(sizeof(RecordHeader) + max_frame);
 
-/// A region is cut into one stripe for each lane, within these bounds.
+/// A region is cut into one stripe for each queue pair, within these bounds.
 constexpr std::uint64_t least_stripe = std::uint64_t{64} << 10;
 constexpr std::uint64_t longest_stripe = std::uint64_t{2} << 20;
 
@@ -36,7 +36,7 @@ Work credit_message(Credit credit) {
 }  // namespace
 
 Sender::Sender(Connection& connection)
-    : connection_(connection), backlogs_(connection.lanes.size()) {}
+    : connection_(connection), backlogs_(connection.queue_pairs.size()) {}
 
 bool Sender::can_stage(std::size_t size) const { return stage_.fits(size) && !staged_.full(); }
 
@@ -71,13 +71,13 @@ std::uint64_t Sender::write(const Buffer& source, const Region& target, std::uin
   return size;
 }
 
-/// Lanes take turns, but a slow one is passed over.
-std::optional<std::size_t> Sender::choose_lane() const {
+/// QueuePairs take turns, but a slow one is passed over.
+std::optional<std::size_t> Sender::choose_queue_pair() const {
   const std::size_t count = backlogs_.size() - 1;
   for (std::size_t step = 0; step < count; ++step) {
-    const std::size_t lane = 1 + (turn_ + step) % count;
-    if (backlogs_[lane] < max_backlog && connection_.lanes[lane].has_room()) {
-      return lane;
+    const std::size_t queue_pair = 1 + (turn_ + step) % count;
+    if (backlogs_[queue_pair] < max_backlog && connection_.queue_pairs[queue_pair].has_room()) {
+      return queue_pair;
     }
   }
   return {};
@@ -85,35 +85,36 @@ std::optional<std::size_t> Sender::choose_lane() const {
 
 std::uint64_t Sender::write_direct(const Buffer& source, const Region& target,
                                    std::uint64_t offset) {
-  const std::optional<std::size_t> chosen = choose_lane();
+  const std::optional<std::size_t> chosen = choose_queue_pair();
   if (!chosen) {
     return 0;
   }
-  Lane& lane = connection_.lanes[*chosen];
+  QueuePair& queue_pair = connection_.queue_pairs[*chosen];
   const std::uint64_t share = padded(target.size / (backlogs_.size() - 1) + 1);
   const Buffer stripe = source.slice(
       0, std::min<std::uint64_t>({source.size, std::clamp(share, least_stripe, longest_stripe),
-                                  lane.route().max_message}));
+                                  queue_pair.route().max_message}));
   const RemoteMemory memory = remote_memory(target);
   Work work{.immediate = target.id, .address = memory.address + offset};
 
-  if (Registration registration = connection_.registrar.find(lane.rail(), stripe, Access::source)) {
+  if (Registration registration =
+          connection_.registrar.find(queue_pair.rail(), stripe, Access::source)) {
     work.parts[0] = part_of(stripe, registration);
-    work.key = memory.keys[lane.rail()];
+    work.key = memory.keys[queue_pair.rail()];
     work.awaited = true;
-    lend(*chosen, lane.add(work), stripe.size, std::move(registration));
+    lend(*chosen, queue_pair.add(work), stripe.size, std::move(registration));
     turn_ = *chosen;
     return stripe.size;
   }
 
   const std::size_t size = std::min<std::uint64_t>(source.size, max_piece);
-  if (!can_stage(size + room_for_frames) || !connection_.lanes[stage_lane].has_room()) {
+  if (!can_stage(size + room_for_frames) || !connection_.queue_pairs[stage_queue_pair].has_room()) {
     return 0;
   }
   copy_block(stage(), source.data, size);
   connection_.counters.bytes_copied += size;
   work.key = memory.keys[0];
-  send_staged(stage_lane, work, size);
+  send_staged(stage_queue_pair, work, size);
   return size;
 }
 
@@ -148,24 +149,26 @@ Ticket Sender::send_record(RegionId region, std::size_t staged, const ibv_sge& b
   return send_staged(record_lane, work, staged);
 }
 
-Ticket Sender::send_staged(std::size_t lane, Work work, std::size_t size) {
+Ticket Sender::send_staged(std::size_t queue_pair, Work work, std::size_t size) {
   work.parts[0] = connection_.rings.staged(stage_.offset(), size);
   stage_.head += padded(size);
-  const Ticket ticket = connection_.lanes[lane].add(work);
-  staged_.push({lane, ticket, stage_.head});
+  const Ticket ticket = connection_.queue_pairs[queue_pair].add(work);
+  staged_.push({queue_pair, ticket, stage_.head});
   return ticket;
 }
 
-void Sender::lend(std::size_t lane, Ticket ticket, std::uint64_t size, Registration registration) {
-  loans_.push({lane, ticket, accepted_, size, std::move(registration)});
-  backlogs_[lane] += size;
+void Sender::lend(std::size_t queue_pair, Ticket ticket, std::uint64_t size,
+                  Registration registration) {
+  loans_.push({queue_pair, ticket, accepted_, size, std::move(registration)});
+  backlogs_[queue_pair] += size;
 }
 
 void Sender::flush() {
-  for (Lane& lane : connection_.lanes) {
-    lane.flush();
+  for (QueuePair& queue_pair : connection_.queue_pairs) {
+    queue_pair.flush();
   }
-  for (; !staged_.empty() && connection_.lanes[staged_.front().lane].done(staged_.front().ticket);
+  for (; !staged_.empty() &&
+         connection_.queue_pairs[staged_.front().queue_pair].done(staged_.front().ticket);
        staged_.pop()) {
     stage_.tail = staged_.front().end;
   }
@@ -177,14 +180,15 @@ void Sender::flush() {
 void Sender::settle() {
   const bool due =
       owed_.writes >= window / credit_parts || owed_.lines >= ring_size / line_size / credit_parts;
-  // A lane without room has a completion to come, and so another call.
+  // A queue pair without room has a completion to come, and so another call.
   if (due && connection_.record_lane().has_room()) {
     connection_.record_lane().add(credit_message(std::exchange(owed_, {})));
   }
   flush();
-  for (; !loans_.empty() && connection_.lanes[loans_.front().lane].done(loans_.front().ticket);
+  for (; !loans_.empty() &&
+         connection_.queue_pairs[loans_.front().queue_pair].done(loans_.front().ticket);
        loans_.pop()) {
-    backlogs_[loans_.front().lane] -= loans_.front().size;
+    backlogs_[loans_.front().queue_pair] -= loans_.front().size;
   }
 }
 
@@ -197,13 +201,13 @@ void Sender::receive(Credit credit) {
 }
 
 std::optional<Ticket> Sender::say_farewell() {
-  Lane& lane = connection_.record_lane();
-  if (!lane.has_room()) {
+  QueuePair& queue_pair = connection_.record_lane();
+  if (!queue_pair.has_room()) {
     return {};
   }
   Work work = credit_message({});
   work.awaited = true;
-  return lane.add(work);
+  return queue_pair.add(work);
 }
 
 void Sender::drop_loans() {

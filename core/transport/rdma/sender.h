@@ -40,13 +40,13 @@ class Sender {
   /// Tells the peer, after all records, that the link closes. Returns nothing if there is no room.
   std::optional<Ticket> say_farewell();
 
-  /// For when the lanes are closed.
+  /// For when the queue pairs are closed.
   void drop_loans();
 
  private:
   /// A source that the card is reading.
   struct Loan {
-    std::size_t lane = 0;
+    std::size_t queue_pair = 0;
     Ticket ticket = 0;
     std::uint64_t start = 0;  ///< Among all the bytes that write() accepted.
     std::uint64_t size = 0;
@@ -54,7 +54,7 @@ class Sender {
   };
   /// Part of the stage that the card is reading.
   struct Staged {
-    std::size_t lane = 0;
+    std::size_t queue_pair = 0;
     Ticket ticket = 0;
     std::uint64_t end = 0;
   };
@@ -62,12 +62,12 @@ class Sender {
   [[nodiscard]] bool can_stage(std::size_t size) const;
   [[nodiscard]] bool can_record(std::size_t size) const;
   [[nodiscard]] std::byte* stage() const;
-  [[nodiscard]] std::optional<std::size_t> choose_lane() const;
+  [[nodiscard]] std::optional<std::size_t> choose_queue_pair() const;
   std::uint64_t write_direct(const Buffer& source, const Region& target, std::uint64_t offset);
   std::uint64_t write_piece(const Buffer& source, RegionId region, std::uint64_t offset);
   Ticket send_record(RegionId region, std::size_t staged, const ibv_sge& borrowed);
-  Ticket send_staged(std::size_t lane, Work work, std::size_t size);
-  void lend(std::size_t lane, Ticket ticket, std::uint64_t size, Registration registration);
+  Ticket send_staged(std::size_t queue_pair, Work work, std::size_t size);
+  void lend(std::size_t queue_pair, Ticket ticket, std::uint64_t size, Registration registration);
 
   Connection& connection_;
   std::uint32_t credits_ = window;
@@ -76,7 +76,7 @@ class Sender {
   RingSpace stage_;
   Fifo<Staged, 2 * window> staged_;
   Fifo<Loan, window> loans_;
-  std::vector<std::uint64_t> backlogs_;  ///< The bytes on loan to each lane.
+  std::vector<std::uint64_t> backlogs_;  ///< The bytes on loan to each queue pair.
   std::size_t turn_ = 0;
   std::uint64_t accepted_ = 0;
 };

@@ -14,14 +14,15 @@ namespace pushmesh::rdma {
 namespace {
 
 /// Both sides send the first three, each in answer to the other's last. The dialer then writes on
-/// every lane, and sends `proven` when all is acknowledged. `refusal` can take the place of any.
-enum class Topic : std::uint32_t { none, rails, lanes, connected, proven, refusal };
+/// every queue pair, and sends `proven` when all is acknowledged. `refusal` can take the place of
+/// any.
+enum class Topic : std::uint32_t { none, rails, queue_pairs, connected, proven, refusal };
 
-struct Note {
+struct SetupMessage {
   Topic topic = Topic::none;
   std::uint32_t rail_count = 0;
   std::array<RailAddress, max_rails> rails{};
-  std::array<LaneAddress, 1 + max_rails * max_rdma_queue_pairs> lanes{};
+  std::array<QueuePairAddress, 1 + max_rails * max_rdma_queue_pairs> queue_pairs{};
   RemoteMemory inbox;
   std::array<char, 512> reason{};
 };
@@ -39,7 +40,7 @@ class Setup final : public LinkSetup {
     if (awaited_ == Topic::none) {
       introduce_rails();
     }
-    while (const Note* note = reader_.receive(socket_)) {
+    while (const SetupMessage* note = reader_.receive(socket_)) {
       incoming_ = *note;
       if (awaited_ == Topic::proven && incoming_.topic == awaited_ && side_ == Side::acceptor) {
         return make_link(std::move(connection_), std::move(socket));
@@ -58,11 +59,12 @@ class Setup final : public LinkSetup {
   }
 
  private:
-  void send(const Note& note) const { send_note(socket_, note); }
+  void send(const SetupMessage& note) const { send_note(socket_, note); }
 
   void introduce_rails() {
     tcp::set_option(socket_, TCP_NODELAY, 1);
-    Note note{.topic = Topic::rails, .rail_count = static_cast<std::uint32_t>(hub_->rail_count())};
+    SetupMessage note{.topic = Topic::rails,
+                      .rail_count = static_cast<std::uint32_t>(hub_->rail_count())};
     for (std::size_t rail = 0; rail < note.rail_count; ++rail) {
       note.rails.at(rail) = address_of(hub_->device(rail).rail());
     }
@@ -82,7 +84,7 @@ class Setup final : public LinkSetup {
       if (side_ == Side::dialer) {
         throw;
       }
-      Note note{.topic = Topic::refusal};
+      SetupMessage note{.topic = Topic::refusal};
       std::string_view(error.what()).copy(note.reason.data(), note.reason.size() - 1);
       send(note);
       connection_.reset();
@@ -99,10 +101,10 @@ class Setup final : public LinkSetup {
       fail_malformed("it does not follow the steps that set up RDMA");
     }
     if (awaited_ == Topic::rails) {
-      create_lanes();
-      awaited_ = Topic::lanes;
-    } else if (awaited_ == Topic::lanes) {
-      connect_lanes();
+      create_queue_pairs();
+      awaited_ = Topic::queue_pairs;
+    } else if (awaited_ == Topic::queue_pairs) {
+      connect_queue_pairs();
       awaited_ = Topic::connected;
     } else {
       if (side_ == Side::dialer) {
@@ -113,7 +115,7 @@ class Setup final : public LinkSetup {
   }
 
   /// Rails pair up in order, as far as both sides have them.
-  void create_lanes() {
+  void create_queue_pairs() {
     if (incoming_.rail_count == 0) {
       fail_malformed("it has no RDMA port");
     }
@@ -122,15 +124,15 @@ class Setup final : public LinkSetup {
       routes[rail] = plan_route(hub_->device(rail).rail(), incoming_.rails.at(rail));
     }
     connection_ = std::make_unique<Connection>(hub_, routes);
-    Note note{.topic = Topic::lanes, .inbox = connection_->rings.inbox_for_peer()};
-    std::ranges::transform(connection_->lanes, note.lanes.begin(), &Lane::address);
+    SetupMessage note{.topic = Topic::queue_pairs, .inbox = connection_->rings.inbox_for_peer()};
+    std::ranges::transform(connection_->queue_pairs, note.queue_pairs.begin(), &QueuePair::address);
     send(note);
   }
 
-  void connect_lanes() {
+  void connect_queue_pairs() {
     connection_->peer_inbox = incoming_.inbox;
-    for (std::size_t index = 0; index < connection_->lanes.size(); ++index) {
-      connection_->lanes[index].connect(incoming_.lanes.at(index));
+    for (std::size_t index = 0; index < connection_->queue_pairs.size(); ++index) {
+      connection_->queue_pairs[index].connect(incoming_.queue_pairs.at(index));
     }
     send({.topic = Topic::connected});
   }
@@ -142,12 +144,12 @@ class Setup final : public LinkSetup {
               .address = connection_->peer_inbox.address,
               .key = connection_->peer_inbox.keys[0],
               .awaited = true};
-    for (Lane& lane : connection_->lanes) {
-      if (lane.rail() != 0) {
+    for (QueuePair& queue_pair : connection_->queue_pairs) {
+      if (queue_pair.rail() != 0) {
         work.parts = {};  // The rings are registered on the first rail only.
       }
-      probes_.push_back(lane.add(work));
-      lane.flush();
+      probes_.push_back(queue_pair.add(work));
+      queue_pair.flush();
     }
     probe_deadline_ = deadline_in(patience_.get());
   }
@@ -155,16 +157,17 @@ class Setup final : public LinkSetup {
   bool probes_answered() {
     const bool late = Clock::now() >= probe_deadline_;
     for (std::size_t index = 0; index < probes_.size(); ++index) {
-      Lane& lane = connection_->lanes[index];
-      lane.collect();
-      if (lane.done(probes_[index])) {
+      QueuePair& queue_pair = connection_->queue_pairs[index];
+      queue_pair.collect();
+      if (queue_pair.done(probes_[index])) {
         continue;
       }
-      if (!late && !lane.failed()) {
+      if (!late && !queue_pair.failed()) {
         return false;
       }
       patience_.unanswered();
-      fail(Code::unavailable, "{}", lane.failed() ? lane.failure() : lane.silence());
+      fail(Code::unavailable, "{}",
+           queue_pair.failed() ? queue_pair.failure() : queue_pair.silence());
     }
     patience_.answered();
     connection_->counters = {};
@@ -176,8 +179,8 @@ class Setup final : public LinkSetup {
   ProbePatience& patience_;
   int socket_ = -1;
   Topic awaited_ = Topic::none;  ///< `refusal` once this side has refused.
-  Note incoming_;
-  NoteReader<Note> reader_;
+  SetupMessage incoming_;
+  NoteReader<SetupMessage> reader_;
   std::unique_ptr<Connection> connection_;
   std::vector<Ticket> probes_;
   Time probe_deadline_;

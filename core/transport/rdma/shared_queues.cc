@@ -25,25 +25,26 @@ constexpr std::uint64_t receive_id = 0;
 
 }  // namespace
 
-SharedQueues::SharedQueues(Device& device, ibv_comp_channel* channel, std::uint32_t seats)
+SharedQueues::SharedQueues(Device& device, ibv_comp_channel* channel, std::uint32_t capacity)
     : device_(device), chain_(max_arrivals) {
   const ibv_device_attr& limits = device.limits();
   send_depth_ = std::min<std::uint32_t>(deepest_send_queue, limits.max_qp_wr);
   // When a queue pair fails, even its unsignalled work requests complete.
   const std::uint32_t completions_each = max_arrivals + send_depth_;
-  seats_ = std::min({seats, limits.max_cqe / completions_each, limits.max_srq_wr / max_arrivals});
-  if (seats_ == 0) {
+  capacity_ =
+      std::min({capacity, limits.max_cqe / completions_each, limits.max_srq_wr / max_arrivals});
+  if (capacity_ == 0) {
     fail(Code::unavailable,
          "the queues of {} hold {} completions and {} receives, too few for a link", device.name(),
          limits.max_cqe, limits.max_srq_wr);
   }
-  const std::uint32_t entries = seats_ * completions_each;
+  const std::uint32_t entries = capacity_ * completions_each;
   completions_.reset(
       verbs().create_cq(device.context(), static_cast<int>(entries), nullptr, channel, 0));
   if (!completions_) {
     device.fail_to("create a completion queue", entries * entry_size);
   }
-  ibv_srq_init_attr shape{.attr = {.max_wr = seats_ * max_arrivals, .max_sge = 1}};
+  ibv_srq_init_attr shape{.attr = {.max_wr = capacity_ * max_arrivals, .max_sge = 1}};
   receives_.reset(verbs().create_srq(device.domain(), &shape));
   if (!receives_) {
     device.fail_to("create a shared receive queue", shape.attr.max_wr * entry_size);
@@ -51,14 +52,14 @@ SharedQueues::SharedQueues(Device& device, ibv_comp_channel* channel, std::uint3
   for (std::size_t index = 0; index + 1 < chain_.size(); ++index) {
     chain_[index].next = &chain_[index + 1];
   }
-  for (std::uint32_t seat = 0; seat < seats_; ++seat) {
+  for (std::uint32_t link_entry = 0; link_entry < capacity_; ++link_entry) {
     post_receives(max_arrivals);
   }
 }
 
 bool SharedQueues::full() const {
   const std::scoped_lock lock(mutex_);
-  return mailboxes_.size() >= seats_;
+  return inbound_.size() >= capacity_;
 }
 
 ibv_qp* SharedQueues::create_pair(std::uint32_t& max_inline) {
@@ -72,7 +73,7 @@ ibv_qp* SharedQueues::create_pair(std::uint32_t& max_inline) {
     if (Handle<ibv_qp> pair{verbs().create_qp(device_.domain(), &shape)}) {
       max_inline = std::min(wanted_inline, shape.cap.max_inline_data);
       const std::scoped_lock lock(mutex_);
-      mailboxes_[pair->qp_num].news.arrivals.reserve(max_arrivals);
+      inbound_[pair->qp_num].completions.arrivals.reserve(max_arrivals);
       return pair.release();
     }
     if (wanted == 0) {
@@ -83,7 +84,7 @@ ibv_qp* SharedQueues::create_pair(std::uint32_t& max_inline) {
 
 void SharedQueues::destroy_pair(ibv_qp* pair) noexcept {
   const std::scoped_lock lock(mutex_);
-  mailboxes_.erase(pair->qp_num);
+  inbound_.erase(pair->qp_num);
   Release()(pair);
   // Some drivers leave the pair's completions behind, which must go before its number is reused.
   // Others drop them, and with them the count of the receives that it used up.
@@ -91,22 +92,22 @@ void SharedQueues::destroy_pair(ibv_qp* pair) noexcept {
   post_receives(max_arrivals);
 }
 
-bool SharedQueues::collect(const ibv_qp& pair, News& news) {
-  news.arrivals.clear();
+bool SharedQueues::collect(const ibv_qp& pair, Completions& completions) {
+  completions.arrivals.clear();
   const std::scoped_lock lock(mutex_);
   poll();
-  Mailbox& mailbox = mailboxes_.at(pair.qp_num);
-  if (!std::exchange(mailbox.fresh, false)) {
+  Inbound& inbound = inbound_.at(pair.qp_num);
+  if (!std::exchange(inbound.fresh, false)) {
     return false;
   }
-  news = mailbox.news;
-  mailbox.news.arrivals.clear();
+  completions = inbound.completions;
+  inbound.completions.arrivals.clear();
   return true;
 }
 
-bool SharedQueues::has_news(const ibv_qp& pair) const {
+bool SharedQueues::has_completions(const ibv_qp& pair) const {
   const std::scoped_lock lock(mutex_);
-  return mailboxes_.at(pair.qp_num).fresh;
+  return inbound_.at(pair.qp_num).fresh;
 }
 
 void SharedQueues::arm() {
@@ -128,7 +129,7 @@ void SharedQueues::poll() {
     }
     post_receives(received);
     if (count < 0) {
-      for (const auto& entry : mailboxes_) {
+      for (const auto& entry : inbound_) {
         sort({.status = IBV_WC_FATAL_ERR, .qp_num = entry.first});
       }
     }
@@ -136,22 +137,22 @@ void SharedQueues::poll() {
 }
 
 void SharedQueues::sort(const ibv_wc& completion) {
-  const auto found = mailboxes_.find(completion.qp_num);
-  if (found == mailboxes_.end()) {
+  const auto found = inbound_.find(completion.qp_num);
+  if (found == inbound_.end()) {
     return;
   }
   found->second.fresh = true;
-  News& news = found->second.news;
+  Completions& completions = found->second.completions;
   if (completion.status != IBV_WC_SUCCESS) {
-    if (news.status == IBV_WC_SUCCESS) {
-      news.status = completion.status;
-      news.vendor_error = completion.vendor_err;
+    if (completions.status == IBV_WC_SUCCESS) {
+      completions.status = completion.status;
+      completions.vendor_error = completion.vendor_err;
     }
   } else if (completion.wr_id == receive_id) {
-    news.arrivals.push_back({completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM,
-                             ntohl(completion.imm_data), completion.byte_len});
+    completions.arrivals.push_back({completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM,
+                                    ntohl(completion.imm_data), completion.byte_len});
   } else {
-    news.completed = completion.wr_id;
+    completions.completed = completion.wr_id;
   }
 }
 

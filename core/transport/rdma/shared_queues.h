@@ -11,15 +11,15 @@
 namespace pushmesh::rdma {
 
 /// A message from the peer.
-struct Arrival {
+struct ReceivedMessage {
   bool written;  ///< It was a write, rather than a send.
   std::uint32_t immediate;
   std::uint32_t size;
 };
 
 /// What has happened on one queue pair.
-struct News {
-  std::vector<Arrival> arrivals;
+struct Completions {
+  std::vector<ReceivedMessage> arrivals;
   std::uint64_t completed = 0;            ///< The last work request that is known to be done.
   ibv_wc_status status = IBV_WC_SUCCESS;  ///< The first failure.
   std::uint32_t vendor_error = 0;
@@ -30,10 +30,10 @@ struct News {
 /// the completions for everyone.
 class SharedQueues : Immovable {
  public:
-  /// For up to `seats` queue pairs, or as many as the device's limits allow.
-  SharedQueues(Device& device, ibv_comp_channel* channel, std::uint32_t seats);
+  /// For up to `capacity` queue pairs, or as many as the device's limits allow.
+  SharedQueues(Device& device, ibv_comp_channel* channel, std::uint32_t capacity);
 
-  [[nodiscard]] std::uint32_t seats() const { return seats_; }
+  [[nodiscard]] std::uint32_t capacity() const { return capacity_; }
   [[nodiscard]] bool full() const;
 
   /// How many work requests a queue pair may have outstanding.
@@ -43,18 +43,19 @@ class SharedQueues : Immovable {
   ibv_qp* create_pair(std::uint32_t& max_inline);
   void destroy_pair(ibv_qp* pair) noexcept;
 
-  /// Polls, and brings `news` up to date, replacing its arrivals. Returns whether it changed.
-  bool collect(const ibv_qp& pair, News& news);
+  /// Polls, and brings `completions` up to date, replacing its arrivals. Returns whether it
+  /// changed.
+  bool collect(const ibv_qp& pair, Completions& completions);
 
   /// Whether collect() would find something that has been polled already.
-  [[nodiscard]] bool has_news(const ibv_qp& pair) const;
+  [[nodiscard]] bool has_completions(const ibv_qp& pair) const;
 
   /// Polls, and has the next completion wake the channel.
   void arm();
 
  private:
-  struct Mailbox {
-    News news;
+  struct Inbound {
+    Completions completions;
     bool fresh = false;
   };
 
@@ -64,12 +65,12 @@ class SharedQueues : Immovable {
 
   Device& device_;
   std::uint32_t send_depth_;
-  std::uint32_t seats_;
+  std::uint32_t capacity_;
   Handle<ibv_cq> completions_;
   Handle<ibv_srq> receives_;
   std::vector<ibv_recv_wr> chain_;  ///< Any tail of it can be posted.
   mutable std::mutex mutex_;
-  std::unordered_map<std::uint32_t, Mailbox> mailboxes_;  ///< By the queue pair's number.
+  std::unordered_map<std::uint32_t, Inbound> inbound_;  ///< By the queue pair's number.
 };
 
 }  // namespace pushmesh::rdma

@@ -26,7 +26,7 @@ enum class Kind : std::uint8_t {
   none,
   padding,  ///< Fills the end of the ring.
   frame,
-  // The others hold a Transfer.
+  // The others hold a WriteRecord.
   staged,  ///< The bytes are in the stage.
   lent,    ///< The bytes are in one of the sender's segments.
   shared,  ///< Likewise, and the sender is copying them too.
@@ -53,7 +53,7 @@ constexpr std::size_t record_size(std::size_t payload) {
   return whole_lines(sizeof(Header) + payload);
 }
 
-struct Transfer {
+struct WriteRecord {
   std::uint64_t taken = 0;  ///< Of a shared write: the bytes that the two sides have claimed.
   RegionId region = 0;
   std::uint32_t size = 0;
@@ -62,7 +62,7 @@ struct Transfer {
   std::uint64_t segment = 0;
   std::uint64_t source = 0;  ///< The offset in that segment, or the position in the stage.
 };
-static_assert(record_size(sizeof(Transfer)) == line_size);
+static_assert(record_size(sizeof(WriteRecord)) == line_size);
 
 /// What a sleeper wants to be woken for.
 enum Wake : std::uint8_t { on_record = 1, on_consumption = 2 };
@@ -77,7 +77,7 @@ struct Flags {
 };
 
 /// One direction. Positions count bytes from the start of the link, and never wrap.
-struct Lane {
+struct Direction {
   alignas(apart) std::atomic<std::uint64_t> ring_consumed;
   std::atomic<std::uint64_t> stage_consumed;
   alignas(apart) std::array<std::byte, ring_size> ring;
@@ -85,10 +85,10 @@ struct Lane {
   std::array<std::byte, stage_size> stage;
 };
 
-/// Indexed by Side: an end's own flags, and the lane on which it sends.
-struct Layout {
+/// Indexed by Side: an end's own flags, and the direction on which it sends.
+struct ShmLayout {
   std::array<Flags, 2> flags;
-  std::array<Lane, 2> lanes;
+  std::array<Direction, 2> directions;
 };
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free, "locks do not span processes");
 

@@ -37,7 +37,7 @@ void Receiver::receive(LinkEvents& events) {
 }
 
 std::size_t Receiver::handle_transfer(const Record& record, LinkEvents& events) {
-  const auto transfer = Reader({record.payload, record.size}).fixed<Transfer>();
+  const auto transfer = Reader({record.payload, record.size}).fixed<WriteRecord>();
   if (transfer.size == 0 || transfer.size > max_write) {
     fail_malformed("a write has an impossible size");
   }
@@ -72,20 +72,20 @@ std::size_t Receiver::handle_transfer(const Record& record, LinkEvents& events) 
   return landed;
 }
 
-std::size_t Receiver::copy_staged(const Transfer& transfer, std::byte* to) {
+std::size_t Receiver::copy_staged(const WriteRecord& transfer, std::byte* to) {
   const std::size_t start = transfer.source % stage_size;
   if (transfer.size > stage_size - start) {
     fail_malformed("a write runs past the end of its stage");
   }
   if (to != nullptr) {
-    copy_bulk(to, &lane_.stage[start], transfer.size, transfer.region_size);
+    copy_bulk(to, &direction_.stage[start], transfer.size, transfer.region_size);
   }
-  lane_.stage_consumed.store(transfer.source + whole_lines(transfer.size),
-                             std::memory_order_release);
+  direction_.stage_consumed.store(transfer.source + whole_lines(transfer.size),
+                                  std::memory_order_release);
   return transfer.size;
 }
 
-std::size_t Receiver::copy_lent(const Transfer& transfer, std::byte* to) {
+std::size_t Receiver::copy_lent(const WriteRecord& transfer, std::byte* to) {
   if (channel_.peer_closed()) {
     return 0;
   }
@@ -101,7 +101,7 @@ std::size_t Receiver::copy_lent(const Transfer& transfer, std::byte* to) {
   return loan_still_good() ? transfer.size : 0;
 }
 
-std::size_t Receiver::copy_shared(const Transfer& transfer, std::byte* to, std::byte* counter) {
+std::size_t Receiver::copy_shared(const WriteRecord& transfer, std::byte* to, std::byte* counter) {
   if (to == nullptr || transfer.taken >= transfer.size) {
     return 0;
   }

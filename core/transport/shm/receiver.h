@@ -2,15 +2,16 @@
 
 #include <cstddef>
 
-#include "transport/shm/channel.h"
 #include "transport/shm/ring.h"
+#include "transport/shm/side_channel.h"
 
 namespace pushmesh::shm {
 
 /// The receiving half of a link.
 class Receiver {
  public:
-  Receiver(Lane& lane, Channel& channel) : lane_(lane), ring_(lane), channel_(channel) {}
+  Receiver(Direction& direction, SideChannel& channel)
+      : direction_(direction), ring_(direction), channel_(channel) {}
 
   [[nodiscard]] bool has_record() const { return ring_.peek().payload != nullptr; }
 
@@ -21,16 +22,16 @@ class Receiver {
   std::size_t handle_transfer(const Record& record, LinkEvents& events);
 
   // Each returns the bytes that it accounts for.
-  std::size_t copy_staged(const Transfer& transfer, std::byte* to);
-  std::size_t copy_lent(const Transfer& transfer, std::byte* to);
-  std::size_t copy_shared(const Transfer& transfer, std::byte* to, std::byte* counter);
+  std::size_t copy_staged(const WriteRecord& transfer, std::byte* to);
+  std::size_t copy_lent(const WriteRecord& transfer, std::byte* to);
+  std::size_t copy_shared(const WriteRecord& transfer, std::byte* to, std::byte* counter);
 
   [[nodiscard]] bool loan_still_good() const;
   void report();
 
-  Lane& lane_;
+  Direction& direction_;
   RingReader ring_;
-  Channel& channel_;
+  SideChannel& channel_;
 };
 
 }  // namespace pushmesh::shm

@@ -27,7 +27,7 @@ inline std::uint64_t read_consumed(const std::atomic<std::uint64_t>& word, std::
 
 class RingWriter {
  public:
-  explicit RingWriter(Lane& lane) : lane_(lane) {}
+  explicit RingWriter(Direction& direction) : direction_(direction) {}
 
   /// Room for a payload, with `spare` more bytes free behind its record; null if the ring is full.
   std::byte* reserve(std::size_t size, std::size_t spare = 0) {
@@ -63,14 +63,14 @@ class RingWriter {
   [[nodiscard]] std::uint64_t consumed() const { return consumed_; }
 
   std::uint64_t refresh() {
-    consumed_ = read_consumed(lane_.ring_consumed, consumed_, head_);
+    consumed_ = read_consumed(direction_.ring_consumed, consumed_, head_);
     return consumed_;
   }
 
  private:
-  std::byte* at(std::uint64_t position) { return &lane_.ring[position % ring_size]; }
+  std::byte* at(std::uint64_t position) { return &direction_.ring[position % ring_size]; }
 
-  Lane& lane_;
+  Direction& direction_;
   std::uint64_t head_ = 0;
   std::uint64_t consumed_ = 0;
 };
@@ -83,11 +83,11 @@ struct Record {
 
 class RingReader {
  public:
-  explicit RingReader(Lane& lane) : lane_(lane) {}
+  explicit RingReader(Direction& direction) : direction_(direction) {}
 
   [[nodiscard]] Record peek() const {
     const std::size_t offset = tail_ % ring_size;
-    std::byte* place = &lane_.ring[offset];
+    std::byte* place = &direction_.ring[offset];
     const auto header = std::bit_cast<Header>(word_at(place).load(std::memory_order_acquire));
     if (header.stamp != stamp_at(tail_)) {
       return {};
@@ -105,7 +105,7 @@ class RingReader {
   /// Gives the writer back all that has been popped.
   void report() {
     reported_ = tail_;
-    lane_.ring_consumed.store(tail_, std::memory_order_release);
+    direction_.ring_consumed.store(tail_, std::memory_order_release);
   }
 
  private:
@@ -113,7 +113,7 @@ class RingReader {
   static_assert(ring_size - max_unreported >= 2 * record_size(max_frame),
                 "a drained ring must have room for padding and the largest frame");
 
-  Lane& lane_;
+  Direction& direction_;
   std::uint64_t tail_ = 0;
   std::uint64_t reported_ = 0;
 };

@@ -14,15 +14,15 @@ constexpr std::size_t stage_chunk = std::size_t{64} << 10;
 
 std::uint64_t Sender::write(const Buffer& source, const Region& target, std::uint64_t offset) {
   // A shared copy needs two records.
-  if (ring_.reserve(sizeof(Transfer), line_size) == nullptr) {
+  if (ring_.reserve(sizeof(WriteRecord), line_size) == nullptr) {
     refuse();
     return 0;
   }
   const Buffer part = source.slice(0, std::min<std::uint64_t>(source.size, max_write));
-  Transfer transfer{.region = target.id,
-                    .size = static_cast<std::uint32_t>(part.size),
-                    .offset = offset,
-                    .region_size = target.size};
+  WriteRecord transfer{.region = target.id,
+                       .size = static_cast<std::uint32_t>(part.size),
+                       .offset = offset,
+                       .region_size = target.size};
   const bool lendable = part.size >= least_loan && channel_.share(part);
   if (lendable) {
     transfer.segment = part.segment->id();
@@ -45,19 +45,19 @@ std::uint64_t Sender::write(const Buffer& source, const Region& target, std::uin
   return size;
 }
 
-std::size_t Sender::stage(const Buffer& source, Transfer transfer) {
+std::size_t Sender::stage(const Buffer& source, WriteRecord transfer) {
   const std::size_t start = stage_head_ % stage_size;
   const std::size_t size = std::min({std::size_t{transfer.size}, stage_chunk, stage_size - start});
   const std::uint64_t end = stage_head_ + whole_lines(size);
   if (end - stage_consumed_ > stage_size) {
     // In this order, so that room which is freed after a refusal moves the ring's position too.
     ring_.refresh();
-    stage_consumed_ = read_consumed(lane_.stage_consumed, stage_consumed_, stage_head_);
+    stage_consumed_ = read_consumed(direction_.stage_consumed, stage_consumed_, stage_head_);
     if (end - stage_consumed_ > stage_size) {
       return 0;
     }
   }
-  stage_copier_.copy(&lane_.stage[start], source.data, size, stage_size);
+  stage_copier_.copy(&direction_.stage[start], source.data, size, stage_size);
   transfer.size = static_cast<std::uint32_t>(size);
   transfer.source = std::exchange(stage_head_, end);
   // A sleeper that is woken for each chunk may take this core, empty the stage and sleep again. So
@@ -66,7 +66,7 @@ std::size_t Sender::stage(const Buffer& source, Transfer transfer) {
   return size;
 }
 
-std::size_t Sender::lend(Transfer transfer) {
+std::size_t Sender::lend(WriteRecord transfer) {
   if (!can_lend()) {
     return 0;
   }
@@ -77,13 +77,13 @@ std::size_t Sender::lend(Transfer transfer) {
   return transfer.size;
 }
 
-std::size_t Sender::place(const Buffer& source, const Transfer& transfer, std::byte* to) {
+std::size_t Sender::place(const Buffer& source, const WriteRecord& transfer, std::byte* to) {
   channel_.copy_to_peer(to, source.data, source.size, transfer.region_size);
   post(Kind::landed, transfer);
   return source.size;
 }
 
-std::size_t Sender::place_together(const Buffer& source, Transfer transfer, std::byte* to) {
+std::size_t Sender::place_together(const Buffer& source, WriteRecord transfer, std::byte* to) {
   Claims claims(word_at(post(Kind::shared, transfer)), source.size);
   const std::uint64_t record_end = ring_.head();
   while (const std::size_t piece = claims.next()) {
@@ -101,7 +101,7 @@ std::size_t Sender::place_together(const Buffer& source, Transfer transfer, std:
 }
 
 /// Returns the record's payload. write() has made sure of the room.
-std::byte* Sender::post(Kind kind, const Transfer& transfer, bool wake) {
+std::byte* Sender::post(Kind kind, const WriteRecord& transfer, bool wake) {
   std::byte* payload = ring_.reserve(sizeof transfer);
   std::memcpy(payload, &transfer, sizeof transfer);
   ring_.publish(kind, sizeof transfer);

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <optional>
 
-#include "transport/shm/channel.h"
 #include "transport/shm/copy.h"
 #include "transport/shm/ring.h"
+#include "transport/shm/side_channel.h"
 
 namespace pushmesh::shm {
 
@@ -18,7 +18,8 @@ inline constexpr std::size_t least_loan = std::size_t{32} << 10;
 /// The sending half of a link. For each write it picks the way with the least copying.
 class Sender {
  public:
-  Sender(Lane& lane, Channel& channel) : lane_(lane), ring_(lane), channel_(channel) {}
+  Sender(Direction& direction, SideChannel& channel)
+      : direction_(direction), ring_(direction), channel_(channel) {}
 
   std::byte* begin_frame(std::size_t size) {
     room_ = ring_.reserve(size);
@@ -64,12 +65,12 @@ class Sender {
   static constexpr std::size_t max_loans = 8;
 
   // The ways to write. Each returns the bytes that it took.
-  std::size_t stage(const Buffer& source, Transfer transfer);
-  std::size_t lend(Transfer transfer);
-  std::size_t place(const Buffer& source, const Transfer& transfer, std::byte* to);
-  std::size_t place_together(const Buffer& source, Transfer transfer, std::byte* to);
+  std::size_t stage(const Buffer& source, WriteRecord transfer);
+  std::size_t lend(WriteRecord transfer);
+  std::size_t place(const Buffer& source, const WriteRecord& transfer, std::byte* to);
+  std::size_t place_together(const Buffer& source, WriteRecord transfer, std::byte* to);
 
-  std::byte* post(Kind kind, const Transfer& transfer, bool wake = true);
+  std::byte* post(Kind kind, const WriteRecord& transfer, bool wake = true);
   void add_loan(std::uint64_t record_end);
   [[nodiscard]] bool can_lend() const { return loans_end_ - loans_begin_ < max_loans; }
   [[nodiscard]] const Loan& oldest_loan() const { return loans_[loans_begin_ % max_loans]; }
@@ -77,12 +78,12 @@ class Sender {
   [[nodiscard]] bool room_returned() const;
   void refuse();
 
-  Lane& lane_;
+  Direction& direction_;
   std::byte* room_ = nullptr;
   bool drafting_ = false;
   std::array<std::byte, 512> draft_{};
   RingWriter ring_;
-  Channel& channel_;
+  SideChannel& channel_;
   std::optional<std::uint64_t> refused_at_;  ///< The peer's position when something was refused.
   std::uint64_t accepted_ = 0;
   std::uint64_t stage_head_ = 0;

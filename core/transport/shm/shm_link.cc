@@ -1,16 +1,16 @@
 #include "transport/shm/shm_link.h"
 
 #include "base/status.h"
-#include "transport/shm/channel.h"
 #include "transport/shm/receiver.h"
 #include "transport/shm/sender.h"
+#include "transport/shm/side_channel.h"
 
 namespace pushmesh::shm {
 namespace {
 
 class ShmLink final : public Link {
  public:
-  ShmLink(Descriptor socket, std::shared_ptr<Segment> memory, Layout& layout, std::size_t own)
+  ShmLink(Descriptor socket, std::shared_ptr<Segment> memory, ShmLayout& layout, std::size_t own)
       : Link({.transport = "shm",
               .same_host = true,
               .mappable = true,
@@ -18,8 +18,8 @@ class ShmLink final : public Link {
               .max_frame = max_frame}),
         memory_(std::move(memory)),
         channel_(std::move(socket), layout.flags[own], layout.flags[1 - own]),
-        sender_(layout.lanes[own], channel_),
-        receiver_(layout.lanes[1 - own], channel_) {}
+        sender_(layout.directions[own], channel_),
+        receiver_(layout.directions[1 - own], channel_) {}
 
   ~ShmLink() override { close(); }
 
@@ -100,7 +100,7 @@ class ShmLink final : public Link {
 
  private:
   std::shared_ptr<Segment> memory_;
-  Channel channel_;
+  SideChannel channel_;
   Sender sender_;
   Receiver receiver_;
   bool armed_ = false;
@@ -109,7 +109,7 @@ class ShmLink final : public Link {
 }  // namespace
 
 std::unique_ptr<Link> make_link(Descriptor socket, std::shared_ptr<Segment> memory, Side side) {
-  auto& layout = *reinterpret_cast<Layout*>(memory->data());
+  auto& layout = *reinterpret_cast<ShmLayout*>(memory->data());
   return std::make_unique<ShmLink>(std::move(socket), std::move(memory), layout,
                                    static_cast<std::size_t>(side));
 }

@@ -8,7 +8,7 @@
 
 namespace pushmesh::shm {
 
-/// `socket` is a non-blocking SOCK_SEQPACKET connection, and `memory` holds a Layout.
+/// `socket` is a non-blocking SOCK_SEQPACKET connection, and `memory` holds a ShmLayout.
 std::unique_ptr<Link> make_link(Descriptor socket, std::shared_ptr<Segment> memory, Side side);
 
 }  // namespace pushmesh::shm

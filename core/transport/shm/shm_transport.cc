@@ -11,8 +11,8 @@
 
 #include "base/status.h"
 #include "transport/shm/layout.h"
-#include "transport/shm/note.h"
 #include "transport/shm/shm_link.h"
+#include "transport/shm/side_message.h"
 #include "wire/secrets.h"
 
 namespace pushmesh::shm {
@@ -51,13 +51,13 @@ class Setup final : public LinkSetup {
 
   std::unique_ptr<Link> advance(Descriptor& socket) override {
     if (side_ == Side::dialer && !memory_) {
-      const auto created = Segment::create(sizeof(Layout));
+      const auto created = Segment::create(sizeof(ShmLayout));
       // A second mapping holds no descriptor, which leaves one for each link rather than two.
       memory_ = Segment::map(
           Descriptor(fcntl(created->fd(), F_DUPFD_CLOEXEC, 0), "cannot create shared memory"));
       send_layout(socket, created->fd());
     }
-    const Note note = receive_note(socket.get());
+    const SideMessage note = receive_note(socket.get());
     if (note.topic == Topic::nothing) {
       return nullptr;
     }
@@ -66,7 +66,7 @@ class Setup final : public LinkSetup {
     }
     if (side_ == Side::acceptor) {
       memory_ = map_note(note);
-      if (memory_->size() != sizeof(Layout)) {
+      if (memory_->size() != sizeof(ShmLayout)) {
         fail_malformed("the link's shared memory has the wrong size");
       }
       send_layout(socket, -1);

@@ -29,7 +29,7 @@ std::unique_ptr<Link> finish(const Striping& striping, Descriptor& first,
   if (stripes.empty()) {
     return make_link(std::move(first));
   }
-  return make_striped_link(std::move(first), std::move(stripes), striping.carriers,
+  return make_striped_link(std::move(first), std::move(stripes), striping.io_threads,
                            striping.patience);
 }
 

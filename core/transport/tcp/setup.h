@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "base/clock.h"
-#include "transport/tcp/carriers.h"
+#include "transport/tcp/io_threads.h"
 #include "transport/transport.h"
 #include "wire/secrets.h"
 
@@ -20,8 +20,8 @@ struct StreamNote {
 /// What one node brings to its links. Each link has the streams of the end that wants fewer.
 struct Striping {
   int streams = 1;
-  std::shared_ptr<Carriers> carriers;  ///< Null for one stream.
-  Duration patience{};                 ///< For a stripe whose packets go unanswered.
+  std::shared_ptr<IoThreads> io_threads;  ///< Null for one stream.
+  Duration patience{};                    ///< For a stripe whose packets go unanswered.
 };
 
 /// `striping` must outlive the result.

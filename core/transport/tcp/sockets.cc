@@ -14,7 +14,7 @@
 namespace pushmesh::tcp {
 namespace {
 
-SocketAddress resolve(const Endpoint& endpoint) {
+SocketAddress resolve(const HostPort& endpoint) {
   const std::optional<SocketAddress> address = socket_address(endpoint);
   if (!address) {
     fail(Code::invalid_argument, "\"{}\" is not a numeric IP address", endpoint.host);
@@ -39,7 +39,7 @@ Listener listen_at(const std::string& host) {
     const int cause = errno;
     fail_system(fmt::format("cannot listen for peers at {}", host), cause);
   }
-  std::string address = to_string(Endpoint{host, local_port(socket.get())});
+  std::string address = to_string(HostPort{host, local_port(socket.get())});
   return {std::move(socket), std::move(address)};
 }
 
@@ -51,7 +51,7 @@ Listener listen_at_all(const std::vector<std::string>& hosts) {
   const std::uint16_t port = local_port(listener.socket.get());
   listener.address.clear();
   for (const std::string& host : hosts) {
-    append_item(listener.address, to_string(Endpoint{host, port}), ",");
+    append_item(listener.address, to_string(HostPort{host, port}), ",");
   }
   return listener;
 }

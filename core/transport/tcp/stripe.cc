@@ -17,16 +17,17 @@ constexpr int most_turns = 8;
 
 }  // namespace
 
-Stripe::Stripe(std::unique_ptr<Link> connection, std::shared_ptr<Ledger> ledger, Carriers& carriers)
+Stripe::Stripe(std::unique_ptr<Link> connection, std::shared_ptr<StripeState> shared,
+               IoThreads& io_threads)
     : connection_(std::move(connection)),
       socket_(connection_->interest().fd),
-      ledger_(std::move(ledger)),
-      carriers_(carriers) {}
+      shared_(std::move(shared)),
+      io_threads_(io_threads) {}
 
 std::shared_ptr<Stripe> Stripe::start(std::unique_ptr<Link> connection,
-                                      std::shared_ptr<Ledger> ledger, Carriers& carriers) {
-  std::shared_ptr<Stripe> stripe(new Stripe(std::move(connection), std::move(ledger), carriers));
-  carriers.add(stripe->connection_->interest(), stripe);
+                                      std::shared_ptr<StripeState> shared, IoThreads& io_threads) {
+  std::shared_ptr<Stripe> stripe(new Stripe(std::move(connection), std::move(shared), io_threads));
+  io_threads.add(stripe->connection_->interest(), stripe);
   return stripe;
 }
 
@@ -43,7 +44,7 @@ void Stripe::watch() const {
   if (!pieces_.empty()) {
     interest.events |= POLLOUT;
   }
-  carriers_.watch_again(interest);
+  io_threads_.watch_again(interest);
 }
 
 // Heartbeats take the first connection, and do not show that this one is cut off. TCP_USER_TIMEOUT
@@ -73,14 +74,14 @@ bool Stripe::stop() noexcept {
 void Stripe::close() noexcept {
   stop();
   if (!std::exchange(closed_, true)) {
-    ledger_->let_go.wait(ledger_->mutex, [&] { return !busy_; });
-    carriers_.remove(socket_);
+    shared_->let_go.wait(shared_->mutex, [&] { return !busy_; });
+    io_threads_.remove(socket_);
     connection_->close();
   }
 }
 
 void Stripe::serve() noexcept {
-  std::unique_lock lock(ledger_->mutex);
+  std::unique_lock lock(shared_->mutex);
   if (busy_ || stopped_ || ended_) {
     return;
   }
@@ -103,17 +104,17 @@ void Stripe::serve() noexcept {
   }
   ended_ = !fault.ok() || !hangup.ok();
   if (ended_) {
-    (fault.ok() ? ledger_->hangup : ledger_->fault) = fault.ok() ? hangup : fault;
-    ledger_->announce();
+    (fault.ok() ? shared_->hangup : shared_->fault) = fault.ok() ? hangup : fault;
+    shared_->announce();
   }
   if (closed_) {
-    ledger_->let_go.notify_all();
+    shared_->let_go.notify_all();
   }
 }
 
 /// Returns whether another turn is worth trying.
 bool Stripe::take_turn() {
-  std::unique_lock lock(ledger_->mutex);
+  std::unique_lock lock(shared_->mutex);
   const Piece next = pieces_.empty() ? Piece{} : pieces_.front();
   lock.unlock();
 
@@ -127,24 +128,24 @@ bool Stripe::take_turn() {
     pieces_.pop_front();
   }
   if (std::exchange(released_, connection_->released()) != connection_->released()) {
-    ledger_->announce();
+    shared_->announce();
   }
   return (taken || moved) && !stopped_;
 }
 
 void Stripe::leave_region() {
   if (std::exchange(filling_, std::nullopt)) {
-    ledger_->let_go.notify_all();
+    shared_->let_go.notify_all();
   }
 }
 
 void Stripe::on_frame(Bytes /*frame*/) { fail_malformed("a frame came on a stream for tensors"); }
 
 std::byte* Stripe::locate(RegionId id, std::uint64_t offset, std::uint64_t size) {
-  const std::scoped_lock lock(ledger_->mutex);
+  const std::scoped_lock lock(shared_->mutex);
   leave_region();
-  const auto found = ledger_->regions.find(id);
-  if (found == ledger_->regions.end()) {
+  const auto found = shared_->regions.find(id);
+  if (found == shared_->regions.end()) {
     return nullptr;
   }
   const Buffer& buffer = found->second;
@@ -156,14 +157,14 @@ std::byte* Stripe::locate(RegionId id, std::uint64_t offset, std::uint64_t size)
 }
 
 void Stripe::on_landed(RegionId id, std::uint64_t size) {
-  const std::scoped_lock lock(ledger_->mutex);
+  const std::scoped_lock lock(shared_->mutex);
   leave_region();
-  std::vector<Ledger::Arrival>& arrivals = ledger_->arrivals;
+  std::vector<StripeState::ArrivedPiece>& arrivals = shared_->arrivals;
   if (arrivals.empty() || arrivals.back().region != id) {
     arrivals.push_back({id, 0});
   }
   arrivals.back().size += size;
-  ledger_->announce();
+  shared_->announce();
 }
 
 }  // namespace pushmesh::tcp

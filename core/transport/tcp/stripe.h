@@ -1,4 +1,4 @@
-// One of the further connections of a striped link. Carriers drive it, and the link's own thread
+// One of the further connections of a striped link. IoThreads drive it, and the link's own thread
 // only hands it pieces and reads what has become of them.
 #pragma once
 
@@ -14,14 +14,14 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "transport/link.h"
-#include "transport/tcp/carriers.h"
+#include "transport/tcp/io_threads.h"
 
 namespace pushmesh::tcp {
 
 /// What a link shares with its stripes. The mutex guards the stripes' members too, and is never
 /// held while bytes are copied.
-struct Ledger {
-  struct Arrival {
+struct StripeState {
+  struct ArrivedPiece {
     RegionId region;
     std::uint64_t size;
   };
@@ -33,17 +33,17 @@ struct Ledger {
   }
 
   std::mutex mutex;
-  std::condition_variable_any let_go;  ///< A carrier has left a region, or a stripe.
+  std::condition_variable_any let_go;  ///< An I/O thread has left a region, or a stripe.
   std::unordered_map<RegionId, Buffer> regions;
-  std::vector<Arrival> arrivals;
+  std::vector<ArrivedPiece> arrivals;
   Status hangup;  ///< Why a stripe's connection has ended.
   Status fault;   ///< What breaks the whole link at once.
   bool has_news = false;
   Signal news;  ///< Raised while `has_news`.
 };
 
-/// Callers hold the ledger's mutex, except for serve().
-class Stripe final : public Carriers::Job, LinkEvents, Immovable {
+/// Callers hold the shared state's mutex, except for serve().
+class Stripe final : public IoThreads::IoTask, LinkEvents, Immovable {
  public:
   struct Piece {
     Buffer source;
@@ -51,9 +51,9 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
     std::uint64_t offset;
   };
 
-  /// `carriers` must outlive close().
+  /// `io_threads` must outlive close().
   static std::shared_ptr<Stripe> start(std::unique_ptr<Link> connection,
-                                       std::shared_ptr<Ledger> ledger, Carriers& carriers);
+                                       std::shared_ptr<StripeState> shared, IoThreads& io_threads);
 
   /// `piece` is max_piece bytes at most.
   void queue(const Piece& piece);
@@ -75,7 +75,8 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
   void serve() noexcept override;
 
  private:
-  Stripe(std::unique_ptr<Link> connection, std::shared_ptr<Ledger> ledger, Carriers& carriers);
+  Stripe(std::unique_ptr<Link> connection, std::shared_ptr<StripeState> shared,
+         IoThreads& io_threads);
 
   void on_frame(Bytes frame) override;
   std::byte* locate(RegionId id, std::uint64_t offset, std::uint64_t size) override;
@@ -85,10 +86,10 @@ class Stripe final : public Carriers::Job, LinkEvents, Immovable {
   void leave_region();
   void watch() const;
 
-  std::unique_ptr<Link> connection_;  ///< A carrier's alone while `busy_`.
+  std::unique_ptr<Link> connection_;  ///< An I/O thread's alone while `busy_`.
   int socket_;
-  std::shared_ptr<Ledger> ledger_;
-  Carriers& carriers_;
+  std::shared_ptr<StripeState> shared_;
+  IoThreads& io_threads_;
   std::deque<Piece> pieces_;
   std::uint64_t queued_ = 0;
   std::uint64_t released_ = 0;

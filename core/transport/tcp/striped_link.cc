@@ -12,35 +12,35 @@
 namespace pushmesh::tcp {
 namespace {
 
-/// A smaller write is over before a carrier has woken.
+/// A smaller write is over before an I/O thread has woken.
 constexpr std::uint64_t least_striped = std::uint64_t{128} << 10;
 
 /// Small enough to spread a megabyte over four streams.
 constexpr std::uint64_t stripe_piece = std::uint64_t{256} << 10;
 
-/// What keeps a carrier busy until the link's thread has woken to give it more.
+/// What keeps an I/O thread busy until the link's thread has woken to give it more.
 constexpr std::uint64_t stripe_backlog = std::uint64_t{1} << 20;
 
 class StripedLink final : public Link {
  public:
-  StripedLink(std::unique_ptr<Link> first, std::shared_ptr<Carriers> carriers, Duration patience)
+  StripedLink(std::unique_ptr<Link> first, std::shared_ptr<IoThreads> io_threads, Duration patience)
       : Link(first->capabilities()),
         patience_(patience),
-        carriers_(std::move(carriers)),
+        io_threads_(std::move(io_threads)),
         first_(std::move(first)),
         watched_(first_->interest()),
         sockets_{watched_.fd} {
     ready_.add(watched_);
-    ready_.add({ledger_->news.fd(), POLLIN, 0});
+    ready_.add({shared_->news.fd(), POLLIN, 0});
   }
 
   ~StripedLink() override { close(); }
 
   void add(Descriptor socket) {
-    const std::scoped_lock lock(ledger_->mutex);
+    const std::scoped_lock lock(shared_->mutex);
     sockets_.push_back(socket.get());
     stripes_.reserve(stripes_.size() + 1);
-    stripes_.push_back(Stripe::start(make_link(std::move(socket)), ledger_, *carriers_));
+    stripes_.push_back(Stripe::start(make_link(std::move(socket)), shared_, *io_threads_));
   }
 
   std::byte* begin_frame(std::size_t size) override { return first_->begin_frame(size); }
@@ -53,15 +53,15 @@ class StripedLink final : public Link {
   }
 
   Region expose(RegionId id, const Buffer& buffer) override {
-    const std::scoped_lock lock(ledger_->mutex);
-    ledger_->regions[id] = buffer;
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->regions[id] = buffer;
     return first_->expose(id, buffer);
   }
 
   void revoke(const Region& region) noexcept override {
-    std::unique_lock lock(ledger_->mutex);
-    ledger_->regions.erase(region.id);
-    ledger_->let_go.wait(lock, [&] {
+    std::unique_lock lock(shared_->mutex);
+    shared_->regions.erase(region.id);
+    shared_->let_go.wait(lock, [&] {
       return std::ranges::none_of(stripes_, [&](auto& one) { return one->filling(region.id); });
     });
   }
@@ -85,8 +85,8 @@ class StripedLink final : public Link {
 
   bool progress(LinkEvents& events) override {
     bool moved = progress_first(events);
-    moved = read_ledger() || moved;
-    for (const Ledger::Arrival& arrival : arrivals_) {
+    moved = read_shared() || moved;
+    for (const StripeState::ArrivedPiece& arrival : arrivals_) {
       events.on_landed(arrival.region, arrival.size);
     }
     if (first_ended_ && stripes_ended_) {
@@ -102,14 +102,14 @@ class StripedLink final : public Link {
 
   void maintain() override {
     first_->maintain();
-    const std::scoped_lock lock(ledger_->mutex);
+    const std::scoped_lock lock(shared_->mutex);
     for (const auto& stripe : stripes_) {
       stripe->maintain(patience_);
     }
   }
 
   bool try_close() noexcept override {
-    const std::scoped_lock lock(ledger_->mutex);
+    const std::scoped_lock lock(shared_->mutex);
     bool idle = true;
     for (const auto& stripe : stripes_) {
       idle = stripe->stop() && idle;
@@ -118,7 +118,7 @@ class StripedLink final : public Link {
   }
 
   bool close() noexcept override {
-    const std::scoped_lock lock(ledger_->mutex);
+    const std::scoped_lock lock(shared_->mutex);
     for (const auto& stripe : stripes_) {
       stripe->close();
     }
@@ -145,7 +145,7 @@ class StripedLink final : public Link {
 
   std::uint64_t write_on_stripe(const Buffer& source, const Region& target, std::uint64_t offset) {
     const auto backlog = [](const auto& one) { return one->queued() - one->released(); };
-    const std::scoped_lock lock(ledger_->mutex);
+    const std::scoped_lock lock(shared_->mutex);
     // Of those with the least to do, the one that has waited longest.
     const auto idlest = std::ranges::min_element(stripes_, {}, backlog);
     if (backlog(*idlest) >= stripe_backlog) {
@@ -183,9 +183,9 @@ class StripedLink final : public Link {
       ready_.change(watched_ = wanted);
     }
     if (!unreleased_.empty()) {
-      const std::scoped_lock lock(ledger_->mutex);
+      const std::scoped_lock lock(shared_->mutex);
       if (forget_released()) {
-        ledger_->announce();
+        shared_->announce();
       }
     }
   }
@@ -200,24 +200,24 @@ class StripedLink final : public Link {
   }
 
   /// Returns whether there was news.
-  bool read_ledger() {
+  bool read_shared() {
     arrivals_.clear();
-    const std::scoped_lock lock(ledger_->mutex);
+    const std::scoped_lock lock(shared_->mutex);
     const bool released = forget_released();
-    if (!std::exchange(ledger_->has_news, false)) {
+    if (!std::exchange(shared_->has_news, false)) {
       return released;
     }
-    ledger_->news.clear();
-    arrivals_.swap(ledger_->arrivals);
+    shared_->news.clear();
+    arrivals_.swap(shared_->arrivals);
     stripes_ended_ = true;
     for (const auto& stripe : stripes_) {
       stripes_ended_ = stripes_ended_ && stripe->ended();
     }
-    if (!ledger_->fault.ok()) {
-      throw Error(ledger_->fault);
+    if (!shared_->fault.ok()) {
+      throw Error(shared_->fault);
     }
-    if (!ledger_->hangup.ok()) {
-      wind_down(ledger_->hangup);
+    if (!shared_->hangup.ok()) {
+      wind_down(shared_->hangup);
     }
     return true;
   }
@@ -234,8 +234,8 @@ class StripedLink final : public Link {
   }
 
   Duration patience_;
-  std::shared_ptr<Carriers> carriers_;
-  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>();
+  std::shared_ptr<IoThreads> io_threads_;
+  std::shared_ptr<StripeState> shared_ = std::make_shared<StripeState>();
   std::unique_ptr<Link> first_;
   std::vector<std::shared_ptr<Stripe>> stripes_;
   Epoll ready_;
@@ -245,7 +245,7 @@ class StripedLink final : public Link {
   std::deque<Unreleased> unreleased_;
   std::uint64_t accepted_ = 0;
   std::uint64_t accepted_on_first_ = 0;
-  std::vector<Ledger::Arrival> arrivals_;
+  std::vector<StripeState::ArrivedPiece> arrivals_;
 
   Status end_;  ///< Of the connection that ended first.
   bool first_ended_ = false;
@@ -255,9 +255,9 @@ class StripedLink final : public Link {
 }  // namespace
 
 std::unique_ptr<Link> make_striped_link(Descriptor first, std::vector<Descriptor> stripes,
-                                        std::shared_ptr<Carriers> carriers, Duration patience) {
+                                        std::shared_ptr<IoThreads> io_threads, Duration patience) {
   auto link =
-      std::make_unique<StripedLink>(make_link(std::move(first)), std::move(carriers), patience);
+      std::make_unique<StripedLink>(make_link(std::move(first)), std::move(io_threads), patience);
   for (Descriptor& socket : stripes) {
     link->add(std::move(socket));
   }

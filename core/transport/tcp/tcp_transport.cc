@@ -36,7 +36,8 @@ class TcpTransport final : public SocketTransport {
                                  : streams_for(megabits_at(hosts.front()), usable_cores()),
                   .patience = settings.peer_timeout} {
     if (striping_.streams > 1) {
-      striping_.carriers = std::make_shared<Carriers>(std::min(striping_.streams, usable_cores()));
+      striping_.io_threads =
+          std::make_shared<IoThreads>(std::min(striping_.streams, usable_cores()));
     }
   }
 

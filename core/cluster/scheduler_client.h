@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "base/immovable.h"
+#include "base/settings.h"
+#include "base/status.h"
+#include "cluster/messages.h"
+#include "cluster/roster.h"
+#include "monitor/report.h"
+
+namespace pushmesh {
+
+/// A worker's or server's connection to its scheduler, on a thread of its own.
+class SchedulerClient : Immovable {
+ public:
+  /// Called on that thread, which also answers heartbeats, so they must not wait for long. Exactly
+  /// one of the first two is called, once, unless the membership is destroyed before.
+  struct Events {
+    std::function<void(Roster roster, NodeId self)> assembled;
+    /// The node was refused (mismatch), or the team was incomplete or the scheduler absent at the
+    /// join time-out (peer_lost).
+    std::function<void(Status why)> failed;
+    /// After assembly, a member left (`why` is ok) or was lost.
+    std::function<void(NodeId member, Status why)> departed;
+    /// A newcomer has taken a vacant rank, and knows of this node already.
+    std::function<void(Member member)> arrived;
+    std::function<void(const EpochMembers& epoch_members)> regrouped;
+    /// After assembly, the scheduler has gone or has given this node up. No event follows.
+    std::function<void(const Status& why)> cut_off;
+    /// Somebody is watching the job. It may be empty.
+    std::function<monitor::Report(const monitor::Query& query)> asked;
+  };
+
+  /// Asks to join as `self`, whose incarnation is random and whose rank is -1 if the scheduler is
+  /// to choose. It does not block. The join time-out counts from `began`.
+  SchedulerClient(const Settings& settings, Member self, Events events, Time began = Clock::now());
+
+  /// Tells the scheduler that this node leaves, waits briefly for that to arrive, and stops.
+  ~SchedulerClient();
+
+  /// Asks for the next epoch, and does not block. `regrouped` or `cut_off` follows.
+  void regroup(const control::Regroup& request);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace pushmesh
