@@ -21,7 +21,9 @@ _DEFAULTS = {
     "open_table": {"on": "node", "as": "table"},
     **{verb: {"on": "request"} for verb in ("respond", "echo", "fail")},
     **{verb: {"on": "op"} for verb in ("wait", "await", "done", "cancel")},
+    **{verb: {"on": "op"} for verb in ("start", "start_and_wait")},
     "receive": {"on": "node", "as": "request"},
+    "respond_and_receive": {"on": "node", "request": "request", "as": "request"},
 }
 
 

@@ -41,6 +41,7 @@ struct Call {
   const char* values[MOST_WORDS];
   void* blocks;
   int users;
+  Tensors in;
   Tensors out;
   pushmesh_group* group;
   pushmesh_queue* queue;
@@ -92,7 +93,7 @@ void say_memory(const char* key, Tensors shown);
 void say_tensors(const char* key, const pushmesh_tensor* views, uint64_t count, int with_data);
 
 /* ops.c: the options of a submission, where its handle goes, and what follows it. */
-pushmesh_status prepare(Call* call, pushmesh_op_options* options, pushmesh_error** error);
+pushmesh_status read_options(Call* call, pushmesh_op_options* options, pushmesh_error** error);
 pushmesh_op** handle_if_asynchronous(Call* call);
 pushmesh_status conclude(Call* call, void (*report)(Call* call), pushmesh_error** error);
 

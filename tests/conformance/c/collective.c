@@ -74,12 +74,12 @@ static pushmesh_status submit(Call* call, const pushmesh_tensor* in, const pushm
 }
 
 static pushmesh_status collective(Call* call, pushmesh_error** error) {
-  const Tensors in = tensors(call, "in");
+  call->in = tensors(call, "in");
   const Tensors out = tensors(call, "out");
-  call->out = out.count != 0 ? out : in;
+  call->out = out.count != 0 ? out : call->in;
   pushmesh_op_options options;
-  TRY(prepare(call, &options, error));
-  TRY(submit(call, in.views, out.views, &options, error));
+  TRY(read_options(call, &options, error));
+  TRY(submit(call, call->in.views, out.views, &options, error));
   return conclude(call, report, error);
 }
 

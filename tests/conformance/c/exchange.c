@@ -19,7 +19,7 @@ static void report_replies(Call* call) {
 static pushmesh_status push_pull(Call* call, pushmesh_error** error) {
   uint64_t count = 0;
   const int32_t* servers = ranks(call, text(call, "server") != NULL ? "server" : "servers", &count);
-  const Tensors push = tensors(call, "push");
+  call->in = tensors(call, "push");
   const uint64_t pull_count = list(call, "pull").count;
   Tensors* out = &call->out;
   out->views = allocate(call, count * pull_count * sizeof *out->views);
@@ -27,11 +27,11 @@ static pushmesh_status push_pull(Call* call, pushmesh_error** error) {
   pushmesh_exchange* exchanges = allocate(call, count * sizeof *exchanges);
   for (uint64_t i = 0; i < count; ++i) {
     pushmesh_exchange* one = &exchanges[i];
-    *one = (pushmesh_exchange){.server = servers[i], .push = push.views};
+    *one = (pushmesh_exchange){.server = servers[i], .push = call->in.views};
     one->push_keys = (const uint64_t*)integers(call, "push_keys", &one->push_count);
     one->pull_keys = (const uint64_t*)integers(call, "pull_keys", &one->pull_count);
     one->meta = bytes(call, "meta", &one->meta_size);
-    one->push_count = push.count;
+    one->push_count = call->in.count;
     one->pull_count = pull_count;
     one->pull = out->views + out->count;
     const Tensors pull = tensors(call, "pull");
@@ -41,7 +41,7 @@ static pushmesh_status push_pull(Call* call, pushmesh_error** error) {
     }
   }
   pushmesh_op_options options;
-  TRY(prepare(call, &options, error));
+  TRY(read_options(call, &options, error));
   TRY(pushmesh_worker_push_pull(target(call)->handle, exchanges, count, &options, &call->op,
                                 error));
   return conclude(call, report_replies, error);
@@ -56,11 +56,7 @@ static pushmesh_receive_options selection(const Call* call) {
                                     .min_workers = (int32_t)integer(call, "min_workers")};
 }
 
-static pushmesh_status receive(Call* call, pushmesh_error** error) {
-  const pushmesh_receive_options options = selection(call);
-  pushmesh_request* request = NULL;
-  TRY(pushmesh_server_receive(target(call)->handle, &options, real(call, "timeout", -1), &request,
-                              error));
+static void report_request(Call* call, pushmesh_request* request) {
   keep(call, text(call, "as"), request, release_request);
   const pushmesh_request_info* info = pushmesh_request_describe(request);
   say(" worker=%d tag=%" PRIu64 " priority=%d allow_short=%d meta=", info->worker, info->tag,
@@ -70,6 +66,33 @@ static pushmesh_status receive(Call* call, pushmesh_error** error) {
   say_integers("push_keys", info->push_keys, info->push_count);
   say_tensors("pull", info->pull, info->pull_count, 0);
   say_integers("pull_keys", info->pull_keys, info->pull_count);
+}
+
+static pushmesh_status receive(Call* call, pushmesh_error** error) {
+  const pushmesh_receive_options options = selection(call);
+  pushmesh_request* request = NULL;
+  TRY(pushmesh_server_receive(target(call)->handle, &options, real(call, "timeout", -1), &request,
+                              error));
+  report_request(call, request);
+  return PUSHMESH_OK;
+}
+
+static pushmesh_status respond_and_receive(Call* call, pushmesh_error** error) {
+  const pushmesh_receive_options options = selection(call);
+  Object* answered = named(text(call, "request"));
+  pushmesh_request* request = answered->handle;
+  const Tensors given = tensors(call, "tensors");
+  pushmesh_request_info reply = {.push = given.views, .push_count = given.count};
+  reply.meta = bytes(call, "meta", &reply.meta_size);
+  if (integer(call, "echo") != 0) {
+    reply = *pushmesh_request_describe(request);
+  }
+  const pushmesh_status status = pushmesh_server_respond_and_receive(
+      target(call)->handle, &request, reply.push, reply.push_count, reply.meta, reply.meta_size,
+      &options, real(call, "timeout", -1), NULL, error);
+  answered->handle = status == PUSHMESH_OK ? NULL : request;
+  TRY(status);
+  report_request(call, request);
   return PUSHMESH_OK;
 }
 
@@ -131,6 +154,7 @@ const Verb exchange_verbs[] = {{"push_pull", push_pull},
                                {"receive", receive},
                                {"get_batch", get_batch},
                                {"respond", respond},
+                               {"respond_and_receive", respond_and_receive},
                                {"echo", echo},
                                {"fail", fail},
                                {"register_buffer", register_buffer},

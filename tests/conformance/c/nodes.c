@@ -80,7 +80,7 @@ static pushmesh_status tracing(Call* call, pushmesh_error** error) {
 static pushmesh_status barrier(Call* call, pushmesh_error** error) {
   static const char* const scopes[] = {"workers", "servers", "all", NULL};
   pushmesh_op_options options;
-  TRY(prepare(call, &options, error));
+  TRY(read_options(call, &options, error));
   const int32_t scope = PUSHMESH_SCOPE_WORKERS + choice(call, "scope", scopes);
   return pushmesh_node_barrier(target(call)->node, scope, &options, NULL, error);
 }

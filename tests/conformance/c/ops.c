@@ -1,12 +1,13 @@
 /* Submitting operations, and the verbs that act on those in flight. */
 #include <inttypes.h>
 #include <poll.h>
+#include <string.h>
 
 #include "call.h"
 
 enum { QUEUE_TAG = 77 };
 
-pushmesh_status prepare(Call* call, pushmesh_op_options* options, pushmesh_error** error) {
+pushmesh_status read_options(Call* call, pushmesh_op_options* options, pushmesh_error** error) {
   const Object* on = target(call);
   uint64_t count = 0;
   const int32_t* members = ranks(call, "group", &count);
@@ -29,6 +30,9 @@ pushmesh_status prepare(Call* call, pushmesh_op_options* options, pushmesh_error
       .group = call->group,
       .stream = {.handle = (uint64_t)integer(call, "stream")},
   };
+  if (integer(call, "prepare") != 0) {
+    options->flags |= PUSHMESH_OP_PREPARE;
+  }
   if (text(call, "stream") != NULL) {
     options->flags |= PUSHMESH_OP_AFTER_STREAM | PUSHMESH_OP_HOLD_STREAM;
   }
@@ -53,6 +57,29 @@ pushmesh_status conclude(Call* call, void (*report)(Call* call), pushmesh_error*
     return finish(call, -1, error);
   }
   keep(call, text(call, "as"), call->op, NULL);
+  return PUSHMESH_OK;
+}
+
+static pushmesh_status start(Call* call, pushmesh_error** error) {
+  Call* prepared = target(call)->call;
+  const Tensors contents = tensors(call, "fill");
+  for (uint64_t i = 0; i < contents.count; ++i) {
+    memcpy(prepared->in.views[i].data, contents.views[i].data, contents.sizes[i]);
+  }
+  uint64_t row_count = 0;
+  uint64_t split_count = 0;
+  const int64_t* rows = integers(call, "rows", &row_count);
+  const int64_t* splits = integers(call, "splits", &split_count);
+  const uint64_t count = row_count + split_count;
+  int64_t* both = allocate(call, count * sizeof *both);
+  for (uint64_t i = 0; i < count; ++i) {
+    both[i] = i < row_count ? rows[i] : splits[i - row_count];
+  }
+  if (is(call, "start")) {
+    return pushmesh_op_start(prepared->op, both, count, error);
+  }
+  TRY(pushmesh_op_start_and_wait(prepared->op, both, count, -1, error));
+  prepared->report(prepared);
   return PUSHMESH_OK;
 }
 
@@ -100,5 +127,11 @@ static pushmesh_status wait_any(Call* call, pushmesh_error** error) {
   return PUSHMESH_OK;
 }
 
-const Verb op_verbs[] = {{"wait", wait_for}, {"await", await},       {"done", done},
-                         {"cancel", cancel}, {"wait_any", wait_any}, {NULL}};
+const Verb op_verbs[] = {{"wait", wait_for},
+                         {"await", await},
+                         {"done", done},
+                         {"cancel", cancel},
+                         {"wait_any", wait_any},
+                         {"start", start},
+                         {"start_and_wait", start},
+                         {NULL}};
