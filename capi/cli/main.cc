@@ -219,6 +219,8 @@ class Program {
         ->transform(CLI::IsMember(exchange_presets(), CLI::ignore_case))
         ->type_name("NAME");
     exchange.add_flag("--trace", exchange_.bench.traced, "Take timestamps in the timed pass too");
+    exchange.add_flag("--prepared", exchange_.bench.prepared,
+                      "Prepare the exchange once, and have servers answer and receive in one call");
     add_device_option(exchange, exchange_.bench);
     add_bench_options(exchange, exchange_.bench);
   }
@@ -243,6 +245,8 @@ class Program {
         .add_option("--compression", allreduce_.compression,
                     "float16 or bfloat16, for float32 between hosts. Default: none.")
         ->type_name("NAME");
+    allreduce.add_flag("--prepared", allreduce_.bench.prepared,
+                       "Prepare each sum once, and start it in every round");
     add_device_option(allreduce, allreduce_.bench);
     add_bench_options(allreduce, allreduce_.bench);
   }

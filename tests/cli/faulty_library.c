@@ -1,11 +1,12 @@
 /* Preloaded into `pushmesh bench`, it spoils the data in the way that FAULT names, to prove that
  * the benchmark notices. It acts only on tensors of SIZE bytes, which leaves control messages
- * alone.
+ * alone. A FAULT that names a function ends the program that calls it.
  */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -94,4 +95,29 @@ pushmesh_status pushmesh_worker_send(pushmesh_worker* worker, const pushmesh_ten
                                      pushmesh_op** op, pushmesh_error** error) {
   const pushmesh_tensor message = spoiled(tensor, "send");
   return REAL(pushmesh_worker_send)(worker, &message, destination, options, op, error);
+}
+
+static void require(const char* function) {
+  const char* fault = getenv("FAULT");
+  if (strstr(fault, function) != NULL) {
+    fprintf(stderr, "%s\n", fault);
+    _Exit(EXIT_FAILURE);
+  }
+}
+
+pushmesh_status pushmesh_op_start_and_wait(pushmesh_op* op, const int64_t* rows, uint64_t count,
+                                           double timeout, pushmesh_error** error) {
+  require(__func__);
+  return REAL(pushmesh_op_start_and_wait)(op, rows, count, timeout, error);
+}
+
+pushmesh_status pushmesh_server_respond_and_receive(
+    pushmesh_server* server, pushmesh_request** request, const pushmesh_tensor* tensors,
+    uint64_t count, const void* meta, uint64_t meta_size, const pushmesh_receive_options* options,
+    double timeout, pushmesh_op** op, pushmesh_error** error) {
+  if (*request != NULL) {
+    require(__func__);
+  }
+  return REAL(pushmesh_server_respond_and_receive)(server, request, tensors, count, meta, meta_size,
+                                                   options, timeout, op, error);
 }

@@ -19,6 +19,7 @@ def test_a_report_is_complete_and_consistent(cli, transport, alloc):
     (report,) = cli(*BENCH, "--push", "300k", "--pull", "1 MB", *options).reports()
     expected = {"push": 307200, "pull": 10**6, "transport": transport, "alloc": alloc}
     assert report.items() >= (expected | {"workers": 1, "servers": 1, "iterations": 8}).items()
+    assert report["prepared"] is False
     assert 0 < report["p50_us"] <= report["p99_us"] <= report["max_us"]
     assert report["bytes_per_second"] == pytest.approx(1307200e6 / report["mean_us"], rel=0.01)
     assert list(report["stages"]) == STAGES.split()
@@ -42,6 +43,27 @@ def test_a_report_is_complete_and_consistent(cli, transport, alloc):
 @pytest.mark.parametrize("layout", ["-w1 -s1", "-w3 -s2"])
 def test_sizes_and_presets(cli, arguments, layout, sizes):
     assert sizes_of(cli(*BENCH, "--json", *arguments.split(), *layout.split())) == sizes
+
+
+@pytest.mark.parametrize(
+    "arguments", ["", "--preset echo -w3 -s2", "--preset registered -w2", "--transport tcp"]
+)
+def test_prepared_exchanges(cli, arguments):
+    options = ["--prepared", "--json", "--push=8,0,300k", "--pull=8,0,300k", *arguments.split()]
+    reports = cli(*BENCH, *options).reports()
+    assert [(one["pull"], one["prepared"]) for one in reports] == [
+        (size, True) for size in (8, 0, 307200)
+    ]
+    assert all(one["stages"]["net_cost"]["mean_us"] != 0 for one in reports)
+
+
+@pytest.mark.parametrize("function", ["op_start_and_wait", "server_respond_and_receive"])
+def test_only_prepared_exchanges_make_the_prepared_calls(cli, faulty_library, function):
+    env = {"LD_PRELOAD": str(faulty_library), "FAULT": f"missing pushmesh_{function}"}
+    assert cli(*BENCH, "--push=8", env=env).status == 0
+    result = cli(*BENCH, "--push=8", "--prepared", env=env)
+    assert result.status != 0
+    assert env["FAULT"] in result.err
 
 
 def test_without_arguments_it_sweeps_and_prints_two_tables(cli):

@@ -31,7 +31,8 @@ def test_an_allreduce_report_is_complete_and_consistent(cli, transport, alloc):
         ("--dtype float8_e4m3fn", {"dtype": "float8_e4m3fn"}),
         ("--dtype float64", {"dtype": "float64"}),
         ("--dtype complex128", {"dtype": "complex128"}),
-        ("--dtype int8", {"dtype": "int8"}),
+        ("--dtype int8", {"dtype": "int8", "prepared": False}),
+        ("-w3 -s1 --prepared", {"prepared": True}),
         ("-w3 --dtype bf16 --schedule RING", {"dtype": "bfloat16", "schedule": "ring"}),
         ("-s1 --transport tcp --compression bf16", {"compression": "bfloat16"}),
     ],
@@ -42,8 +43,9 @@ def test_allreduce_options(cli, arguments, expected):
     assert all(report.items() >= expected.items() for report in reports)
 
 
-def test_resnet_has_the_published_number_of_parameters(cli):
-    (report,) = cli(*ALLREDUCE, "--json", "--preset=ResNet50", "--dtype=int8").reports()
+@pytest.mark.parametrize("flags", [[], ["--prepared"]])
+def test_resnet_has_the_published_number_of_parameters(cli, flags):
+    (report,) = cli(*ALLREDUCE, "--json", "--preset=ResNet50", "--dtype=int8", *flags).reports()
     assert (report["tensors"], report["size"]) == (161, 25_557_032)
 
 

@@ -21,6 +21,7 @@ using Model = std::vector<Gradient>;
 struct Plan {
   pushmesh_dtype dtype{};
   pushmesh_reduce_options reduce{.size = sizeof reduce};
+  bool prepared = false;
   std::vector<Model> models;
 
   [[nodiscard]] std::uint64_t bytes(const Model& model) const {
@@ -46,7 +47,7 @@ std::int32_t parse_compression(std::string name) {
 }
 
 Plan make_plan(const AllreduceOptions& options) {
-  Plan plan;
+  Plan plan{.prepared = options.bench.prepared};
   call(pushmesh_dtype_parse, options.dtype.c_str(), &plan.dtype);
   const std::uint64_t width = Addends::element_size(plan.dtype);
   plan.reduce.schedule = static_cast<std::int32_t>(
@@ -81,6 +82,9 @@ class AllreduceMeasurement {
       data += size_of(tensors_.emplace_back(vector_of(plan.dtype, data, &gradient.elements)));
       tensors_.back().device = memory_.tensor().device;
     }
+    if (plan.prepared) {
+      prepared_ = submit_all(PUSHMESH_OP_PREPARE);
+    }
   }
 
   /// Returns the slowest worker's nanoseconds in each round.
@@ -110,18 +114,35 @@ class AllreduceMeasurement {
   }
 
   void sum() {
-    if (tensors_.size() == 1) {
+    if (tensors_.size() == 1 && plan_.prepared) {
+      call(pushmesh_op_start_and_wait, prepared_[0].get(), nullptr, 0, no_limit);
+    } else if (tensors_.size() == 1) {
       call(pushmesh_worker_allreduce, crew_.worker(), tensors_.data(), nullptr, &plan_.reduce,
            nullptr, nullptr);
-      return;
+    } else if (plan_.prepared) {
+      for (const Op& op : prepared_) {
+        call(pushmesh_op_start, op.get(), nullptr, 0);
+      }
+      wait_for_all(prepared_);
+    } else {
+      wait_for_all(submit_all(0));
     }
+  }
+
+  std::vector<Op> submit_all(std::uint32_t flags) {
     std::vector<Op> ops;
     ops.reserve(tensors_.size());
     for (std::size_t index = tensors_.size(); index-- > 0;) {  // As a backward pass yields them.
-      const pushmesh_op_options named = {.size = sizeof named, .name = model_[index].name.c_str()};
+      const std::string& name = model_[index].name;
+      const pushmesh_op_options options = {
+          .size = sizeof options, .flags = flags, .name = name.empty() ? nullptr : name.c_str()};
       ops.push_back(make<Op>(pushmesh_worker_allreduce, crew_.worker(), &tensors_[index], nullptr,
-                             &plan_.reduce, &named));
+                             &plan_.reduce, &options));
     }
+    return ops;
+  }
+
+  static void wait_for_all(const std::vector<Op>& ops) {
     for (const Op& op : ops) {
       call(pushmesh_op_wait, op.get(), no_limit);
     }
@@ -133,6 +154,7 @@ class AllreduceMeasurement {
   Payload memory_;
   Addends addends_;
   std::vector<pushmesh_tensor> tensors_;
+  std::vector<Op> prepared_;
   std::vector<std::int64_t> times_;
 };
 
@@ -145,19 +167,21 @@ void report(Crew& crew, const Plan& plan, const Model& model, std::vector<std::i
   const std::string dtype = to_string(plan.dtype);
   const char* schedule = schedule_names.at(plan.reduce.schedule);
   const char* compression = compression_names.at(plan.reduce.compression);
-  crew.report(fmt::format(R"({{"benchmark":"allreduce","size":{},"tensors":{},"dtype":"{}",)"
-                          R"("schedule":"{}","compression":"{}",{},"iterations":{},{},)"
-                          R"("algbw_bytes_per_second":{:.0f},"busbw_bytes_per_second":{:.0f}}})"
-                          "\n",
-                          size, model.size(), dtype, schedule, compression, crew.json_members(),
-                          rounds, json_members(time), algorithm, bus),
-              fmt::format("allreduce: {}, dtype {}, schedule {}, compression {}\n\n"
-                          "The slowest worker's time, in microseconds\n"
-                          "{:>11} {:>7} {:>10} {} {:>11} {:>11}\n",
-                          crew.description(), dtype, schedule, compression, "size B", "tensors",
-                          "iterations", summary_heading(), "algbw GB/s", "busbw GB/s"),
-              fmt::format("{:>11} {:>7} {:>10} {} {:>11.3f} {:>11.3f}\n", size, model.size(),
-                          rounds, summary_cells(time), algorithm / 1e9, bus / 1e9));
+  crew.report(
+      fmt::format(R"({{"benchmark":"allreduce","size":{},"tensors":{},"dtype":"{}",)"
+                  R"("schedule":"{}","compression":"{}","prepared":{},{},"iterations":{},{},)"
+                  R"("algbw_bytes_per_second":{:.0f},"busbw_bytes_per_second":{:.0f}}})"
+                  "\n",
+                  size, model.size(), dtype, schedule, compression, plan.prepared,
+                  crew.json_members(), rounds, json_members(time), algorithm, bus),
+      fmt::format("allreduce: {}, dtype {}, schedule {}, compression {}, calls {}\n\n"
+                  "The slowest worker's time, in microseconds\n"
+                  "{:>11} {:>7} {:>10} {} {:>11} {:>11}\n",
+                  crew.description(), dtype, schedule, compression,
+                  plan.prepared ? "prepared" : "ordinary", "size B", "tensors", "iterations",
+                  summary_heading(), "algbw GB/s", "busbw GB/s"),
+      fmt::format("{:>11} {:>7} {:>10} {} {:>11.3f} {:>11.3f}\n", size, model.size(), rounds,
+                  summary_cells(time), algorithm / 1e9, bus / 1e9));
 }
 
 }  // namespace

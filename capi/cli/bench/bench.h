@@ -20,6 +20,7 @@ struct BenchOptions {
   bool alloc = false;
   bool json = false;
   bool no_bind = false;
+  bool prepared = false;
   bool traced = false;
   double seconds = 1;
   std::uint64_t iterations = 0;  ///< 0 stands for as many as fit in `seconds`.

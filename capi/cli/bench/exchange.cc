@@ -20,8 +20,8 @@ struct Preset {
 constexpr const char* sweep = "8:16M:8";
 constexpr std::array<Preset, 5> presets = {{
     {"echo", sweep, nullptr, Serving::echo},
-    {"push", sweep, "0", Serving::prepared},
-    {"pull", "0", sweep, Serving::prepared},
+    {"push", sweep, "0", Serving::buffer},
+    {"pull", "0", sweep, Serving::buffer},
     {"registered", sweep, nullptr, Serving::registered},
     {"afd", "917504", "1835008", Serving::registered},  // 128 x 7168 of fp8, and of bf16.
 }};
@@ -32,8 +32,8 @@ Preset choose_preset(const ExchangeOptions& options) {
       return preset;
     }
   }
-  return options.push || options.pull ? Preset{"", "0", "0", Serving::prepared}
-                                      : Preset{"", sweep, nullptr, Serving::prepared};
+  return options.push || options.pull ? Preset{"", "0", "0", Serving::buffer}
+                                      : Preset{"", sweep, nullptr, Serving::buffer};
 }
 
 std::vector<Workload> plan(const ExchangeOptions& options) {
@@ -54,7 +54,7 @@ std::vector<Workload> plan(const ExchangeOptions& options) {
   std::vector<Workload> workloads(std::max(pushes.size(), pulls.size()));
   for (std::size_t i = 0; i < workloads.size(); ++i) {
     workloads[i] = {pushes[i % pushes.size()], pulls[i % pulls.size()], preset.serving,
-                    options.bench.alloc ? 1U : 0U};
+                    options.bench.alloc, options.bench.prepared};
   }
   return workloads;
 }

@@ -15,7 +15,7 @@
 namespace pushmesh::cli {
 
 enum class Serving : std::uint32_t {
-  prepared,    ///< receive(), and respond from a buffer that is ready.
+  buffer,      ///< receive(), and respond from a buffer that is ready.
   echo,        ///< receive(), and respond with the pushed tensor.
   registered,  ///< get_batch() into a registered buffer, and respond from a buffer that is ready.
 };
@@ -23,8 +23,9 @@ enum class Serving : std::uint32_t {
 struct Workload {
   std::uint64_t push = 0;  ///< Bytes to each server; 0 is no tensor.
   std::uint64_t pull = 0;  ///< Bytes from each server; 0 is no tensor.
-  Serving serving = Serving::prepared;
-  std::uint32_t alloc = 0;
+  Serving serving = Serving::buffer;
+  std::uint16_t alloc = 0;
+  std::uint16_t prepared = 0;
 
   friend bool operator==(const Workload&, const Workload&) = default;
 };

@@ -39,24 +39,24 @@ std::string json_line(const ExchangeResult& result) {
                           json_members(result.stages[i]));
   }
   const Workload& workload = result.workload;
-  return fmt::format(
-      R"({{"benchmark":"exchange","push":{},"pull":{},"workers":{},"servers":{},)"
-      R"("transport":"{}","alloc":{},"memory":"{}","serving":"{}","iterations":{},{},)"
-      R"("bytes_per_second":{:.0f},"stages":{{{}}}}})"
-      "\n",
-      workload.push, workload.pull, result.workers, result.servers, result.transport,
-      workload.alloc != 0, result.memory, name_of(workload.serving), result.rounds,
-      json_members(result.round_trip), result.bytes_per_second, stages);
+  return fmt::format(R"({{"benchmark":"exchange","push":{},"pull":{},"workers":{},"servers":{},)"
+                     R"("transport":"{}","alloc":{},"memory":"{}","serving":"{}","prepared":{},)"
+                     R"("iterations":{},{},"bytes_per_second":{:.0f},"stages":{{{}}}}})"
+                     "\n",
+                     workload.push, workload.pull, result.workers, result.servers, result.transport,
+                     workload.alloc != 0, result.memory, name_of(workload.serving),
+                     workload.prepared != 0, result.rounds, json_members(result.round_trip),
+                     result.bytes_per_second, stages);
 }
 
 std::string table_heading(const ExchangeResult& result) {
   return fmt::format(
-      "exchange: workers {}, servers {}, transport {}, memory {}, serving {}\n\n"
+      "exchange: workers {}, servers {}, transport {}, memory {}, serving {}, calls {}\n\n"
       "Round trips, in microseconds\n"
       "{:>11} {:>11} {:>10} {} {:>9}\n",
       result.workers, result.servers, result.transport, result.memory,
-      name_of(result.workload.serving), "push B", "pull B", "iterations", summary_heading(),
-      "GB/s");
+      name_of(result.workload.serving), result.workload.prepared != 0 ? "prepared" : "ordinary",
+      "push B", "pull B", "iterations", summary_heading(), "GB/s");
 }
 
 std::string table_row(const ExchangeResult& result) {

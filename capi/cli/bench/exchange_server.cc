@@ -147,14 +147,35 @@ class BenchServer {
     const pushmesh_tensor reply = reply_->tensor();
     const bool echo = workload_.serving == Serving::echo;
     std::vector<std::uint64_t> left(requests_.size(), rounds);
-    for (std::uint64_t i = 0; i < rounds * left.size(); ++i) {
-      auto request = make<Request>(pushmesh_server_receive, server_.get(), nullptr, no_limit);
-      const pushmesh_request_info& info = describe(request);
-      call(pushmesh_request_respond, request.get(), echo ? info.push : &reply, info.pull_count,
-           nullptr, 0, nullptr, nullptr);
-      if (--left[info.worker] == 0) {
-        requests_[info.worker] = std::move(request);
+    Request request;
+    for (std::uint64_t count = rounds * left.size(); count != 0; --count) {
+      if (!request) {
+        request = make<Request>(pushmesh_server_receive, server_.get(), nullptr, no_limit);
       }
+      const pushmesh_request_info& info = describe(request);
+      const pushmesh_tensor* tensors = echo ? info.push : &reply;
+      const bool last = --left[info.worker] == 0;
+      if (workload_.prepared != 0 && !last) {
+        respond_and_receive(request, tensors, info.pull_count);
+        continue;
+      }
+      call(pushmesh_request_respond, request.get(), tensors, info.pull_count, nullptr, 0, nullptr,
+           nullptr);
+      if (last) {
+        requests_[info.worker].swap(request);
+      }
+      request.reset();
+    }
+  }
+
+  void respond_and_receive(Request& request, const pushmesh_tensor* tensors, std::uint64_t count) {
+    pushmesh_request* handle = request.release();
+    pushmesh_error* error = nullptr;
+    const pushmesh_status code = pushmesh_server_respond_and_receive(
+        server_.get(), &handle, tensors, count, nullptr, 0, nullptr, no_limit, nullptr, &error);
+    request.reset(handle);
+    if (code != PUSHMESH_OK) {
+      take_error(code, error).check();
     }
   }
 

@@ -17,6 +17,20 @@ constexpr std::uint64_t most_traced = 50'000;
 
 constexpr pushmesh_op_options will_wait = {.size = sizeof(pushmesh_op_options),
                                            .flags = PUSHMESH_OP_WILL_WAIT};
+constexpr pushmesh_op_options to_prepare = {.size = sizeof(pushmesh_op_options),
+                                            .flags = PUSHMESH_OP_PREPARE};
+
+/// As the C peers of `make bench` do, it reads the clock once a round, and does nothing else
+/// between two rounds. Returns the time at the end.
+std::int64_t time_rounds(std::span<std::int64_t> times, std::int64_t start, const auto& round) {
+  std::int64_t last = start;
+  for (std::int64_t& time : times) {
+    round();
+    const std::int64_t now = now_ns();
+    time = now - std::exchange(last, now);
+  }
+  return last;
+}
 
 /// Measures one workload. A round is one operation with an exchange for every server.
 class ExchangeMeasurement {
@@ -42,6 +56,10 @@ class ExchangeMeasurement {
                             .push_count = workload.push != 0 ? 1U : 0U,
                             .pull = &pull_tensors_.back(),
                             .pull_count = workload.pull != 0 ? 1U : 0U});
+    }
+    if (workload.prepared != 0) {
+      prepared_ = make<Op>(pushmesh_worker_push_pull, worker_, exchanges_.data(), exchanges_.size(),
+                           &to_prepare);
     }
   }
 
@@ -71,17 +89,19 @@ class ExchangeMeasurement {
     double seconds;  ///< Until the slowest worker had finished.
   };
 
+  void ordinary_round() {
+    call(pushmesh_worker_push_pull, worker_, exchanges_.data(), exchanges_.size(), nullptr,
+         nullptr);
+  }
+
+  void prepared_round() { call(pushmesh_op_start_and_wait, prepared_.get(), nullptr, 0, no_limit); }
+
   Timed timed_pass(std::uint64_t rounds) {
     Samples times(rounds);
     begin_pass(rounds);
     const std::int64_t start = now_ns();
-    std::int64_t last = start;
-    for (std::int64_t& time : times) {
-      call(pushmesh_worker_push_pull, worker_, exchanges_.data(), exchanges_.size(), nullptr,
-           nullptr);
-      const std::int64_t now = now_ns();
-      time = now - std::exchange(last, now);
-    }
+    const std::int64_t last = prepared_ ? time_rounds(times, start, [this] { prepared_round(); })
+                                        : time_rounds(times, start, [this] { ordinary_round(); });
     const std::int64_t all_finished = end_pass();
     const Samples spans = gather({(workers_ == 1 ? last : all_finished) - start}, true);
     return {std::move(times), static_cast<double>(std::ranges::max(spans)) / 1e9};
@@ -93,8 +113,14 @@ class ExchangeMeasurement {
     begin_pass(rounds);
     for (std::uint64_t round = 0; round < rounds; ++round) {
       const std::uint64_t start = pushmesh_clock_ns();
-      const Op op = exchange(exchanges_);
+      Op ordinary;
+      if (prepared_) {
+        prepared_round();
+      } else {
+        ordinary = exchange(exchanges_);
+      }
       const std::uint64_t end = pushmesh_clock_ns();
+      const Op& op = prepared_ ? prepared_ : ordinary;
       for (std::int32_t server = 0; server < servers_; ++server) {
         const auto times = stage_times(start, *pushmesh_op_reply(op.get(), server), end);
         for (std::size_t i = 0; i < times.size(); ++i) {
@@ -187,6 +213,7 @@ class ExchangeMeasurement {
   std::vector<Payload> pulls_;
   std::vector<pushmesh_tensor> pull_tensors_;
   std::vector<pushmesh_exchange> exchanges_;
+  Op prepared_;  ///< Null for ordinary calls.
 };
 
 }  // namespace
