@@ -1,11 +1,11 @@
 add_executable(pushmesh_cli
   main.cc info.cc local_jobs.cc node_options.cc roles.cc signals.cc status.cc
-  bench/addends.cc bench/allreduce.cc bench/bench.cc bench/crew.cc bench/exchange.cc
+  bench/addends.cc bench/allreduce.cc bench/bench.cc bench/bench_worker.cc bench/exchange.cc
   bench/exchange_report.cc bench/exchange_server.cc bench/exchange_worker.cc bench/gpu.cc
   bench/payload.cc bench/resnet.cc bench/sendrecv.cc bench/sizes.cc bench/store.cc
   bench/summary.cc bench/train.cc
   run/blame.cc run/cores.cc run/job.cc run/process.cc run/relay.cc
-  run/stand_ins.cc run/supervisor.cc)
+  run/placeholders.cc run/supervisor.cc)
 target_include_directories(pushmesh_cli PRIVATE .)
 target_link_libraries(pushmesh_cli PRIVATE pushmesh CLI11::CLI11 fmt::fmt
                                            nlohmann_json::nlohmann_json Threads::Threads

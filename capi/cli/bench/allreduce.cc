@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "bench/addends.h"
-#include "bench/crew.h"
+#include "bench/bench_worker.h"
 #include "bench/payload.h"
 #include "bench/resnet.h"
 #include "bench/sizes.h"
@@ -70,13 +70,13 @@ Plan make_plan(const AllreduceOptions& options) {
 
 class AllreduceMeasurement {
  public:
-  AllreduceMeasurement(const Crew& crew, const Plan& plan, const Model& model,
+  AllreduceMeasurement(const BenchWorker& worker, const Plan& plan, const Model& model,
                        const BenchOptions& options)
-      : crew_(crew),
+      : worker_(worker),
         plan_(plan),
         model_(model),
-        memory_(crew.node(), plan.bytes(model), options.alloc, options.gpu()),
-        addends_(plan.dtype, crew.rank(), crew.workers()) {
+        memory_(worker.node(), plan.bytes(model), options.alloc, options.gpu()),
+        addends_(plan.dtype, worker.rank(), worker.workers()) {
     auto* data = static_cast<std::uint8_t*>(memory_.tensor().data);
     for (const Gradient& gradient : model) {
       data += size_of(tensors_.emplace_back(vector_of(plan.dtype, data, &gradient.elements)));
@@ -91,33 +91,33 @@ class AllreduceMeasurement {
   std::vector<std::int64_t> run(const BenchOptions& options) {
     run_pass(calibrate(options, most_allreduce_rounds,
                        [this](std::uint64_t rounds) { return run_pass(rounds); }));
-    crew_.take_largest(times_);
+    worker_.take_largest(times_);
     return std::move(times_);
   }
 
  private:
   double run_pass(std::uint64_t rounds) {
     times_.resize(rounds);
-    crew_.agree_on(rounds);
+    worker_.agree_on(rounds);
     const std::int64_t began = now_ns();
     for (std::int64_t& time : times_) {
       addends_.fill_next(memory_.bytes());
       memory_.upload();
-      crew_.line_up();
+      worker_.barrier();
       const std::int64_t start = now_ns();
       sum();
       time = now_ns() - start;
-      crew_.line_up();  // The check must not take a core from a worker that is still being timed.
+      worker_.barrier();  // The check must not take a core from a worker that is still being timed.
       addends_.check(memory_.download().bytes());
     }
-    return crew_.seconds_since(began);
+    return worker_.seconds_since(began);
   }
 
   void sum() {
     if (tensors_.size() == 1 && plan_.prepared) {
       call(pushmesh_op_start_and_wait, prepared_[0].get(), nullptr, 0, no_limit);
     } else if (tensors_.size() == 1) {
-      call(pushmesh_worker_allreduce, crew_.worker(), tensors_.data(), nullptr, &plan_.reduce,
+      call(pushmesh_worker_allreduce, worker_.handle(), tensors_.data(), nullptr, &plan_.reduce,
            nullptr, nullptr);
     } else if (plan_.prepared) {
       for (const Op& op : prepared_) {
@@ -136,7 +136,7 @@ class AllreduceMeasurement {
       const std::string& name = model_[index].name;
       const pushmesh_op_options options = {
           .size = sizeof options, .flags = flags, .name = name.empty() ? nullptr : name.c_str()};
-      ops.push_back(make<Op>(pushmesh_worker_allreduce, crew_.worker(), &tensors_[index], nullptr,
+      ops.push_back(make<Op>(pushmesh_worker_allreduce, worker_.handle(), &tensors_[index], nullptr,
                              &plan_.reduce, &options));
     }
     return ops;
@@ -148,7 +148,7 @@ class AllreduceMeasurement {
     }
   }
 
-  const Crew& crew_;
+  const BenchWorker& worker_;
   const Plan& plan_;
   const Model& model_;
   Payload memory_;
@@ -158,26 +158,27 @@ class AllreduceMeasurement {
   std::vector<std::int64_t> times_;
 };
 
-void report(Crew& crew, const Plan& plan, const Model& model, std::vector<std::int64_t> times) {
+void report(BenchWorker& worker, const Plan& plan, const Model& model,
+            std::vector<std::int64_t> times) {
   const std::size_t rounds = times.size();
   const Summary time = summarize(std::move(times));
   const std::uint64_t size = plan.bytes(model);
   const double algorithm = static_cast<double>(size) / time.mean * 1e6;
-  const double bus = algorithm * 2 * (crew.workers() - 1) / crew.workers();
+  const double bus = algorithm * 2 * (worker.workers() - 1) / worker.workers();
   const std::string dtype = to_string(plan.dtype);
   const char* schedule = schedule_names.at(plan.reduce.schedule);
   const char* compression = compression_names.at(plan.reduce.compression);
-  crew.report(
+  worker.report(
       fmt::format(R"({{"benchmark":"allreduce","size":{},"tensors":{},"dtype":"{}",)"
                   R"("schedule":"{}","compression":"{}","prepared":{},{},"iterations":{},{},)"
                   R"("algbw_bytes_per_second":{:.0f},"busbw_bytes_per_second":{:.0f}}})"
                   "\n",
                   size, model.size(), dtype, schedule, compression, plan.prepared,
-                  crew.json_members(), rounds, json_members(time), algorithm, bus),
+                  worker.json_members(), rounds, json_members(time), algorithm, bus),
       fmt::format("allreduce: {}, dtype {}, schedule {}, compression {}, calls {}\n\n"
                   "The slowest worker's time, in microseconds\n"
                   "{:>11} {:>7} {:>10} {} {:>11} {:>11}\n",
-                  crew.description(), dtype, schedule, compression,
+                  worker.description(), dtype, schedule, compression,
                   plan.prepared ? "prepared" : "ordinary", "size B", "tensors", "iterations",
                   summary_heading(), "algbw GB/s", "busbw GB/s"),
       fmt::format("{:>11} {:>7} {:>10} {} {:>11.3f} {:>11.3f}\n", size, model.size(), rounds,
@@ -192,10 +193,10 @@ int bench_allreduce(const AllreduceOptions& options) {
   for (const Model& model : plan.models) {
     largest = std::max(largest, plan.bytes(model));
   }
-  return run_crew(options.bench, static_cast<double>(largest), [&](Crew& crew) {
+  return run_workers(options.bench, static_cast<double>(largest), [&](BenchWorker& worker) {
     for (const Model& model : plan.models) {
-      report(crew, plan, model,
-             AllreduceMeasurement(crew, plan, model, options.bench).run(options.bench));
+      report(worker, plan, model,
+             AllreduceMeasurement(worker, plan, model, options.bench).run(options.bench));
     }
   });
 }

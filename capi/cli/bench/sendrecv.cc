@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "bench/crew.h"
+#include "bench/bench_worker.h"
 #include "bench/payload.h"
 #include "bench/sizes.h"
 #include "bench/summary.h"
@@ -28,17 +28,17 @@ void require_pair(std::int32_t workers) {
 /// Measures one size. Worker 0 starts each ping-pong, and sends the stream.
 class SendrecvMeasurement {
  public:
-  SendrecvMeasurement(const Crew& crew, const SendrecvOptions& options, std::uint64_t size,
+  SendrecvMeasurement(const BenchWorker& worker, const SendrecvOptions& options, std::uint64_t size,
                       std::uint64_t& passes)
-      : crew_(crew),
+      : worker_(worker),
         options_(options),
-        leads_(crew.rank() == 0),
-        other_(1 - crew.rank()),
+        leads_(worker.rank() == 0),
+        other_(1 - worker.rank()),
         size_(size),
         passes_(passes),
-        outgoing_(crew.node(), size, options.bench.alloc, options.bench.gpu()) {
+        outgoing_(worker.node(), size, options.bench.alloc, options.bench.gpu()) {
     for (std::uint64_t slot = 0; slot < (leads_ ? 1 : options.window); ++slot) {
-      incoming_.emplace_back(crew.node(), size, options.bench.alloc, options.bench.gpu());
+      incoming_.emplace_back(worker.node(), size, options.bench.alloc, options.bench.gpu());
     }
   }
 
@@ -65,8 +65,8 @@ class SendrecvMeasurement {
     const std::int64_t start = begin_pass(rounds);
     std::int64_t last = start;
     for (std::int64_t& time : times_) {
-      call(first, crew_.worker(), leads_ ? &out : &in, other_, nullptr, nullptr);
-      call(second, crew_.worker(), leads_ ? &in : &out, other_, nullptr, nullptr);
+      call(first, worker_.handle(), leads_ ? &out : &in, other_, nullptr, nullptr);
+      call(second, worker_.handle(), leads_ ? &in : &out, other_, nullptr, nullptr);
       const std::int64_t now = now_ns();
       time = (now - std::exchange(last, now)) / 2;
     }
@@ -84,21 +84,21 @@ class SendrecvMeasurement {
       if (index < sends) {
         const pushmesh_tensor tensor = (leads_ ? outgoing_ : incoming_[slot]).tensor();
         flying[slot] = make<Op>(leads_ ? pushmesh_worker_send : pushmesh_worker_recv,
-                                crew_.worker(), &tensor, other_, nullptr);
+                                worker_.handle(), &tensor, other_, nullptr);
       }
     }
     return end_pass(start, leads_ ? 0 : flying.size());
   }
 
   std::int64_t begin_pass(std::uint64_t rounds) {
-    outgoing_.fill(++passes_, {PUSHMESH_ROLE_WORKER, crew_.rank()});
-    crew_.agree_on(rounds);
+    outgoing_.fill(++passes_, {PUSHMESH_ROLE_WORKER, worker_.rank()});
+    worker_.agree_on(rounds);
     return now_ns();
   }
 
   /// Returns the pass's seconds, and checks the buffers that it filled.
   double end_pass(std::int64_t start, std::size_t filled) {
-    const double seconds = crew_.seconds_since(start);
+    const double seconds = worker_.seconds_since(start);
     for (std::size_t slot = 0; slot < filled; ++slot) {
       check_payload(incoming_[slot].download().data(), size_, passes_,
                     {PUSHMESH_ROLE_WORKER, other_});
@@ -106,7 +106,7 @@ class SendrecvMeasurement {
     return seconds;
   }
 
-  const Crew& crew_;
+  const BenchWorker& worker_;
   const SendrecvOptions& options_;
   bool leads_;
   std::int32_t other_;
@@ -117,20 +117,20 @@ class SendrecvMeasurement {
   std::vector<std::int64_t> times_;
 };
 
-void report(Crew& crew, std::uint64_t window, std::uint64_t size, const Result& result) {
+void report(BenchWorker& worker, std::uint64_t window, std::uint64_t size, const Result& result) {
   const double rate = result.bytes_per_second;
   const double gigabits = rate * 8 / 1e9;
-  crew.report(
+  worker.report(
       fmt::format(R"({{"benchmark":"sendrecv","size":{},"window":{},{},"iterations":{},{},)"
                   R"("algbw_bytes_per_second":{:.0f},"busbw_bytes_per_second":{:.0f},)"
                   R"("gbit_per_second":{:.6f}}})"
                   "\n",
-                  size, window, crew.json_members(), result.rounds, json_members(result.one_way),
+                  size, window, worker.json_members(), result.rounds, json_members(result.one_way),
                   rate, rate, gigabits),
       fmt::format("sendrecv: {}\n\n"
                   "Half a ping-pong, in microseconds, and a stream with {} sends in flight\n"
                   "{:>11} {:>10} {} {:>9} {:>9}\n",
-                  crew.description(), window, "size B", "iterations", summary_heading(), "GB/s",
+                  worker.description(), window, "size B", "iterations", summary_heading(), "GB/s",
                   "Gbit/s"),
       fmt::format("{:>11} {:>10} {} {:>9.3f} {:>9.3f}\n", size, result.rounds,
                   summary_cells(result.one_way), rate / 1e9, gigabits));
@@ -143,11 +143,12 @@ int bench_sendrecv(const SendrecvOptions& options) {
   require_pair(options.bench.node.find_count("workers").value_or(2));
   const double bytes =
       static_cast<double>(std::ranges::max(sizes)) * static_cast<double>(options.window + 1);
-  return run_crew(options.bench, bytes, [&](Crew& crew) {
-    require_pair(crew.workers());
+  return run_workers(options.bench, bytes, [&](BenchWorker& worker) {
+    require_pair(worker.workers());
     std::uint64_t passes = 0;  // Across sizes, since freed memory comes back with its bytes.
     for (const std::uint64_t size : sizes) {
-      report(crew, options.window, size, SendrecvMeasurement(crew, options, size, passes).run());
+      report(worker, options.window, size,
+             SendrecvMeasurement(worker, options, size, passes).run());
     }
   });
 }

@@ -5,7 +5,7 @@
 #include <random>
 #include <span>
 
-#include "bench/crew.h"
+#include "bench/bench_worker.h"
 #include "bench/payload.h"
 #include "bench/sizes.h"
 #include "bench/summary.h"
@@ -31,23 +31,24 @@ float first_value(std::uint64_t row, std::int64_t column) {
 /// One table, which all workers fill and then use at once.
 class StoreMeasurement {
  public:
-  StoreMeasurement(Crew& crew, const StoreOptions& options, std::uint64_t rows, std::size_t number)
-      : crew_(crew),
+  StoreMeasurement(BenchWorker& worker, const StoreOptions& options, std::uint64_t rows,
+                   std::size_t number)
+      : worker_(worker),
         options_(options),
         update_(static_cast<std::int32_t>(std::ranges::find(update_names, options.update) -
                                           update_names.begin())),
         rows_(rows),
-        random_(static_cast<std::uint64_t>(crew.rank())),
+        random_(static_cast<std::uint64_t>(worker.rank())),
         shape_{0, options.width},
-        values_(crew.node(), options.batch * options.width * sizeof(float), options.bench.alloc),
-        output_(crew.node(), values_.bytes().size(), options.bench.alloc) {
+        values_(worker.node(), options.batch * options.width * sizeof(float), options.bench.alloc),
+        output_(worker.node(), values_.bytes().size(), options.bench.alloc) {
     pushmesh_table_options declaration{.size = sizeof declaration};
     call(pushmesh_table_defaults, update_, &declaration);
     declaration.width = static_cast<std::uint64_t>(options.width);
     declaration.flags = update_ >= PUSHMESH_UPDATE_SGD ? PUSHMESH_TABLE_MAXIMIZE : 0;
     declaration.learning_rate = 1;
     pushmesh_table* table = nullptr;
-    call(pushmesh_worker_open_table, crew.worker(), fmt::format("bench {}", number).c_str(),
+    call(pushmesh_worker_open_table, worker.handle(), fmt::format("bench {}", number).c_str(),
          &declaration, &table, nullptr, nullptr);
     table_.reset(table);
   }
@@ -61,7 +62,7 @@ class StoreMeasurement {
           calibrate(options_.bench, most_store_rounds,
                     [&](std::uint64_t count) { return pass(access, count); });
       pass(access, rounds);
-      crew_.take_largest(times_);
+      worker_.take_largest(times_);
       results.at(static_cast<std::size_t>(access)) = {rounds, summarize(times_)};
     }
     const std::uint64_t bytes = check_table();
@@ -101,7 +102,7 @@ class StoreMeasurement {
   }
 
   void fill() {
-    for_batches(crew_.rank(), crew_.workers(), [&] {
+    for_batches(worker_.rank(), worker_.workers(), [&] {
       float* value = floats(values_).data();
       for (const std::uint64_t row : chosen_) {
         for (std::int64_t column = 0; column < options_.width; ++column) {
@@ -115,7 +116,7 @@ class StoreMeasurement {
   double pass(Access access, std::uint64_t rounds) {
     std::uniform_int_distribution<std::uint64_t> any_row(0, rows_ - 1);
     times_.resize(rounds);
-    crew_.agree_on(rounds);
+    worker_.agree_on(rounds);
     const std::int64_t start = now_ns();
     for (std::int64_t& time : times_) {
       choose(options_.batch, [&] { return any_row(random_); });
@@ -130,11 +131,11 @@ class StoreMeasurement {
       }
       time = now_ns() - before;
     }
-    const double seconds = crew_.seconds_since(start);
+    const double seconds = worker_.seconds_since(start);
     if (access == Access::pull) {
       check_gain(gain_of_output(), 0);
     } else {
-      pushes_ += rounds * static_cast<std::uint64_t>(crew_.workers());
+      pushes_ += rounds * static_cast<std::uint64_t>(worker_.workers());
     }
     return seconds;
   }
@@ -184,23 +185,23 @@ class StoreMeasurement {
     const double per_row = time.p50 * 1e3 / static_cast<double>(options_.batch);
     const double overhead = static_cast<double>(bytes) / static_cast<double>(rows_) /
                             static_cast<double>(options_.width * sizeof(float));
-    crew_.report(
+    worker_.report(
         fmt::format(R"({{"benchmark":"store","operation":"{}","rows":{},"width":{},"batch":{},)"
                     R"("update":"{}",{},"iterations":{},{},"ns_per_row":{:.3f},"bytes":{},)"
                     R"("memory_ratio":{:.4f}}})"
                     "\n",
                     access, rows_, options_.width, options_.batch, options_.update,
-                    crew_.json_members(), rounds, json_members(time), per_row, bytes, overhead),
+                    worker_.json_members(), rounds, json_members(time), per_row, bytes, overhead),
         fmt::format("store: {}, width {}, batch {}, update {}\n\n"
                     "The slowest worker's time for a batch of random rows, in microseconds\n"
                     "{:>11} {:>10} {:>10} {} {:>8} {:>8}\n",
-                    crew_.description(), options_.width, options_.batch, options_.update, "rows",
+                    worker_.description(), options_.width, options_.batch, options_.update, "rows",
                     "operation", "iterations", summary_heading(), "ns/row", "memory"),
         fmt::format("{:>11} {:>10} {:>10} {} {:>8.1f} {:>7.2f}x\n", rows_, access, rounds,
                     summary_cells(time), per_row, overhead));
   }
 
-  Crew& crew_;
+  BenchWorker& worker_;
   const StoreOptions& options_;
   std::int32_t update_;
   std::uint64_t rows_;
@@ -230,12 +231,13 @@ int bench_store(const StoreOptions& options) {
   if (!options.bench.joins()) {
     require_memory(std::accumulate(counts.begin(), counts.end(), 0.0) * row_bytes);
   }
-  const auto measure = [&](Crew& crew) {
+  const auto measure = [&](BenchWorker& worker) {
     for (std::size_t number = 0; number < counts.size(); ++number) {
-      StoreMeasurement(crew, options, counts[number], number).run();
+      StoreMeasurement(worker, options, counts[number], number).run();
     }
   };
-  return run_crew(options.bench, 3 * static_cast<double>(options.batch) * row_bytes, measure, 1, 1);
+  return run_workers(options.bench, 3 * static_cast<double>(options.batch) * row_bytes, measure, 1,
+                     1);
 }
 
 }  // namespace pushmesh::cli

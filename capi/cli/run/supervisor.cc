@@ -9,9 +9,9 @@
 
 #include "run/blame.h"
 #include "run/cores.h"
+#include "run/placeholders.h"
 #include "run/process.h"
 #include "run/relay.h"
-#include "run/stand_ins.h"
 
 namespace pushmesh::cli {
 namespace {
@@ -65,7 +65,7 @@ class Supervisor {
         grace_(std::chrono::duration_cast<Clock::duration>(job.grace)),
         signals_(signals),
         scheduler_(open_job(job)),
-        stand_ins_(scheduler_.get()) {}
+        placeholders_(scheduler_.get()) {}
 
   int run() {
     start();
@@ -131,7 +131,7 @@ class Supervisor {
         fail({entry.mapped(), pid, wait_status});
         continue;
       }
-      stand_ins_.exited(entry.mapped());
+      placeholders_.exited(entry.mapped());
       if (entry.mapped().role == PUSHMESH_ROLE_WORKER && ++finished_workers_ == job_.workers) {
         workers_ended_ = Clock::now();
       }
@@ -177,15 +177,15 @@ class Supervisor {
   }
 
   void watch_assembly() {
-    for (const NodeId id : stand_ins_.poll()) {
+    for (const NodeId id : placeholders_.poll()) {
       relay_.note(to_string(id) + " exited without joining the job");
     }
     // So that no server waits for another worker. One that is starting up must join to hear of it.
-    if (job_.restarts > 0 && workers_ended_ && !stand_ins_.undecided() &&
+    if (job_.restarts > 0 && workers_ended_ && !placeholders_.undecided() &&
         Clock::now() - restarted_at_ > grace_) {
       pushmesh_scheduler_close(scheduler_.get());
     }
-    if (stand_ins_.undecided() && workers_ended_ &&
+    if (placeholders_.undecided() && workers_ended_ &&
         Clock::now() - *workers_ended_ > std::max<Clock::duration>(time_to_notice, grace_)) {
       relay_.note("every worker has exited; stopping the servers, which never joined the job");
       terminate();
@@ -193,7 +193,7 @@ class Supervisor {
   }
 
   [[nodiscard]] std::optional<Clock::duration> time_to_next_step() const {
-    if (phase_ == Phase::running && !stand_ins_.undecided() &&
+    if (phase_ == Phase::running && !placeholders_.undecided() &&
         (restarts_ == 0 || !workers_ended_)) {
       return std::nullopt;
     }
@@ -284,7 +284,7 @@ class Supervisor {
   const Clock::duration grace_;
   const Signals& signals_;
   Scheduler scheduler_;
-  StandIns stand_ins_;
+  Placeholders placeholders_;
   Relay relay_;
   std::vector<cpu_set_t> cores_;  ///< In the order of starting; empty if processes are not bound.
   std::map<pid_t, NodeId> alive_;

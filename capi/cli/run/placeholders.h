@@ -11,11 +11,11 @@ namespace pushmesh::cli {
 /// Keeps a job from waiting for a process that exited with 0 and never joined it.
 ///
 /// The launcher asks to join in that process's place. If the job has assembled, the scheduler
-/// refuses, and all is well. Otherwise the job assembles and the stand-in leaves at once: servers
-/// finish, and an operation that needs the absent process fails with its name.
-class StandIns {
+/// refuses, and all is well. Otherwise the job assembles and the placeholder leaves at once:
+/// servers finish, and an operation that needs the absent process fails with its name.
+class Placeholders {
  public:
-  explicit StandIns(pushmesh_scheduler* scheduler) : scheduler_(scheduler) {}
+  explicit Placeholders(pushmesh_scheduler* scheduler) : scheduler_(scheduler) {}
 
   void exited(NodeId id);
 
@@ -23,20 +23,20 @@ class StandIns {
   std::vector<NodeId> poll();
 
   /// Whether a process has exited, and the job is not known to have assembled.
-  [[nodiscard]] bool undecided() const { return !seats_.empty(); }
+  [[nodiscard]] bool undecided() const { return !nodes_.empty(); }
 
  private:
-  struct Seat {
+  struct Placeholder {
     NodeId id;
     Clock::time_point due;
     Worker worker;
     Server server;
   };
 
-  static pushmesh_status occupy(Seat& seat);
+  static pushmesh_status join(Placeholder& node);
 
   pushmesh_scheduler* scheduler_;
-  std::vector<Seat> seats_;
+  std::vector<Placeholder> nodes_;
   bool decided_ = false;
 };
 

@@ -1,4 +1,4 @@
-#include "bench/crew.h"
+#include "bench/bench_worker.h"
 
 #include <array>
 #include <utility>
@@ -8,23 +8,23 @@
 
 namespace pushmesh::cli {
 
-Crew::Crew(const BenchOptions& options)
+BenchWorker::BenchWorker(const BenchOptions& options)
     : options_(options), worker_(make<Worker>(pushmesh_worker_open, options.node.config().get())) {}
 
-void Crew::take_largest(std::span<std::int64_t> values) const {
+void BenchWorker::take_largest(std::span<std::int64_t> values) const {
   static constexpr pushmesh_reduce_options largest = {.size = sizeof(pushmesh_reduce_options),
                                                       .reduction = PUSHMESH_REDUCE_MAX};
   const std::int64_t count = std::ssize(values);
   const pushmesh_tensor tensor = vector_of({PUSHMESH_DTYPE_INT, 64, 1}, values.data(), &count);
-  call(pushmesh_worker_allreduce, worker(), &tensor, nullptr, &largest, nullptr, nullptr);
+  call(pushmesh_worker_allreduce, handle(), &tensor, nullptr, &largest, nullptr, nullptr);
 }
 
-void Crew::line_up() const {
+void BenchWorker::barrier() const {
   std::array<std::int64_t, 1> nothing{};
   take_largest(nothing);
 }
 
-void Crew::agree_on(std::uint64_t rounds) const {
+void BenchWorker::agree_on(std::uint64_t rounds) const {
   const auto own = static_cast<std::int64_t>(rounds);
   std::array bounds = {own, -own};
   take_largest(bounds);
@@ -35,29 +35,30 @@ void Crew::agree_on(std::uint64_t rounds) const {
   }
 }
 
-double Crew::seconds_since(std::int64_t start) const {
+double BenchWorker::seconds_since(std::int64_t start) const {
   std::array span = {now_ns() - start};
   take_largest(span);
   return static_cast<double>(span[0]) / 1e9;
 }
 
-std::string Crew::transports() const {
+std::string BenchWorker::transports() const {
   return transports_to(node(), {PUSHMESH_ROLE_WORKER, PUSHMESH_ROLE_SERVER});
 }
 
-std::string Crew::json_members() const {
+std::string BenchWorker::json_members() const {
   return fmt::format(R"("workers":{},"servers":{},"transport":"{}","alloc":{},"memory":"{}")",
                      workers(), pushmesh_node_num_servers(node()), transports(), options_.alloc,
                      options_.memory());
 }
 
-std::string Crew::description() const {
+std::string BenchWorker::description() const {
   return fmt::format("workers {}, servers {}, transport {}, memory {}", workers(),
                      pushmesh_node_num_servers(node()), transports(), options_.memory());
 }
 
-void Crew::report(const std::string& json, const std::string& heading, const std::string& row) {
-  line_up();  // Every worker's check has passed.
+void BenchWorker::report(const std::string& json, const std::string& heading,
+                         const std::string& row) {
+  barrier();  // Every worker's check has passed.
   if (rank() != 0) {
     return;
   }
@@ -68,9 +69,9 @@ void Crew::report(const std::string& json, const std::string& heading, const std
   }
 }
 
-int run_crew(const BenchOptions& options, double worker_bytes,
-             const std::function<void(Crew&)>& measure, std::int32_t default_workers,
-             std::int32_t default_servers) {
+int run_workers(const BenchOptions& options, double worker_bytes,
+                const std::function<void(BenchWorker&)>& measure, std::int32_t default_workers,
+                std::int32_t default_servers) {
   if (!options.joins()) {
     const Job job = own_job(options, default_workers, default_servers);
     require_memory(worker_bytes * job.workers);
@@ -80,8 +81,8 @@ int run_crew(const BenchOptions& options, double worker_bytes,
     return run_server(options.node);
   }
   require_memory(worker_bytes);
-  Crew crew(options);
-  measure(crew);
+  BenchWorker worker(options);
+  measure(worker);
   return 0;
 }
 

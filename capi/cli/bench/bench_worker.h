@@ -11,20 +11,20 @@
 namespace pushmesh::cli {
 
 /// This worker, in step with the others. They all make the same calls.
-class Crew {
+class BenchWorker {
  public:
-  explicit Crew(const BenchOptions& options);
+  explicit BenchWorker(const BenchOptions& options);
 
-  [[nodiscard]] pushmesh_worker* worker() const { return worker_.get(); }
-  [[nodiscard]] pushmesh_node* node() const { return pushmesh_worker_node(worker()); }
+  [[nodiscard]] pushmesh_worker* handle() const { return worker_.get(); }
+  [[nodiscard]] pushmesh_node* node() const { return pushmesh_worker_node(handle()); }
   [[nodiscard]] std::int32_t rank() const { return pushmesh_node_rank(node()); }
   [[nodiscard]] std::int32_t workers() const { return pushmesh_node_num_workers(node()); }
 
   /// Replaces each of `values` by the largest that any worker has there.
   void take_largest(std::span<std::int64_t> values) const;
 
-  /// A barrier. It is a small allreduce, as in the programs that `make bench` compares with.
-  void line_up() const;
+  /// It is a small allreduce, as in the programs that `make bench` compares with.
+  void barrier() const;
 
   /// Throws unless all workers are about to run the same number of rounds.
   void agree_on(std::uint64_t rounds) const;
@@ -51,8 +51,8 @@ class Crew {
 
 /// Runs `measure` if this process is a worker of a job, serves if it is a server, and otherwise
 /// starts a job in which each worker needs `worker_bytes`. Returns the exit status.
-int run_crew(const BenchOptions& options, double worker_bytes,
-             const std::function<void(Crew&)>& measure, std::int32_t default_workers = 2,
-             std::int32_t default_servers = 0);
+int run_workers(const BenchOptions& options, double worker_bytes,
+                const std::function<void(BenchWorker&)>& measure, std::int32_t default_workers = 2,
+                std::int32_t default_servers = 0);
 
 }  // namespace pushmesh::cli
