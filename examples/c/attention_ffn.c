@@ -1,6 +1,6 @@
 /* Attention/FFN disaggregation: workers run a model's attention, and each server holds a part of
  * every feed-forward layer. A worker keeps several micro-batches in flight, so that it attends to
- * one while the servers work on another.
+ * one while the servers work on another. Each exchange is prepared once, and started many times.
  *
  *     pushmesh run -w 2 -s 2 --serve ./attention_ffn -- ./attention_ffn
  */
@@ -26,80 +26,72 @@ static int serve(void) {
   require_layout(pushmesh_server_node(server));
   const int rank = pushmesh_node_rank(pushmesh_server_node(server));
 
-  /* The workers' pushes of one micro-batch land side by side. The key names the micro-batch. */
-  static activations inputs[MICRO_BATCHES][WORKERS];
-  for (uint64_t batch = 0; batch < MICRO_BATCHES; ++batch) {
-    const int64_t whole[] = {WORKERS * TOKENS, HIDDEN};
-    const pushmesh_tensor tensor = float_tensor(inputs[batch][0].token[0], 2, whole);
-    const int32_t workers[WORKERS] = {0, 1};
-    const uint64_t keys[WORKERS] = {batch, batch};
-    CHECK(pushmesh_server_register_buffer, server, &tensor, workers, keys, WORKERS);
-  }
-
-  int batches = 0;
-  for (;; ++batches) {
-    pushmesh_request* requests[WORKERS];
-    uint64_t count = 0;
+  activations output;
+  const pushmesh_tensor reply = float_tensor(output.token[0], 2, shape);
+  pushmesh_request* request = NULL; /* So the first call only receives. */
+  int served = 0;
+  for (;; ++served) {
     pushmesh_error* error = NULL;
-    const pushmesh_status status =
-        pushmesh_server_get_batch(server, NULL, -1, requests, WORKERS, &count, &error);
+    const pushmesh_status status = pushmesh_server_respond_and_receive(
+        server, &request, &reply, 1, NULL, 0, NULL, -1, NULL, &error);
     if (!still_serving(status, error)) {
       break;
     }
-    for (uint64_t i = 0; i < count; ++i) {
-      const pushmesh_request_info* info = pushmesh_request_describe(requests[i]);
-      activations output;
-      feed_forward((int)info->tag, rank, SERVERS, &inputs[info->push_keys[0]][info->worker],
-                   &output);
-      const pushmesh_tensor reply = float_tensor(output.token[0], 2, shape);
-      CHECK(pushmesh_request_respond, requests[i], &reply, 1, NULL, 0, NULL, NULL);
-      pushmesh_request_release(requests[i]);
-    }
+    const pushmesh_request_info* info = pushmesh_request_describe(request);
+    feed_forward((int)info->tag, rank, SERVERS, info->push[0].data, &output);
   }
   pushmesh_server_release(server);
-  printf("served %d batches\n", batches);
+  printf("served %d requests\n", served);
   return EXIT_SUCCESS;
 }
 
-/* One micro-batch's trip through one feed-forward layer. All are kept, to be checked at the end. */
+/* One micro-batch's trip through one feed-forward layer. */
 typedef struct {
   int layer;
   activations input;
   activations parts[SERVERS];
-  pushmesh_op* op;
 } trip;
 
-static trip trips[EXCHANGES];
+/* A micro-batch has one set of buffers, and an exchange for each layer, which its tag names. */
+typedef struct {
+  trip current;
+  pushmesh_op* exchanges[LAYERS];
+} micro_batch;
+
+static micro_batch batches[MICRO_BATCHES];
+static trip trips[EXCHANGES]; /* Copies, to be checked at the end. */
 static double round_trip_us[EXCHANGES];
 static double transfer_us[EXCHANGES];
 
-static void submit(pushmesh_worker* worker, trip* next, uint64_t micro_batch) {
-  const pushmesh_tensor push = float_tensor(next->input.token[0], 2, shape);
+static void prepare(pushmesh_worker* worker, micro_batch* batch) {
+  const pushmesh_tensor push = float_tensor(batch->current.input.token[0], 2, shape);
   pushmesh_tensor pulls[SERVERS];
   pushmesh_exchange exchanges[SERVERS];
   for (int server = 0; server < SERVERS; ++server) {
-    pulls[server] = float_tensor(next->parts[server].token[0], 2, shape);
-    exchanges[server] = (pushmesh_exchange){.server = server,
-                                            .push = &push,
-                                            .push_keys = &micro_batch,
-                                            .push_count = 1,
-                                            .pull = &pulls[server],
-                                            .pull_count = 1};
+    pulls[server] = float_tensor(batch->current.parts[server].token[0], 2, shape);
+    exchanges[server] = (pushmesh_exchange){
+        .server = server, .push = &push, .push_count = 1, .pull = &pulls[server], .pull_count = 1};
   }
-  const pushmesh_op_options options = {.size = sizeof options, .tag = (uint64_t)next->layer};
-  CHECK(pushmesh_worker_push_pull, worker, exchanges, SERVERS, &options, &next->op);
+  for (uint64_t layer = 0; layer < LAYERS; ++layer) {
+    const pushmesh_op_options options = {
+        .size = sizeof options, .flags = PUSHMESH_OP_PREPARE, .tag = layer};
+    CHECK(pushmesh_worker_push_pull, worker, exchanges, SERVERS, &options,
+          &batch->exchanges[layer]);
+  }
 }
 
 static void finish(int index) {
-  CHECK(pushmesh_op_wait, trips[index].op, -1);
-  const uint64_t* at = pushmesh_op_reply(trips[index].op, 0)->trace;
+  const micro_batch* batch = &batches[index % MICRO_BATCHES];
+  pushmesh_op* op = batch->exchanges[batch->current.layer];
+  CHECK(pushmesh_op_wait, op, -1);
+  trips[index] = batch->current;
+  const uint64_t* at = pushmesh_op_reply(op, 0)->trace;
   const uint64_t away = at[PUSHMESH_TRACE_RESPONSE_RECEIVED] - at[PUSHMESH_TRACE_REQUEST_START];
   const uint64_t at_server =
       at[PUSHMESH_TRACE_RESPONSE_START] - at[PUSHMESH_TRACE_REQUEST_RECEIVED];
   round_trip_us[index] =
       (double)(at[PUSHMESH_TRACE_RESPONSE_DISPATCHED] - at[PUSHMESH_TRACE_REQUEST_START]) / 1e3;
   transfer_us[index] = (double)(away - at_server) / 1e3;
-  pushmesh_op_release(trips[index].op);
 }
 
 /* Adds the servers' parts of the layer's output to `sum`. */
@@ -144,6 +136,9 @@ static int work(void) {
   pushmesh_node_set_tracing(node, 1);
   const char* transport = pushmesh_node_transport(node, PUSHMESH_ROLE_SERVER, 0);
   uint32_t seed = 100 + (uint32_t)pushmesh_node_rank(node);
+  for (int index = 0; index < MICRO_BATCHES; ++index) {
+    prepare(worker, &batches[index]);
+  }
 
   for (int index = 0; index < EXCHANGES; ++index) {
     const int previous = index - MICRO_BATCHES; /* The same micro-batch, one layer earlier. */
@@ -151,8 +146,9 @@ static int work(void) {
       finish(previous);
     }
     activations state;
-    trips[index].layer = index / MICRO_BATCHES % LAYERS;
-    if (trips[index].layer == 0) {
+    micro_batch* batch = &batches[index % MICRO_BATCHES];
+    batch->current.layer = index / MICRO_BATCHES % LAYERS;
+    if (batch->current.layer == 0) {
       for (int token = 0; token < TOKENS; ++token) {
         fill_row(state.token[token], 1, &seed);
       }
@@ -160,11 +156,14 @@ static int work(void) {
       state = trips[previous].input;
       add_parts(&trips[previous], &state);
     }
-    attend(&state, &trips[index].input);
-    submit(worker, &trips[index], (uint64_t)(index % MICRO_BATCHES));
+    attend(&state, &batch->current.input);
+    CHECK(pushmesh_op_start, batch->exchanges[batch->current.layer], NULL, 0);
   }
   for (int index = EXCHANGES - MICRO_BATCHES; index < EXCHANGES; ++index) {
     finish(index);
+  }
+  for (int index = 0; index < MICRO_BATCHES * LAYERS; ++index) {
+    pushmesh_op_release(batches[index / LAYERS].exchanges[index % LAYERS]);
   }
   pushmesh_worker_release(worker);
 
