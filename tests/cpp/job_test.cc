@@ -6,6 +6,7 @@
 #include <chrono>
 #include <filesystem>
 #include <future>
+#include <numeric>
 
 #include "cpp/expectations.h"
 
@@ -98,6 +99,82 @@ TEST_F(CppJob, ManyTensorsAndRequestsInOneOperation) {
   EXPECT_EQ(op.get().at(5).meta, "5");
   EXPECT_EQ(y, (Ints{6, 5, 4, 3, 2, 1}));
   EXPECT_FAILS(InvalidArgument, "2 keys for 1", w0.push_pull({.push = {x}, .push_keys = {1, 2}}));
+}
+
+TEST_F(CppJob, APreparedExchangeRepeatsUntilTheServersLoopEnds) {
+  auto serving = std::async(std::launch::async, [&] {
+    int served = 0;
+    for (auto request = server.receive(); request; ++served) {
+      server.respond_and_receive(request, {request->tensor(0)}, std::to_string(served));
+    }
+    return served;
+  });
+  Ints x = {1, 2, 3};
+  Ints y(3);
+  auto op = w0.prepare_push_pull({.push = {x}, .pull = {y}});
+  EXPECT_FAILS(InvalidArgument, "not been started", op.get());
+  op.start_and_wait({2});
+  EXPECT_EQ(y, (Ints{1, 2, 0}));
+  EXPECT_EQ(op.get().rows, Longs{2});
+  EXPECT_FAILS(InvalidArgument, "4 rows", op.start({4}));
+  x[0] = 7;
+  op.start();
+  EXPECT_EQ(op.get().meta, "1");
+  EXPECT_EQ(y, (Ints{7, 2, 3}));
+  auto many = w1.prepare_push_pull_many({{.push = {x}, .pull = {y}}});
+  many.start();
+  EXPECT_EQ(many.get().at(0).meta, "2");
+  w0.close();
+  w1.close();
+  EXPECT_EQ(serving.get(), 3);
+}
+
+TEST_F(CppJob, ARefusedAnswerLeavesItsRequestAndATimeOutDoesNot) {
+  auto op = w0.push_pull_async({});
+  std::optional<Request> request;
+  server.respond_and_receive(request);
+  EXPECT_FAILS(InvalidArgument, "min_workers",
+               server.respond_and_receive(request, {}, "no", {.min_workers = 3}));
+  ASSERT_TRUE(request);
+  EXPECT_FAILS(Timeout, "", server.respond_and_receive(request, {}, "yes", {.timeout = 0s}));
+  EXPECT_FALSE(request);
+  EXPECT_EQ(op.get().meta, "yes");
+}
+
+TEST_F(CppJob, EveryCollectiveCanBePrepared) {
+  both([](Worker& worker, int rank) {
+    Ints x(2);
+    Ints y(2);
+    const auto twice = [&](auto op, const Ints& written, const Ints& expected) {
+      for (int round = 0; round < 2; ++round) {
+        std::iota(x.begin(), x.end(), 10 * rank);
+        std::ranges::fill(y, 0);
+        op.start_and_wait();
+        EXPECT_EQ(written, expected);
+      }
+    };
+    const auto at_root = [&](const Ints& result) { return rank == 1 ? result : Ints(2); };
+    twice(worker.prepare_allreduce(x), x, {10, 12});
+    twice(worker.prepare_allreduce(x, y, {.op = Reduction::max}), y, {10, 11});
+    twice(worker.prepare_reduce(x, y, 1), y, at_root({10, 12}));
+    twice(worker.prepare_reduce_scatter(x, std::span(y).first(1)), y, {10 + (2 * rank), 0});
+    twice(worker.prepare_broadcast(x, 1), x, {10, 11});
+    twice(worker.prepare_gather(std::span(x).first(1), y, 1), y, at_root({0, 10}));
+    twice(worker.prepare_scatter(x, std::span(y).first(1), 1), y, {10 + rank, 0});
+    twice(worker.prepare_alltoall(x, y), y, {rank, 10 + rank});
+    if (rank == 0) {
+      twice(worker.prepare_send(x, 1), x, {0, 1});
+    } else {
+      twice(worker.prepare_recv(y), y, {0, 1});
+    }
+    auto gathering = worker.prepare_allgather(x);
+    for (const int rows : {2, 1}) {
+      gathering.start({rows});
+      const Gathered result = gathering.get();
+      EXPECT_EQ(longs(result.rows()), (Longs{rows, rows}));
+      EXPECT_EQ(result.tensor().values<int>()[rows], 10);
+    }
+  });
 }
 
 TEST_F(CppJob, ABatchLandsInARegisteredBuffer) {

@@ -11,6 +11,7 @@
 
 #include "pushmesh/collective.h"
 #include "pushmesh/node.hpp"
+#include "pushmesh/prepared.hpp"
 #include "pushmesh/reduction.hpp"
 
 namespace pushmesh::inline v0 {
@@ -38,6 +39,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
     return detail::submit(detail::nothing, options, pushmesh_worker_allreduce, native(),
                           detail::Argument(tensor), nullptr, detail::Recipe(how));
   }
+  Prepared<> prepare_allreduce(const Tensor& tensor, const ReduceOptions& how = {},
+                               const OpOptions& options = {}) {
+    return Prepared(allreduce_async(tensor, how, detail::preparing(options)));
+  }
 
   /** Reduces into `output`. */
   void allreduce(const ConstTensor& input, const Tensor& output, const ReduceOptions& how = {},
@@ -48,6 +53,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
                             const ReduceOptions& how = {}, const OpOptions& options = {}) {
     return detail::submit(detail::nothing, options, pushmesh_worker_allreduce, native(),
                           detail::Argument(input), detail::Argument(output), detail::Recipe(how));
+  }
+  Prepared<> prepare_allreduce(const ConstTensor& input, const Tensor& output,
+                               const ReduceOptions& how = {}, const OpOptions& options = {}) {
+    return Prepared(allreduce_async(input, output, how, detail::preparing(options)));
   }
 
   /** Reduces into the `output` of `root`, which may be its `input`. The others need none. */
@@ -64,6 +73,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
                           detail::Argument(input), detail::Argument(output), root,
                           detail::Recipe(how));
   }
+  Prepared<> prepare_reduce(const ConstTensor& input, const std::optional<Tensor>& output, int root,
+                            const ReduceOptions& how = {}, const OpOptions& options = {}) {
+    return Prepared(reduce_async(input, output, root, how, detail::preparing(options)));
+  }
 
   /** Gives each member the next piece of the result, as large as its `output`. */
   void reduce_scatter(const ConstTensor& input, const Tensor& output, const ReduceOptions& how = {},
@@ -75,6 +88,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
     return detail::submit(detail::nothing, options, pushmesh_worker_reduce_scatter, native(),
                           detail::Argument(input), detail::Argument(output), detail::Recipe(how));
   }
+  Prepared<> prepare_reduce_scatter(const ConstTensor& input, const Tensor& output,
+                                    const ReduceOptions& how = {}, const OpOptions& options = {}) {
+    return Prepared(reduce_scatter_async(input, output, how, detail::preparing(options)));
+  }
 
   /** Copies the `tensor` of `root` into those of the others. */
   void broadcast(const Tensor& tensor, int root, const OpOptions& options = {}) {
@@ -83,6 +100,9 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
   Pending<> broadcast_async(const Tensor& tensor, int root, const OpOptions& options = {}) {
     return detail::submit(detail::nothing, options, pushmesh_worker_broadcast, native(),
                           detail::Argument(tensor), root);
+  }
+  Prepared<> prepare_broadcast(const Tensor& tensor, int root, const OpOptions& options = {}) {
+    return Prepared(broadcast_async(tensor, root, detail::preparing(options)));
   }
 
   /** Joins the members' rows in `output`, or without one in the result's tensor. */
@@ -96,6 +116,11 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
     return detail::submit(detail::gathered, options, pushmesh_worker_allgather, native(),
                           detail::Argument(input), detail::Argument(output));
   }
+  Prepared<Gathered> prepare_allgather(const ConstTensor& input,
+                                       const std::optional<Tensor>& output = {},
+                                       const OpOptions& options = {}) {
+    return Prepared(allgather_async(input, output, detail::preparing(options)));
+  }
 
   /** As allgather, but only at `root`. */
   Gathered gather(const ConstTensor& input, const std::optional<Tensor>& output, int root,
@@ -107,6 +132,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
     return detail::submit(detail::gathered, options, pushmesh_worker_gather, native(),
                           detail::Argument(input), detail::Argument(output), root);
   }
+  Prepared<Gathered> prepare_gather(const ConstTensor& input, const std::optional<Tensor>& output,
+                                    int root, const OpOptions& options = {}) {
+    return Prepared(gather_async(input, output, root, detail::preparing(options)));
+  }
 
   /** Fills each `output` with the next piece of the `input` of `root`. The others need none. */
   void scatter(const std::optional<ConstTensor>& input, const Tensor& output, int root,
@@ -117,6 +146,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
                           const OpOptions& options = {}) {
     return detail::submit(detail::nothing, options, pushmesh_worker_scatter, native(),
                           detail::Argument(input), detail::Argument(output), root);
+  }
+  Prepared<> prepare_scatter(const std::optional<ConstTensor>& input, const Tensor& output,
+                             int root, const OpOptions& options = {}) {
+    return Prepared(scatter_async(input, output, root, detail::preparing(options)));
   }
 
   /** Sends member i the next `splits[i]` rows, or an equal share; otherwise as allgather. */
@@ -130,6 +163,11 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
     return detail::submit(detail::gathered, options, pushmesh_worker_alltoall, native(),
                           detail::Argument(input), detail::Argument(output), splits.items().data(),
                           splits.items().size());
+  }
+  Prepared<Gathered> prepare_alltoall(const ConstTensor& input,
+                                      const std::optional<Tensor>& output = {},
+                                      const Dims& splits = {}, const OpOptions& options = {}) {
+    return Prepared(alltoall_async(input, output, splits, detail::preparing(options)));
   }
 
   /** Says that this worker has run out of work, waits until all have, and returns the last. */
@@ -154,6 +192,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
     return detail::submit(detail::nothing, options, pushmesh_worker_send, native(),
                           detail::Argument(tensor), destination);
   }
+  Prepared<> prepare_send(const ConstTensor& tensor, int destination,
+                          const OpOptions& options = {}) {
+    return Prepared(send_async(tensor, destination, detail::preparing(options)));
+  }
 
   /** Fills `tensor` from `source`, which may be `any_rank`. */
   Received recv(const Tensor& tensor, int source = any_rank, const OpOptions& options = {}) {
@@ -163,6 +205,10 @@ class Collectives : public detail::Owner<pushmesh_worker, pushmesh_worker_releas
                                const OpOptions& options = {}) {
     return detail::submit(detail::received, options, pushmesh_worker_recv, native(),
                           detail::Argument(tensor), source);
+  }
+  Prepared<Received> prepare_recv(const Tensor& tensor, int source = any_rank,
+                                  const OpOptions& options = {}) {
+    return Prepared(recv_async(tensor, source, detail::preparing(options)));
   }
 
  protected:

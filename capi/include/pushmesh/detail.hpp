@@ -45,6 +45,9 @@ class Owner {
   /** The C handle, or NULL after a move. */
   [[nodiscard]] T* native() const noexcept { return handle_.get(); }
 
+  /** Gives the C handle to the caller, and leaves this as if it had been moved from. */
+  [[nodiscard]] T* detach() noexcept { return handle_.release(); }
+
  private:
   Handle<T, Release> handle_;
 };

@@ -52,6 +52,12 @@ class Queue : public detail::Owner<pushmesh_queue, pushmesh_queue_release> {
   }
 };
 
+namespace detail {
+
+enum class Mode : std::uint8_t { submit, prepare };
+
+}  // namespace detail
+
 /** Options of one submission; see pushmesh_op_options. */
 struct OpOptions {
   std::string name{};
@@ -65,6 +71,7 @@ struct OpOptions {
   Queue* queue = nullptr;
   std::uint64_t queue_tag = 0;
   bool will_wait = false; /**< The caller waits at once, so no other thread need be woken. */
+  detail::Mode mode{};    /**< The `prepare_` functions set it. */
 };
 
 /** An operation, whatever its result. Destroying it cancels it, unless it has ended. */
@@ -123,6 +130,9 @@ class [[nodiscard]] Pending : public Op {
   }
 
  private:
+  template <typename>
+  friend class Prepared;
+
   Reader read_;
 };
 
@@ -166,7 +176,8 @@ inline pushmesh_op_options native(const OpOptions& options) {
   c.flags = bit(options.allow_short, PUSHMESH_OP_ALLOW_SHORT) |
             bit(options.will_wait, PUSHMESH_OP_WILL_WAIT) |
             bit(options.stream.has_value(), PUSHMESH_OP_AFTER_STREAM) |
-            bit(options.hold_stream, PUSHMESH_OP_HOLD_STREAM);
+            bit(options.hold_stream, PUSHMESH_OP_HOLD_STREAM) |
+            bit(options.mode == Mode::prepare, PUSHMESH_OP_PREPARE);
   c.priority = options.priority;
   if (options.timeout) {  // In C, 0 is the default.
     c.timeout = limit(*options.timeout) == 0 ? 1e-9 : limit(*options.timeout);
@@ -183,6 +194,12 @@ inline pushmesh_op_options native(const OpOptions& options) {
 /** The options with which a blocking call uses its asynchronous form. */
 inline OpOptions waiting(OpOptions options) {
   options.will_wait = true;
+  return options;
+}
+
+/** The options with which a `prepare_` function uses that form. */
+inline OpOptions preparing(OpOptions options) {
+  options.mode = Mode::prepare;
   return options;
 }
 

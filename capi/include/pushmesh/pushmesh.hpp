@@ -5,7 +5,8 @@
  * API's NULL. `native()` gives the C handle, which stays the wrapper's. Failures are exceptions.
  *
  * Each operation blocks, and has an `_async` form that returns a Pending. Destroying that cancels
- * the operation, so declare it after the memory that it uses.
+ * the operation, so declare it after the memory that it uses. Those of a worker that move tensors
+ * also have a `prepare_` form, which returns a Prepared.
  *
  * The inline namespace keeps these classes apart from any others that are called the same.
  */
@@ -18,6 +19,7 @@
 #include "pushmesh/error.hpp"
 #include "pushmesh/node.hpp"
 #include "pushmesh/op.hpp"
+#include "pushmesh/prepared.hpp"
 #include "pushmesh/reduction.hpp"
 #include "pushmesh/scheduler.hpp"
 #include "pushmesh/server.hpp"

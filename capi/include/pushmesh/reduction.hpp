@@ -49,9 +49,12 @@ class Gathered {
  public:
   explicit Gathered(Op finished) noexcept : op_(std::move(finished)) {}
 
+  /** A view of the result that a prepared operation keeps. */
+  explicit Gathered(const pushmesh_result* kept) noexcept : op_(nullptr), kept_(kept) {}
+
   /** The rows from each member; none off the root of a gather. */
   [[nodiscard]] std::span<const std::int64_t> rows() const& noexcept {
-    const pushmesh_result* result = pushmesh_op_result(op_.native());
+    const pushmesh_result* result = find();
     return result != nullptr ? std::span(result->rows, result->row_count)
                              : std::span<const std::int64_t>();
   }
@@ -59,7 +62,7 @@ class Gathered {
 
   /** The output, if the call was given none. */
   [[nodiscard]] Tensor tensor() const& {
-    const pushmesh_result* result = pushmesh_op_result(op_.native());
+    const pushmesh_result* result = find();
     if (result == nullptr || result->tensor == nullptr) {
       throw InvalidArgument("the call had an output of its own, or was not made at the root");
     }
@@ -68,7 +71,12 @@ class Gathered {
   void tensor() const&& = delete;
 
  private:
+  [[nodiscard]] const pushmesh_result* find() const noexcept {
+    return kept_ != nullptr ? kept_ : pushmesh_op_result(op_.native());
+  }
+
   Op op_;
+  const pushmesh_result* kept_ = nullptr;
 };
 
 /** The result of recv. */

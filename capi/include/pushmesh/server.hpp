@@ -121,6 +121,29 @@ class Server : public detail::Owner<pushmesh_server, pushmesh_server_release>, p
     return Request(request);
   }
 
+  /**
+   * Answers `request` as Request::respond() does, and replaces it by what receive() would return,
+   * at less cost than the two. If it is empty, this only receives. After an exception it is empty,
+   * unless the answer was refused or the server is closed.
+   */
+  void respond_and_receive(std::optional<Request>& request,
+                           const std::vector<ConstTensor>& tensors = {}, std::string_view meta = {},
+                           const ReceiveOptions& options = {}) {
+    const pushmesh_receive_options c = selection(options);
+    detail::ShortArray<pushmesh_tensor> views(tensors.size());
+    pushmesh_tensor* next = views.data();
+    const pushmesh_tensor* answer = detail::append(tensors, next);
+    const auto exchange = [&](pushmesh_error** error) {
+      pushmesh_request* handle = request ? request->detach() : nullptr;
+      const pushmesh_status status = pushmesh_server_respond_and_receive(
+          native(), &handle, answer, tensors.size(), meta.data(), meta.size(), &c,
+          detail::limit(options.timeout), nullptr, error);
+      request = handle != nullptr ? std::optional(Request(handle)) : std::nullopt;
+      return status;
+    };
+    detail::attempt(PUSHMESH_FINISHED, exchange);
+  }
+
   /** Takes one request from each worker, by rank; none once every worker has left. */
   [[nodiscard]] std::vector<Request> get_batch(const ReceiveOptions& options = {}) {
     const pushmesh_receive_options c = selection(options);

@@ -58,6 +58,9 @@ class Worker : public Collectives {
   Pending<Reply> push_pull_async(const Exchange& exchange, const OpOptions& options = {}) {
     return submit(first_reply, {&exchange, 1}, options);
   }
+  Prepared<Reply> prepare_push_pull(const Exchange& exchange, const OpOptions& options = {}) {
+    return Prepared(push_pull_async(exchange, detail::preparing(options)));
+  }
 
   /** Makes several exchanges as one operation. */
   std::vector<Reply> push_pull_many(const std::vector<Exchange>& exchanges,
@@ -67,6 +70,10 @@ class Worker : public Collectives {
   Pending<std::vector<Reply>> push_pull_many_async(const std::vector<Exchange>& exchanges,
                                                    const OpOptions& options = {}) {
     return submit(all_replies, exchanges, options);
+  }
+  Prepared<std::vector<Reply>> prepare_push_pull_many(const std::vector<Exchange>& exchanges,
+                                                      const OpOptions& options = {}) {
+    return Prepared(push_pull_many_async(exchanges, detail::preparing(options)));
   }
 
   /** Switches Reply::trace on or off. */
