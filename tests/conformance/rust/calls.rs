@@ -1,14 +1,16 @@
 //! The options that operations share, and their blocking and asynchronous forms.
 
+use std::cell::RefCell;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread};
 
-use pushmesh::kind::{Kind, Outcome};
-use pushmesh::{Call, Op, Pending, Result, Stream, StreamOrder};
+use pushmesh::kind::{Kind, Outcome, Preparable, Repeated};
+use pushmesh::{AsTensor, Call, Op, Pending, Prepared, Result, Stream, StreamOrder};
 
-use crate::words::Command;
+use crate::memory::Cell;
+use crate::words::{Command, hex};
 use crate::{Driver, Object};
 
 pub fn stream(command: &Command<'_>) -> Option<Stream> {
@@ -28,7 +30,45 @@ pub fn timed<'a, K, B>(command: &Command<'_>, call: Call<'a, K, B>) -> Call<'a, 
     maybe(call, command.timeout(), Call::timeout)
 }
 
+fn with_options<'a, K, B>(command: &Command<'a>, call: Call<'a, K, B>) -> Call<'a, K, B> {
+    let call = maybe(timed(command, call), command.text("name"), Call::name);
+    let call = maybe(call, command.value("priority"), Call::priority);
+    let call = maybe(call, command.value("tag"), Call::tag);
+    maybe(call, stream(command), |call, it| call.stream(it, StreamOrder::Within))
+}
+
+/// Spells the memory of a call's tensor, by its place among them.
+pub type Contents<'a> = &'a dyn Fn(usize) -> String;
+
 impl Driver {
+    /// As [`Self::submit`], or with `prepare` prepares and keeps `call`, whose tensors are `cells`.
+    pub fn submit_or_prepare<'a, K, B: 'static>(
+        &self,
+        command: &Command<'a>,
+        call: Call<'a, K, B>,
+        cells: Vec<Cell>,
+        answer: impl Fn(&K::Output, Contents<'_>) -> String + 'static,
+    ) -> Result<String>
+    where
+        K: Preparable<B, Output: Repeated<Latest = K::Output> + 'static>,
+    {
+        if command.switch("prepare") {
+            return self.prepare(command, call, answer);
+        }
+        self.submit(command, call, move |output| answer(&output, &|index| cells[index].report()))
+    }
+
+    pub fn prepare<'a, K: Preparable<B, Output: 'static>, B: 'static>(
+        &self,
+        command: &Command<'a>,
+        call: Call<'a, K, B>,
+        answer: impl Fn(&<K::Output as Repeated>::Latest, Contents<'_>) -> String + 'static,
+    ) -> Result<String> {
+        let prepared = with_options(command, call).prepare()?;
+        self.keep(command, Object::Prepared(RefCell::new(Box::new((prepared, answer)))));
+        Ok(String::new())
+    }
+
     /// Runs `call`, or with `as` starts and keeps it. `answer` comes after its tensors are back.
     pub fn submit<'a, K: Kind<Output: 'static>, B: 'static>(
         &self,
@@ -36,10 +76,7 @@ impl Driver {
         call: Call<'a, K, B>,
         answer: impl FnOnce(K::Output) -> String + 'static,
     ) -> Result<String> {
-        let call = maybe(timed(command, call), command.text("name"), Call::name);
-        let call = maybe(call, command.value("priority"), Call::priority);
-        let call = maybe(call, command.value("tag"), Call::tag);
-        let call = maybe(call, stream(command), |call, it| call.stream(it, StreamOrder::Within));
+        let call = with_options(command, call);
         if command.text("as").is_none() {
             return call.run().map(answer);
         }
@@ -52,6 +89,9 @@ impl Driver {
             let ops: Vec<_> = command.items("ops").map(|name| self.get(name)).collect();
             let first = pushmesh::wait_any(ops.iter().map(|it| it.op()), command.timeout())?;
             return Ok(format!("index={first}"));
+        }
+        if let Object::Prepared(prepared) = &*self.on(command) {
+            return prepared.borrow_mut().perform(command, self.tensors(command, "fill")?);
         }
         match command.verb {
             "done" => return Ok(format!("done={}", u8::from(self.on(command).op().is_done()))),
@@ -85,6 +125,36 @@ impl<T: Outcome, B, F: FnOnce(T) -> String> Started for (Op<'static, T, B>, F) {
         let done = if awaited { block_on(op) } else { op.wait() }?;
         drop(done.buffers);
         Ok(answer(done.output))
+    }
+}
+
+/// A prepared operation with the way to spell its results.
+pub trait Repeating {
+    fn perform(&mut self, command: &Command<'_>, fill: Vec<Cell>) -> Result<String>;
+}
+
+impl<T: Repeated, B, F: Fn(&T::Latest, Contents<'_>) -> String> Repeating for (Prepared<T, B>, F) {
+    fn perform(&mut self, command: &Command<'_>, fill: Vec<Cell>) -> Result<String> {
+        let (op, answer) = self;
+        for (index, cell) in fill.iter().enumerate() {
+            op.tensor_mut(index)?.into_bytes()?.copy_from_slice(cell.lend().view()?.as_bytes()?);
+        }
+        let rows = [command.list("rows"), command.list("splits")].concat();
+        match command.verb {
+            "done" => return Ok(format!("done={}", u8::from(op.is_done()))),
+            "cancel" => {
+                op.cancel();
+                return Ok(String::new());
+            }
+            "start" => return op.start_with(&rows).map(|()| String::new()),
+            "start_and_wait" => op.run_with(&rows)?,
+            _ => {
+                command.timeout().map_or(Ok(()), |timeout| op.wait_timeout(timeout))?;
+                op.wait()?
+            }
+        };
+        let contents = |index| hex(op.tensor(index).unwrap().as_bytes().unwrap());
+        Ok(answer(op.output().unwrap(), &contents))
     }
 }
 

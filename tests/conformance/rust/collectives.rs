@@ -1,7 +1,7 @@
-use pushmesh::kind::{Grouped, Reduce};
+use pushmesh::kind::{Grouped, Preparable, Reduce, Repeated};
 use pushmesh::{Call, Compression, Gathered, Group, Reduction, Result, Schedule};
 
-use crate::calls::maybe;
+use crate::calls::{Contents, maybe};
 use crate::memory::{Cell, spelled};
 use crate::words::{Command, listed};
 use crate::{Driver, Object};
@@ -29,15 +29,20 @@ struct Route<'a> {
     driver: &'a Driver,
     command: &'a Command<'a>,
     group: Option<&'a Group>,
+    cells: Vec<Cell>,
 }
 
 impl<'a> Route<'a> {
-    fn submit<K: Grouped<Output: 'static>, B: 'static>(
-        &self,
+    fn submit<K, B: 'static>(
+        self,
         call: Call<'a, K, B>,
-        answer: impl FnOnce(K::Output) -> String + 'static,
-    ) -> Result<String> {
-        self.driver.submit(self.command, maybe(call, self.group, Call::group), answer)
+        answer: impl Fn(&K::Output, Contents<'_>) -> String + 'static,
+    ) -> Result<String>
+    where
+        K: Grouped + Preparable<B, Output: Repeated<Latest = K::Output> + 'static>,
+    {
+        let call = maybe(call, self.group, Call::group);
+        self.driver.submit_or_prepare(self.command, call, self.cells, answer)
     }
 }
 
@@ -45,42 +50,42 @@ impl Driver {
     pub fn collective(&self, command: &Command<'_>) -> Result<String> {
         let on = self.on(command);
         let (worker, group) = (on.worker(), group(command, &on)?);
-        let route = Route { driver: self, command, group: group.as_ref() };
         let (input, output) = (self.tensor(command, "in")?, self.tensor(command, "out")?);
         let (root, splits) = (command.value("root").unwrap_or(0), command.list("splits"));
         let short = command.switch("allow_short");
+        let cells: Vec<_> = input.iter().chain(&output).cloned().collect();
 
-        let written = output.clone().or(input.clone());
-        let filled = move || format!("out={}", written.unwrap().report());
-        let given = output.clone();
-        let gathered = move |result: Gathered| match (result.tensor(), given, listed(result.rows()))
-        {
-            (.., rows) if rows.is_empty() => String::new(),
-            (Some(made), _, rows) => format!("result={} rows={rows}", spelled(made)),
-            (None, given, rows) => format!("out={} rows={rows}", given.unwrap().report()),
+        let written = cells.len().saturating_sub(1);
+        let filled = move |(): &(), contents: Contents<'_>| format!("out={}", contents(written));
+        let gathered = move |result: &Gathered, contents: Contents<'_>| match (
+            result.tensor(),
+            listed(result.rows()),
+        ) {
+            (_, rows) if rows.is_empty() => String::new(),
+            (Some(made), rows) => format!("result={} rows={rows}", spelled(made)),
+            (None, rows) => format!("{} rows={rows}", filled(&(), contents)),
         };
+        let route = Route { driver: self, command, group: group.as_ref(), cells };
 
         match (command.verb, input.as_ref().map(Cell::lend), output.as_ref().map(Cell::lend)) {
             ("allreduce", Some(i), None) => {
-                route.submit(recipe(command, worker.allreduce(i)), |()| filled())
+                route.submit(recipe(command, worker.allreduce(i)), filled)
             }
             ("allreduce", Some(i), Some(o)) => {
-                route.submit(recipe(command, worker.allreduce_into(i, o)), |()| filled())
+                route.submit(recipe(command, worker.allreduce_into(i, o)), filled)
             }
             ("reduce", Some(i), None) => {
-                route.submit(recipe(command, worker.reduce(i, root)), |()| filled())
+                route.submit(recipe(command, worker.reduce(i, root)), filled)
             }
             ("reduce", Some(i), Some(o)) => {
-                route.submit(recipe(command, worker.reduce_into(i, o, root)), |()| filled())
+                route.submit(recipe(command, worker.reduce_into(i, o, root)), filled)
             }
             ("reduce_scatter", Some(i), Some(o)) => {
-                route.submit(recipe(command, worker.reduce_scatter(i, o)), |()| filled())
+                route.submit(recipe(command, worker.reduce_scatter(i, o)), filled)
             }
-            ("broadcast", Some(i), None) => route.submit(worker.broadcast(i, root), |()| filled()),
-            ("scatter", Some(i), Some(o)) => {
-                route.submit(worker.scatter(i, o, root), |()| filled())
-            }
-            ("scatter", None, Some(o)) => route.submit(worker.scatter_from(o, root), |()| filled()),
+            ("broadcast", Some(i), None) => route.submit(worker.broadcast(i, root), filled),
+            ("scatter", Some(i), Some(o)) => route.submit(worker.scatter(i, o, root), filled),
+            ("scatter", None, Some(o)) => route.submit(worker.scatter_from(o, root), filled),
             ("allgather", Some(i), None) => route.submit(worker.allgather(i), gathered),
             ("allgather", Some(i), Some(o)) => route.submit(worker.allgather_into(i, o), gathered),
             ("gather", Some(i), None) => route.submit(worker.gather(i, root), gathered),
@@ -91,7 +96,11 @@ impl Driver {
             ("alltoall", Some(i), Some(o)) => {
                 route.submit(worker.alltoall_into(i, o).splits(&splits), gathered)
             }
-            ("join", None, None) => route.submit(worker.join(), |it| format!("rank={}", it.last)),
+            ("join", None, None) => {
+                self.submit(command, maybe(worker.join(), route.group, Call::group), |it| {
+                    format!("rank={}", it.last)
+                })
+            }
             ("regroup", None, None) => {
                 let call = worker.regroup(command.value("min_workers").unwrap_or(0));
                 self.submit(command, call, |it| {
@@ -99,7 +108,7 @@ impl Driver {
                 })
             }
             ("send", Some(i), None) => {
-                route.submit(worker.send(i, command.value("to").unwrap()), |()| String::new())
+                route.submit(worker.send(i, command.value("to").unwrap()), |(), _| String::new())
             }
             ("recv", None, Some(o)) => {
                 let call = match command.value("from") {
@@ -107,7 +116,9 @@ impl Driver {
                     None => worker.recv_any(o),
                 };
                 let call = if short { call.allow_short() } else { call };
-                route.submit(call, |it| format!("{} rank={} rows={}", filled(), it.source, it.rows))
+                route.submit(call, move |it, contents| {
+                    format!("{} rank={} rows={}", filled(&(), contents), it.source, it.rows)
+                })
             }
             (verb, ..) => panic!("{verb} is no verb, or has the wrong tensors"),
         }

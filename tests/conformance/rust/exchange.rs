@@ -1,7 +1,7 @@
-use pushmesh::{Exchange, Failed, Request, Result, Selection};
+use pushmesh::{Exchange, Failed, Reply, Request, Result, Selection};
 
-use crate::calls::{maybe, timed};
-use crate::memory::{Cell, layout, lend_all, spelled};
+use crate::calls::{Contents, maybe};
+use crate::memory::{layout, lend_all, spelled};
 use crate::words::{Command, hex, listed};
 use crate::{Driver, Object};
 
@@ -29,26 +29,51 @@ impl Driver {
         let call = call.meta(&meta).push_keys(&push_keys).pull_keys(&pull_keys);
         let call = maybe(call, command.value("server"), |call, rank| call.server(rank));
         let call = if command.switch("allow_short") { call.allow_short() } else { call };
-        self.submit(command, call, move |reply| {
-            let (pull, rows) = (listed(pull.iter().map(Cell::report)), listed(reply.rows()));
+        let pulls = push.len()..push.len() + pull.len();
+        self.submit_or_prepare(command, call, [push, pull].concat(), move |reply, contents| {
+            let (pull, rows) = (listed(pulls.clone().map(contents)), listed(reply.rows()));
             let trace = listed(reply.trace().into_iter().flat_map(|trace| trace.timestamps));
             format!("pull={pull} rows={rows} meta={} trace={trace}", hex(reply.meta()))
         })
     }
 
     pub fn push_pull_many(&self, command: &Command<'_>) -> Result<String> {
-        let push = lend_all(&self.tensors(command, "push")?);
-        let (mut exchanges, mut pulls) = (Vec::new(), Vec::new());
+        let (mut exchanges, mut cells, mut pulls) = (Vec::new(), Vec::new(), Vec::new());
         for server in command.list("servers") {
-            let pull = self.tensors(command, "pull")?;
-            let mut exchange = Exchange::new(server, &push, lend_all(&pull));
+            let (push, pull) = (self.tensors(command, "push")?, self.tensors(command, "pull")?);
+            let mut exchange = Exchange::new(server, lend_all(&push), lend_all(&pull));
             exchange.meta = command.bytes("meta");
             exchanges.push(exchange);
-            pulls.extend(pull);
+            cells.extend(push);
+            pulls.extend(cells.len()..cells.len() + pull.len());
+            cells.extend(pull);
         }
-        let replies = timed(command, self.on(command).worker().push_pull_many(exchanges)).run()?;
-        let meta = listed(replies.map(|reply| hex(reply.meta())));
-        Ok(format!("pull={} meta={meta}", listed(pulls.iter().map(Cell::report))))
+        let answer = move |replies: &Vec<Reply>, contents: Contents<'_>| {
+            let meta = listed(replies.iter().map(|reply| hex(reply.meta())));
+            format!("pull={} meta={meta}", listed(pulls.iter().copied().map(contents)))
+        };
+        let on = self.on(command);
+        let call = on.worker().push_pull_many(exchanges);
+        if command.switch("prepare") {
+            return self.prepare(command, call, answer);
+        }
+        self.submit(command, call, move |all| {
+            answer(&all.collect(), &|index| cells[index].report())
+        })
+    }
+
+    fn respond_and_receive(&self, command: &Command<'_>, from: Selection<'_>) -> Result<Request> {
+        let request = self.take_request(command.required("request"));
+        if command.switch("echo") {
+            let meta = request.meta().to_vec();
+            return request.echo().meta(&meta).and_receive(from);
+        }
+        let tensors = lend_all(&self.tensors(command, "tensors")?);
+        request.respond(tensors).meta(&command.bytes("meta")).and_receive(from)
+    }
+
+    fn take_request(&self, name: &str) -> Request {
+        if let Object::Request(request) = self.take(name) { request } else { panic!("no request") }
     }
 
     pub fn receive(&self, command: &Command<'_>) -> Result<String> {
@@ -56,8 +81,11 @@ impl Driver {
         let selection = maybe(on.server().select(), command.value("tag"), Selection::tag);
         let selection = maybe(selection, command.value("min_workers"), Selection::min_workers);
         let selection = maybe(selection, command.timeout(), Selection::timeout);
-        let (answer, requests) = if command.verb == "receive" {
-            let request = selection.receive()?;
+        let (answer, requests) = if command.verb != "get_batch" {
+            let request = match command.verb {
+                "receive" => selection.receive()?,
+                _ => self.respond_and_receive(command, selection)?,
+            };
             (contents(&request), vec![request])
         } else {
             let batch = selection.get_batch()?;
@@ -70,9 +98,7 @@ impl Driver {
     }
 
     pub fn answer(&self, command: &Command<'_>) -> Result<String> {
-        let Object::Request(request) = self.take(command.required("on")) else {
-            panic!("no request")
-        };
+        let request = self.take_request(command.required("on"));
         match command.verb {
             "fail" => request.fail(command.string("message"))?,
             "echo" => {

@@ -19,7 +19,7 @@ use pushmesh::{
     Worker,
 };
 
-use calls::{Started, maybe, timed};
+use calls::{Repeating, Started, maybe, timed};
 use memory::{Cell, Loan};
 use words::{Command, ROLES};
 
@@ -31,6 +31,7 @@ enum Object {
     Request(Request),
     Registration(Registration<Loan>, Cell),
     Op(Box<dyn Started>),
+    Prepared(RefCell<Box<dyn Repeating>>),
     Table(Table),
     Hold { _hold: Hold },
 }
@@ -166,11 +167,13 @@ impl Driver {
             }
             "push_pull" => self.push_pull(command),
             "push_pull_many" => self.push_pull_many(command),
-            "receive" | "get_batch" => self.receive(command),
+            "receive" | "get_batch" | "respond_and_receive" => self.receive(command),
             "respond" | "echo" | "fail" => self.answer(command),
             "register_buffer" => self.register(command),
             "unregister_buffer" => self.unregister(command),
-            "wait" | "await" | "done" | "cancel" | "wait_any" => self.operation(command),
+            "wait" | "await" | "done" | "cancel" | "wait_any" | "start" | "start_and_wait" => {
+                self.operation(command)
+            }
             "open_table" | "drop_table" | "save_tables" | "restore_tables" => self.tables(command),
             verb if verb.starts_with("table_") || verb == "set_learning_rate" => {
                 self.table(command)

@@ -44,6 +44,7 @@ pub const PUSHMESH_OP_ALLOW_SHORT: pushmesh_op_flag = 1;
 pub const PUSHMESH_OP_WILL_WAIT: pushmesh_op_flag = 2;
 pub const PUSHMESH_OP_AFTER_STREAM: pushmesh_op_flag = 4;
 pub const PUSHMESH_OP_HOLD_STREAM: pushmesh_op_flag = 8;
+pub const PUSHMESH_OP_PREPARE: pushmesh_op_flag = 16;
 pub type pushmesh_op_flag = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -424,6 +425,19 @@ unsafe extern "C" {
     pub fn pushmesh_error_peer_role(error: *const pushmesh_error) -> pushmesh_role;
     pub fn pushmesh_error_peer_rank(error: *const pushmesh_error) -> i32;
     pub fn pushmesh_error_release(error: *mut pushmesh_error);
+    pub fn pushmesh_op_start(
+        op: *mut pushmesh_op,
+        rows: *const i64,
+        count: u64,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
+    pub fn pushmesh_op_start_and_wait(
+        op: *mut pushmesh_op,
+        rows: *const i64,
+        count: u64,
+        timeout: f64,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
     pub fn pushmesh_op_wait(
         op: *mut pushmesh_op,
         timeout: f64,
@@ -742,6 +756,18 @@ unsafe extern "C" {
         meta: *const ::core::ffi::c_void,
         meta_size: u64,
         options: *const pushmesh_op_options,
+        op: *mut *mut pushmesh_op,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
+    pub fn pushmesh_server_respond_and_receive(
+        server: *mut pushmesh_server,
+        request: *mut *mut pushmesh_request,
+        tensors: *const pushmesh_tensor,
+        count: u64,
+        meta: *const ::core::ffi::c_void,
+        meta_size: u64,
+        options: *const pushmesh_receive_options,
+        timeout: f64,
         op: *mut *mut pushmesh_op,
         error: *mut *mut pushmesh_error,
     ) -> pushmesh_status;

@@ -1,5 +1,6 @@
 //! The one way in which every operation is prepared and submitted.
 
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 use std::{fmt, ptr};
 
@@ -8,7 +9,7 @@ use smallvec::SmallVec;
 use crate::exchange::Route;
 use crate::ffi::{FOREVER, Handle, Text, check};
 use crate::operands::Operands;
-use crate::{Group, Node, Queue, Result, Stream, StreamOrder, sys};
+use crate::{Group, Node, Queue, Result, Stream, StreamOrder, View, sys};
 
 /// The arguments that every submitting function takes. Outside this crate it has no name, which
 /// seals [`Kind`].
@@ -30,6 +31,16 @@ impl Submission<'_> {
     /// Null if there is none.
     pub(crate) fn output(&self) -> *const sys::pushmesh_tensor {
         self.outputs.first().map_or(ptr::null(), ptr::from_ref)
+    }
+
+    /// The input and the output of a call that always has an input. A lone tensor is that input,
+    /// also if it was lent mutably.
+    pub(crate) fn pair(&self) -> (*const sys::pushmesh_tensor, *const sys::pushmesh_tensor) {
+        if self.inputs.is_empty() {
+            (self.output(), ptr::null())
+        } else {
+            (self.input(0), self.output())
+        }
     }
 }
 
@@ -57,12 +68,28 @@ pub trait MayBeShort: Kind {}
 
 /// The handle of an operation that has succeeded, if its outcome asked for it.
 #[derive(Debug)]
-pub struct Succeeded(pub(crate) Option<Handle<sys::pushmesh_op>>);
+pub enum Succeeded {
+    Own(Option<Handle<sys::pushmesh_op>>),
+    /// A prepared operation keeps it.
+    Lent(ManuallyDrop<Option<Handle<sys::pushmesh_op>>>),
+}
 
 impl Succeeded {
+    /// # Safety
+    /// The result is read only while `op` is live and its latest start has succeeded.
+    #[inline]
+    pub(crate) unsafe fn lent(op: *mut sys::pushmesh_op) -> Self {
+        // SAFETY: The copy is never released.
+        Self::Lent(ManuallyDrop::new(unsafe { Handle::new(op) }))
+    }
+
     #[inline]
     pub(crate) fn get(&self) -> *const sys::pushmesh_op {
-        self.0.as_ref().map_or(ptr::null(), |op| op.get())
+        let handle = match self {
+            Self::Own(handle) => handle,
+            Self::Lent(handle) => handle,
+        };
+        handle.as_ref().map_or(ptr::null(), |op| op.get())
     }
 }
 
@@ -100,6 +127,7 @@ pub(crate) type Describe<B> = for<'b> fn(&'b mut B, &mut Operands<'b>) -> Result
 /// | `.await` | owned | the result and the buffers, as a [`Done`](crate::Done) |
 /// | [`start`](Self::start) | owned | an [`Op`](crate::Op) to wait for, await or cancel |
 /// | [`start_in`](Self::start_in) | borrowed or owned | the same, within a [`scope`](crate::scope) |
+/// | [`prepare`](Self::prepare) | owned | a [`Prepared`](crate::Prepared), to start many times |
 ///
 /// ```
 /// use std::time::Duration;
@@ -222,12 +250,40 @@ impl<K: Kind, B> Call<'_, K, B> {
             if let Some(op) = &op {
                 check(|error| sys::pushmesh_op_wait(op.get(), FOREVER, error))?;
             }
-            Ok(Outcome::new(Succeeded(op), seed))
+            Ok(Outcome::new(Succeeded::Own(op), seed))
         }
     }
 }
 
 impl<K: Kind, B> Plan<'_, K, B> {
+    pub fn preparing(mut self) -> Self {
+        self.options.flags |= sys::PUSHMESH_OP_PREPARE;
+        self
+    }
+
+    /// Whether any of the options that all kinds take was set.
+    #[inline]
+    pub fn has_options(&self) -> bool {
+        !matches!(
+            self.options,
+            Options {
+                flags: 0,
+                priority: 0,
+                timeout: None,
+                tag: 0,
+                name: None,
+                group: None,
+                stream: None,
+                queue: None
+            }
+        )
+    }
+
+    #[inline]
+    pub fn operands<'b>(&self, buffers: &'b mut B, to: &mut Operands<'b>) -> Result<()> {
+        (self.describe)(buffers, to)
+    }
+
     /// # Safety
     /// If this succeeds, `buffers` is neither used, moved nor dropped until the operation has ended.
     #[inline]
@@ -237,16 +293,27 @@ impl<K: Kind, B> Plan<'_, K, B> {
         op: *mut *mut sys::pushmesh_op,
     ) -> Result<<K::Output as Outcome>::Seed> {
         let mut operands = Operands::default();
-        (self.describe)(buffers, &mut operands)?;
+        self.operands(buffers, &mut operands)?;
+        // SAFETY: The views borrow from `buffers`, and the caller prolongs that borrow.
+        unsafe { self.submit_operands(&operands, op) }
+    }
+
+    /// # Safety
+    /// If this succeeds, the views' memory is the library's until the operation has ended.
+    #[inline]
+    pub unsafe fn submit_operands(
+        &self,
+        operands: &Operands<'_>,
+        op: *mut *mut sys::pushmesh_op,
+    ) -> Result<<K::Output as Outcome>::Seed> {
         let (mut inputs, mut outputs) = (Described::new(), Described::new());
-        // For one tensor, `extend` takes several times as long.
-        operands.inputs.iter().for_each(|view| inputs.push(view.describe()));
-        operands.outputs.iter().for_each(|view| outputs.push(view.describe()));
+        describe_all(&operands.inputs, &mut inputs);
+        describe_all(&operands.outputs, &mut outputs);
         let name = self.options.name.map(|name| Text::new(name, "the name")).transpose()?;
         let options = &self.options.to_raw(name.as_ref());
         let routes = &operands.routes;
-        // SAFETY: The views borrow from `buffers`, and the caller prolongs that borrow. pushmesh.h:
-        // all that describes a tensor is "copied before the call returns".
+        // SAFETY: The caller's promise. pushmesh.h: all that describes a tensor is "copied before
+        // the call returns".
         unsafe {
             self.kind.submit(&Submission {
                 inputs: &inputs,
@@ -259,7 +326,14 @@ impl<K: Kind, B> Plan<'_, K, B> {
     }
 }
 
-type Described = SmallVec<[sys::pushmesh_tensor; 4]>;
+pub(crate) type Described = SmallVec<[sys::pushmesh_tensor; 4]>;
+
+/// The descriptions point into `views`.
+#[inline]
+pub(crate) fn describe_all(views: &[View<'_>], to: &mut Described) {
+    // For one tensor, `extend` takes several times as long.
+    views.iter().for_each(|view| to.push(view.describe()));
+}
 
 impl Options<'_> {
     #[inline]

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use crate::call::{Kind, MayBeShort, Submission};
 use crate::ffi::{self, check};
+use crate::op::Preparable;
 use crate::operands::{Operands, forward};
 use crate::{Call, Error, Node, Replies, Reply, Result, TensorList, TensorListMut, Worker, sys};
 
@@ -77,7 +78,7 @@ pub(crate) struct Route<'a> {
     pull_keys: &'a [u64],
     meta: &'a [u8],
     /// Where its tensors end, in the lists of all requests.
-    ends: (usize, usize),
+    pub ends: (usize, usize),
 }
 
 impl Route<'_> {
@@ -202,15 +203,23 @@ pub trait ExchangeList {
     fn add_to<'b>(&'b mut self, to: &mut Operands<'b>) -> Result<()>;
 }
 
+fn add_exchanges<'b, P, Q: TensorListMut>(
+    exchanges: &'b mut [Exchange<P, Q>],
+    to: &mut Operands<'b>,
+    add_pushes: impl Fn(&mut Operands<'b>, &'b mut P) -> Result<()>,
+) -> Result<()> {
+    for Exchange { server, push, pull, push_keys, pull_keys, meta } in exchanges {
+        add_pushes(to, push)?;
+        pull.add_outputs(to)?;
+        let ends = (to.inputs.len(), to.outputs.len());
+        to.routes.push(Route { server: *server, push_keys, pull_keys, meta, ends });
+    }
+    Ok(())
+}
+
 impl<P: TensorList, Q: TensorListMut> ExchangeList for [Exchange<P, Q>] {
     fn add_to<'b>(&'b mut self, to: &mut Operands<'b>) -> Result<()> {
-        for Exchange { server, push, pull, push_keys, pull_keys, meta } in self {
-            P::add_inputs(push, to)?;
-            pull.add_outputs(to)?;
-            let ends = (to.inputs.len(), to.outputs.len());
-            to.routes.push(Route { server: *server, push_keys, pull_keys, meta, ends });
-        }
-        Ok(())
+        add_exchanges(self, to, |to, push| P::add_inputs(push, to))
     }
 }
 
@@ -218,4 +227,25 @@ forward! { ExchangeList (mut add_to):
     [P: TensorList, Q: TensorListMut, const N: usize] [Exchange<P, Q>; N] => [Exchange<P, Q>],
     [P: TensorList, Q: TensorListMut] Vec<Exchange<P, Q>> => [Exchange<P, Q>],
     [L: ExchangeList + ?Sized] &mut L => L,
+}
+
+impl<P: TensorListMut, Q: TensorListMut> Preparable<(P, Q)> for PushPull<'_> {
+    fn describe<'b>((push, pull): &'b mut (P, Q), to: &mut Operands<'b>) -> Result<()> {
+        to.writable_inputs(push)?;
+        pull.add_outputs(to)
+    }
+}
+
+impl<P: TensorListMut, Q: TensorListMut> Preparable<Vec<Exchange<P, Q>>> for PushPullMany<'_> {
+    fn describe<'b>(all: &'b mut Vec<Exchange<P, Q>>, to: &mut Operands<'b>) -> Result<()> {
+        add_exchanges(all, to, Operands::writable_inputs)
+    }
+}
+
+impl<P: TensorListMut, Q: TensorListMut, const N: usize> Preparable<[Exchange<P, Q>; N]>
+    for PushPullMany<'_>
+{
+    fn describe<'b>(all: &'b mut [Exchange<P, Q>; N], to: &mut Operands<'b>) -> Result<()> {
+        add_exchanges(all, to, Operands::writable_inputs)
+    }
 }

@@ -1,6 +1,7 @@
 //! What every wrapper shares: owned handles, and values on their way to and from C.
 
 use std::ffi::{CStr, c_char};
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -84,6 +85,12 @@ impl<T: Object> Handle<T> {
     #[inline]
     pub fn get(&self) -> *mut T {
         self.0.as_ptr()
+    }
+
+    /// Gives the handle to the caller, who must see that it is released.
+    #[inline]
+    pub fn into_raw(self) -> *mut T {
+        ManuallyDrop::new(self).get()
     }
 }
 

@@ -30,6 +30,7 @@
 //! | join a job | [`Worker`], [`Server`], [`Scheduler`], [`Config`] |
 //! | describe memory | [`AsTensor`], [`Tensor`], [`Node::alloc`], [`ViewMut::from_raw`] |
 //! | block, overlap or await | [`Call`], [`Op`], [`scope`], [`Queue`], [`Server::receive_async`] |
+//! | repeat one transfer | [`Call::prepare`], [`Prepared`], [`Call::and_receive`] |
 //! | exchange tensors | [`Worker::push_pull`], [`Request`], [`Trace`] |
 //! | run collectives | [`Worker::allreduce`] and the methods after it, [`Group`] |
 //! | keep parameters on the servers | [`store`] |
@@ -80,7 +81,7 @@ pub use exchange::{Exchange, ExchangeList};
 pub use half::{bf16, f16};
 pub use local::LocalJob;
 pub use node::{Among, Node, Peer, Role, Starting};
-pub use op::{Done, Op, OpFuture, Pending, wait_any};
+pub use op::{Done, Op, OpFuture, Pending, Prepared, wait_any};
 pub use operands::{AsTensor, AsTensorMut, TensorList, TensorListMut};
 pub use pushmesh_sys as sys;
 pub use queue::{Completion, Queue};
@@ -102,6 +103,7 @@ pub mod kind {
     pub use crate::collective::kinds::*;
     pub use crate::exchange::{PushPull, PushPullMany};
     pub use crate::node::Barrier;
+    pub use crate::op::{Preparable, Repeated};
     pub use crate::request::Respond;
     pub use crate::store::kinds::*;
 }

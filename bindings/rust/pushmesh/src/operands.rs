@@ -136,6 +136,26 @@ impl<'b> Operands<'b> {
         self.outputs.push(tensor.view_mut()?.0);
         Ok(())
     }
+
+    /// Adds inputs from mutable views.
+    pub(crate) fn writable_inputs(&mut self, tensors: &'b mut impl TensorListMut) -> Result<()> {
+        let first = self.outputs.len();
+        tensors.add_outputs(self)?;
+        self.inputs.extend(self.outputs.drain(first..));
+        Ok(())
+    }
+
+    /// All tensors, in the order in which a start gives their rows.
+    pub(crate) fn into_tensors(self) -> Vec<View<'b>> {
+        let (mut tensors, mut starts) = (Vec::new(), (0, 0));
+        let last = (self.inputs.len(), self.outputs.len());
+        for ends in self.routes.iter().map(|route| route.ends).chain([last]) {
+            tensors.extend(&self.inputs[starts.0..ends.0]);
+            tensors.extend(&self.outputs[starts.1..ends.1]);
+            starts = ends;
+        }
+        tensors
+    }
 }
 
 /// Tensors to read: an array, slice or `Vec` of [`AsTensor`]s, a tuple of up to eight, or `()`.

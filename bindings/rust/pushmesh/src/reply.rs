@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::call::{Outcome, Succeeded};
+use crate::op::Repeated;
 use crate::{Paths, ffi, sys};
 
 /// What a server answered, besides the tensors.
@@ -90,6 +91,19 @@ impl Outcome for Replies {
 
     fn new(op: Succeeded, count: usize) -> Self {
         Self { own: Some(op), shared: None, left: 0..count as u64 }
+    }
+}
+
+impl Repeated for Replies {
+    type Latest = Vec<Reply>;
+
+    // A reply is read from its operation each time, so one list serves every start.
+    fn renew<'a>(
+        latest: &'a mut Option<Vec<Reply>>,
+        op: Succeeded,
+        count: &usize,
+    ) -> &'a Vec<Reply> {
+        latest.get_or_insert_with(|| Self::new(op, *count).collect())
     }
 }
 

@@ -1,8 +1,9 @@
 use std::fmt;
 
-use crate::call::{Kind, Submission};
+use crate::call::{Described, Kind, Submission, describe_all};
 use crate::ffi::{self, Handle, Text, check};
-use crate::{Call, Dtype, Element, Error, Node, Result, TensorList, View, ViewMut, sys};
+use crate::operands::Operands;
+use crate::{Call, Dtype, Element, Error, Node, Result, Selection, TensorList, View, ViewMut, sys};
 
 /// A worker's request. It can be kept, and answered later on any thread.
 ///
@@ -212,5 +213,34 @@ impl<'a, B> Call<'a, Respond<'a>, B> {
     pub fn meta(mut self, meta: &'a [u8]) -> Self {
         self.plan.kind.meta = meta;
         self
+    }
+
+    /// Answers as [`Self::run`] does, and then receives the next request from a server or a
+    /// [`Selection`]. It costs less than the two calls, unless it has options other than `meta`.
+    ///
+    /// ```
+    /// fn serve(server: &pushmesh::Server) -> pushmesh::Result<()> {
+    ///     let mut next = server.receive();
+    ///     loop {
+    ///         next = match next {
+    ///             Err(error) if error.kind() == pushmesh::ErrorKind::Finished => return Ok(()),
+    ///             request => request?.echo().and_receive(server),
+    ///         };
+    ///     }
+    /// }
+    /// ```
+    #[inline]
+    pub fn and_receive<'s>(mut self, from: impl Into<Selection<'s>>) -> Result<Request> {
+        let from = from.into();
+        if self.plan.has_options() {
+            return self.run().and_then(|()| from.receive());
+        }
+        let (mut operands, mut given) = (Operands::default(), Described::new());
+        self.plan.operands(&mut self.buffers, &mut operands)?;
+        describe_all(&operands.inputs, &mut given);
+        let Respond { request, meta, echo } = self.plan.kind;
+        let tensors: *const [_] = if echo { request.pushes() } else { given.as_slice() };
+        // SAFETY: They are the request's own, or borrowed from the buffers until this returns.
+        unsafe { from.receive_after(request.handle, tensors, meta) }
     }
 }

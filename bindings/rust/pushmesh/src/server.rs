@@ -244,6 +244,39 @@ impl<'a> Selection<'a> {
         Ok(Request::new(handle, self.node))
     }
 
+    /// Answers `request`, and takes the next.
+    ///
+    /// # Safety
+    /// `tensors` and their memory are valid for the call, or belong to `request`.
+    #[inline]
+    pub(crate) unsafe fn receive_after(
+        &self,
+        request: Handle<sys::pushmesh_request>,
+        tensors: *const [sys::pushmesh_tensor],
+        meta: &[u8],
+    ) -> Result<Request> {
+        let (options, timeout) = (self.filter.to_raw()?, ffi::seconds(self.filter.timeout));
+        let mut raw = request.into_raw();
+        // SAFETY: The caller's promise. Without `op`, the answer has ended when the call returns.
+        let status = check(|error| unsafe {
+            sys::pushmesh_server_respond_and_receive(
+                self.node.raw_server(),
+                &raw mut raw,
+                tensors.cast(),
+                tensors.len() as u64,
+                meta.as_ptr().cast(),
+                meta.len() as u64,
+                &options,
+                timeout,
+                ptr::null_mut(),
+                error,
+            )
+        });
+        // SAFETY: It is ours, if any: the next request, or the old one if its answer was refused.
+        let handle = unsafe { Handle::new(raw) };
+        status.map(|()| Request::new(handle.expect("a success gives a request"), self.node))
+    }
+
     /// As [`Server::get_batch`].
     pub fn get_batch(&self) -> Result<Vec<Request>> {
         let mut batch = Vec::new();
@@ -289,6 +322,13 @@ impl Iterator for Requests<'_> {
 }
 
 impl FusedIterator for Requests<'_> {}
+
+impl<'a> From<&'a Server> for Selection<'a> {
+    #[inline]
+    fn from(server: &'a Server) -> Self {
+        server.select()
+    }
+}
 
 impl<'a> IntoIterator for Selection<'a> {
     type Item = Result<Request>;

@@ -1,9 +1,10 @@
-use std::ptr;
-
 use crate::call::{Grouped, Kind, MayBeShort, Submission};
 use crate::ffi::{self, check};
+use crate::op::Preparable;
+use crate::operands::Operands;
 use crate::{
-    Call, Compression, Gathered, Joined, Members, Node, Received, Reduction, Result, Schedule, sys,
+    AsTensorMut, Call, Compression, Gathered, Joined, Members, Node, Received, Reduction, Result,
+    Schedule, sys,
 };
 
 /// See [`Worker::allreduce`](crate::Worker::allreduce) and the other reductions.
@@ -37,8 +38,7 @@ impl Kind for Reduce<'_> {
 
     unsafe fn submit(&self, s: &Submission<'_>) -> Result<()> {
         let (worker, recipe) = (self.node.raw_worker(), &self.recipe);
-        let (from, into) =
-            if s.inputs.is_empty() { (s.output(), ptr::null()) } else { (s.input(0), s.output()) };
+        let (from, into) = s.pair();
         let root = if let Reducing::To(root) = self.which { ffi::rank(root)? } else { 0 };
         // SAFETY: The caller's promise. `from` is written only if it is the output.
         check(|error| unsafe {
@@ -134,7 +134,7 @@ impl Kind for Transfer<'_> {
                     sys::pushmesh_worker_scatter(worker, from, into, peer, s.options, s.op, error)
                 }
                 Transferring::Send => {
-                    sys::pushmesh_worker_send(worker, from, peer, s.options, s.op, error)
+                    sys::pushmesh_worker_send(worker, s.pair().0, peer, s.options, s.op, error)
                 }
             }
         })
@@ -163,7 +163,7 @@ impl Kind for Gather<'_> {
 
     unsafe fn submit(&self, s: &Submission<'_>) -> Result<()> {
         let (worker, root) = (self.node.raw_worker(), self.root.map(ffi::rank).transpose()?);
-        let (from, into) = (s.input(0), s.output());
+        let (from, into) = s.pair();
         // SAFETY: The caller's promise.
         check(|error| unsafe {
             match root {
@@ -197,7 +197,7 @@ impl Kind for AllToAll<'_> {
     }
 
     unsafe fn submit(&self, s: &Submission<'_>) -> Result<()> {
-        let (worker, from, into) = (self.node.raw_worker(), s.input(0), s.output());
+        let (worker, (from, into)) = (self.node.raw_worker(), s.pair());
         let (splits, count) = (self.splits.as_ptr().cast(), self.splits.len() as u64);
         // SAFETY: The caller's promise.
         check(|error| unsafe {
@@ -294,3 +294,22 @@ impl Grouped for Join<'_> {}
 impl Grouped for Recv<'_> {}
 impl Grouped for Reduce<'_> {}
 impl Grouped for Transfer<'_> {}
+
+macro_rules! preparable {
+    ($($kind:ident)*) => {$(
+        impl<T: AsTensorMut> Preparable<T> for $kind<'_> {
+            fn describe<'b>(tensor: &'b mut T, to: &mut Operands<'b>) -> Result<()> {
+                to.output(tensor)
+            }
+        }
+
+        impl<I: AsTensorMut, O: AsTensorMut> Preparable<(I, O)> for $kind<'_> {
+            fn describe<'b>((input, output): &'b mut (I, O), to: &mut Operands<'b>) -> Result<()> {
+                to.inputs.push(input.view_mut()?.0);
+                to.output(output)
+            }
+        }
+    )*};
+}
+
+preparable!(AllToAll Gather Recv Reduce Transfer);

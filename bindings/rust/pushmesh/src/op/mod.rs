@@ -5,6 +5,7 @@
 //! are allowed only in a scope, which ends what was leaked.
 
 mod pending;
+mod prepared;
 
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -13,6 +14,7 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, mem, ops};
 
 pub use pending::{Pending, wait_any};
+pub use prepared::{Preparable, Prepared, Repeated};
 
 use crate::call::{Kind, Outcome};
 use crate::ffi::Handle;

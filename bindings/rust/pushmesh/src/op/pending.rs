@@ -91,7 +91,7 @@ impl<'scope> Pending<'scope> {
         // SAFETY: The handle is live or null.
         let status = check(|error| unsafe { sys::pushmesh_op_wait(self.raw(), FOREVER, error) });
         let handle = self.detach();
-        status.map(|()| Succeeded(handle))
+        status.map(|()| Succeeded::Own(handle))
     }
 
     fn detach(&mut self) -> Option<Handle<sys::pushmesh_op>> {

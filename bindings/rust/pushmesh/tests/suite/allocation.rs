@@ -57,3 +57,25 @@ fn blocking_calls_allocate_nothing() {
     assert_eq!((working, serving.join().unwrap()), (0, 0));
     assert_eq!((y, z), ([6.0], x));
 }
+
+#[test]
+fn prepared_starts_and_their_answers_allocate_nothing() {
+    let (worker, server) = pair();
+    let serving = thread::spawn(move || {
+        allocations(|| {
+            let request =
+                (0..2).fold(server.receive(), |last, _| last?.echo().and_receive(&server));
+            request.unwrap().echo().run().unwrap();
+        })
+    });
+    let mut op = worker.push_pull_many([Exchange::new(0, [[0u8]], [[0u8]])]).prepare().unwrap();
+    op.run().unwrap();
+    let working = allocations(|| {
+        for value in [1, 2] {
+            op.slice_mut::<u8>(0).unwrap()[0] = value;
+            assert_eq!(op.run().unwrap()[0].rows(), [1]);
+            assert_eq!(op.slice::<u8>(1).unwrap(), [value]);
+        }
+    });
+    assert_eq!((working, serving.join().unwrap()), (0, 0));
+}

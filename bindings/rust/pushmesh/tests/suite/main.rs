@@ -7,6 +7,7 @@ mod futures;
 mod gpu;
 mod nodes;
 mod ownership;
+mod prepared;
 mod registration;
 mod store;
 mod support;
