@@ -26,6 +26,18 @@ static void op_options_name_set(pushmesh_op_options* options, const void* text) 
 }
 %}
 
+// Its `request` goes in as well as out, so Java keeps that in memory of its own.
+%ignore pushmesh_server_respond_and_receive;
+%inline %{
+static pushmesh_status respond_and_receive_at(
+    pushmesh_server* server, pushmesh_request** slot, const pushmesh_tensor* tensors,
+    uint64_t count, const void* meta, uint64_t meta_size, const pushmesh_receive_options* options,
+    double timeout, pushmesh_op** op, pushmesh_error** error) {
+  return pushmesh_server_respond_and_receive(server, slot, tensors, count, meta, meta_size, options,
+                                             timeout, op, error);
+}
+%}
+
 %define SIZE_OF(name, type)
 %javaconst(0) name;
 %constant int name = sizeof(type);

@@ -1,8 +1,11 @@
 import io.pushmesh.Gathered;
+import io.pushmesh.Operation;
 import io.pushmesh.Option;
+import io.pushmesh.Prepared;
 import io.pushmesh.Tensor;
 import io.pushmesh.Worker;
 import java.util.Map;
+import java.util.function.Supplier;
 
 /** A command for a collective, with its operands. */
 record CollectiveVerbs(Command command, Worker worker, Operand source, Operand out) {
@@ -18,9 +21,9 @@ record CollectiveVerbs(Command command, Worker worker, Operand source, Operand o
             "reduce_scatter", CollectiveVerbs::reduceScatter,
             "broadcast", CollectiveVerbs::broadcast,
             "scatter", CollectiveVerbs::scatter,
-            "allgather", c -> c.report(c.worker.allgather(c.in(), c.intoOut())),
-            "alltoall", c -> c.report(c.worker.alltoall(c.in(), c.intoOut())),
-            "gather", c -> c.worker.gather(c.in(), c.root(), c.intoOut()).ifPresent(c::report),
+            "allgather", CollectiveVerbs::allgather,
+            "alltoall", CollectiveVerbs::alltoall,
+            "gather", CollectiveVerbs::gather,
             "send", CollectiveVerbs::send,
             "recv", CollectiveVerbs::recv);
     own.forEach(
@@ -56,56 +59,99 @@ record CollectiveVerbs(Command command, Worker worker, Operand source, Operand o
     to.say("out", (out == null ? source : out).contents());
   }
 
-  private void report(Gathered gathered) {
+  private void report(Command to, Gathered gathered) {
     try (gathered) {
       if (out == null) {
-        command.say("result", Words.tensor(gathered.tensor()));
+        to.say("result", Words.tensor(gathered.tensor()));
       } else {
-        sayOut(command);
+        sayOut(to);
       }
-      command.say("rows", Words.listed(gathered.rows()));
+      to.say("rows", Words.listed(gathered.rows()));
     }
   }
 
-  private void allreduce() throws Exception {
+  private interface Blocking {
+    void run() throws InterruptedException;
+  }
+
+  private void submit(
+      Blocking call, Supplier<Operation<Void>> start, Supplier<Prepared<Void>> prepare)
+      throws Exception {
     command.submit(
         () -> {
-          worker.allreduce(in(), intoOut());
+          call.run();
           return null;
         },
-        () -> worker.allreduceAsync(in(), intoOut()),
+        start,
+        prepare,
         (to, nothing) -> sayOut(to));
   }
 
-  private void reduce() throws InterruptedException {
-    worker.reduce(in(), root(), intoOut());
-    sayOut(command);
+  private void allreduce() throws Exception {
+    submit(
+        () -> worker.allreduce(in(), intoOut()),
+        () -> worker.allreduceAsync(in(), intoOut()),
+        () -> worker.prepareAllreduce(in(), intoOut()));
   }
 
-  private void reduceScatter() throws InterruptedException {
-    worker.reduceScatter(in(), out.tensor(), command.options());
-    sayOut(command);
+  private void reduce() throws Exception {
+    submit(
+        () -> worker.reduce(in(), root(), intoOut()),
+        () -> worker.reduceAsync(in(), root(), intoOut()),
+        () -> worker.prepareReduce(in(), root(), intoOut()));
   }
 
-  private void broadcast() throws InterruptedException {
-    worker.broadcast(in(), root(), command.options());
-    sayOut(command);
+  private void reduceScatter() throws Exception {
+    submit(
+        () -> worker.reduceScatter(in(), out.tensor(), command.options()),
+        () -> worker.reduceScatterAsync(in(), out.tensor(), command.options()),
+        () -> worker.prepareReduceScatter(in(), out.tensor(), command.options()));
   }
 
-  private void scatter() throws InterruptedException {
-    worker.scatter(in(), out.tensor(), root(), command.options());
-    sayOut(command);
+  private void broadcast() throws Exception {
+    submit(
+        () -> worker.broadcast(in(), root(), command.options()),
+        () -> worker.broadcastAsync(in(), root(), command.options()),
+        () -> worker.prepareBroadcast(in(), root(), command.options()));
+  }
+
+  private void scatter() throws Exception {
+    submit(
+        () -> worker.scatter(in(), out.tensor(), root(), command.options()),
+        () -> worker.scatterAsync(in(), out.tensor(), root(), command.options()),
+        () -> worker.prepareScatter(in(), out.tensor(), root(), command.options()));
+  }
+
+  private void allgather() throws Exception {
+    command.submit(
+        () -> worker.allgather(in(), intoOut()),
+        () -> worker.allgatherAsync(in(), intoOut()),
+        () -> worker.prepareAllgather(in(), intoOut()),
+        this::report);
+  }
+
+  private void alltoall() throws Exception {
+    command.submit(
+        () -> worker.alltoall(in(), intoOut()),
+        () -> worker.alltoallAsync(in(), intoOut()),
+        () -> worker.prepareAlltoall(in(), intoOut()),
+        this::report);
+  }
+
+  private void gather() throws Exception {
+    command.submit(
+        () -> worker.gather(in(), root(), intoOut()),
+        () -> worker.gatherAsync(in(), root(), intoOut()),
+        () -> worker.prepareGather(in(), root(), intoOut()),
+        (to, result) -> result.ifPresent(gathered -> report(to, gathered)));
   }
 
   private void send() throws Exception {
     int destination = command.integer("to", 0);
-    command.submit(
-        () -> {
-          worker.send(in(), destination, command.options());
-          return null;
-        },
+    submit(
+        () -> worker.send(in(), destination, command.options()),
         () -> worker.sendAsync(in(), destination, command.options()),
-        (to, nothing) -> {});
+        () -> worker.prepareSend(in(), destination, command.options()));
   }
 
   private void recv() throws Exception {
@@ -113,6 +159,7 @@ record CollectiveVerbs(Command command, Worker worker, Operand source, Operand o
     command.submit(
         () -> worker.recv(out.tensor(), from, command.options()),
         () -> worker.recvAsync(out.tensor(), from, command.options()),
+        () -> worker.prepareRecv(out.tensor(), from, command.options()),
         (to, got) -> sayOut(to.say("rank", got.source()).say("rows", got.rows())));
   }
 }

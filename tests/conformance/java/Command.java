@@ -3,6 +3,7 @@ import io.pushmesh.CudaStream;
 import io.pushmesh.DType;
 import io.pushmesh.Operation;
 import io.pushmesh.Option;
+import io.pushmesh.Prepared;
 import io.pushmesh.Reduction;
 import io.pushmesh.Tensor;
 import java.nio.charset.StandardCharsets;
@@ -28,6 +29,18 @@ final class Command {
   /** An operation that is kept by name, and how to report its result. */
   record Pending<T>(Operation<T> operation, BiConsumer<Command, T> report) {}
 
+  /** The same for a prepared operation, with the tensors that a start may fill. */
+  record Repeated<T>(Prepared<T> operation, List<Operand> sources, BiConsumer<Command, T> report)
+      implements AutoCloseable {
+    @Override
+    public void close() {
+      operation.close();
+    }
+  }
+
+  /** The latest tensors that were made for each key. */
+  private final Map<String, List<Operand>> parsed = new HashMap<>();
+
   Command(String line, Map<String, Object> objects) {
     String[] parts = line.split(" ");
     verb = parts[0];
@@ -52,10 +65,16 @@ final class Command {
     return object;
   }
 
-  /** Makes the blocking call, or keeps the asynchronous one if the command names it. */
-  <T> void submit(Callable<T> call, Supplier<Operation<T>> start, BiConsumer<Command, T> report)
+  /** Makes the blocking call, or keeps the asynchronous or prepared one if the command names it. */
+  <T> void submit(
+      Callable<T> call,
+      Supplier<Operation<T>> start,
+      Supplier<Prepared<T>> prepare,
+      BiConsumer<Command, T> report)
       throws Exception {
-    if (has("as")) {
+    if (isOn("prepare")) {
+      keep(new Repeated<>(prepare.get(), parsed.get(has("in") ? "in" : "push"), report));
+    } else if (has("as")) {
       keep(new Pending<>(start.get(), report));
     } else {
       report.accept(this, call.call());
@@ -113,13 +132,16 @@ final class Command {
   }
 
   List<Operand> operands(String key) {
-    return list(key).stream()
-        .map(
-            w ->
-                w.startsWith("@")
-                    ? Operand.of((Tensor) objects.get(w.substring(1)))
-                    : Operand.parse(w))
-        .toList();
+    List<Operand> operands =
+        list(key).stream()
+            .map(
+                w ->
+                    w.startsWith("@")
+                        ? Operand.of((Tensor) objects.get(w.substring(1)))
+                        : Operand.parse(w))
+            .toList();
+    parsed.put(key, operands);
+    return operands;
   }
 
   /** Returns null if the key is absent, as does {@link #tensor}. */

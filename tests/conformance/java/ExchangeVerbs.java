@@ -1,5 +1,4 @@
 import io.pushmesh.Exchange;
-import io.pushmesh.Reply;
 import io.pushmesh.Request;
 import io.pushmesh.Server;
 import io.pushmesh.Tensor;
@@ -16,7 +15,8 @@ final class ExchangeVerbs {
   static void addTo(Map<String, Driver.Verb> verbs) {
     verbs.put("push_pull", ExchangeVerbs::pushPull);
     verbs.put("push_pull_many", ExchangeVerbs::pushPullMany);
-    verbs.put("receive", ExchangeVerbs::receive);
+    verbs.put("receive", c -> received(c, c.on(Server.class).receive(c.options())));
+    verbs.put("respond_and_receive", ExchangeVerbs::respondAndReceive);
     verbs.put("get_batch", ExchangeVerbs::getBatch);
     verbs.put("respond", ExchangeVerbs::respond);
     verbs.put("echo", ExchangeVerbs::echo);
@@ -45,6 +45,7 @@ final class ExchangeVerbs {
     command.submit(
         () -> worker.pushPull(exchange, command.options()),
         () -> worker.pushPullAsync(exchange, command.options()),
+        () -> worker.preparePushPull(exchange, command.options()),
         (c, reply) ->
             c.say("pull", Words.listed(pulls, Operand::contents))
                 .say("rows", Words.listed(reply.rows()))
@@ -56,7 +57,7 @@ final class ExchangeVerbs {
     return Words.listed(List.of(Trace.Point.values()), trace::nanos);
   }
 
-  private static void pushPullMany(Command command) throws InterruptedException {
+  private static void pushPullMany(Command command) throws Exception {
     List<Exchange> exchanges = new ArrayList<>();
     List<Operand> pulls = new ArrayList<>();
     for (int server : command.ints("servers")) {
@@ -64,13 +65,31 @@ final class ExchangeVerbs {
       pulls.addAll(own);
       exchanges.add(exchange(command, server, own));
     }
-    List<Reply> replies = command.on(Worker.class).pushPullMany(exchanges, command.options());
-    command.say("pull", Words.listed(pulls, Operand::contents));
-    command.say("meta", Words.listed(replies, reply -> Words.hex(reply.meta())));
+    Worker worker = command.on(Worker.class);
+    command.submit(
+        () -> worker.pushPullMany(exchanges, command.options()),
+        () -> worker.pushPullManyAsync(exchanges, command.options()),
+        () -> worker.preparePushPullMany(exchanges, command.options()),
+        (c, replies) ->
+            c.say("pull", Words.listed(pulls, Operand::contents))
+                .say("meta", Words.listed(replies, reply -> Words.hex(reply.meta()))));
   }
 
-  private static void receive(Command command) throws InterruptedException {
-    Request request = command.keep(command.on(Server.class).receive(command.options()));
+  private static void respondAndReceive(Command command) throws InterruptedException {
+    Request request = (Request) command.objects.get(command.words.get("request"));
+    List<Tensor> tensors = command.isOn("echo") ? request.tensors() : answer(command);
+    byte[] meta = command.isOn("echo") ? request.meta() : command.bytes("meta");
+    received(
+        command,
+        command.on(Server.class).respondAndReceive(request, tensors, meta, command.options()));
+  }
+
+  private static List<Tensor> answer(Command command) {
+    return command.operands("tensors").stream().map(Operand::tensor).toList();
+  }
+
+  private static void received(Command command, Request request) {
+    command.keep(request);
     command
         .say("worker", request.worker())
         .say("tag", Long.toUnsignedString(request.tag()))
@@ -92,8 +111,7 @@ final class ExchangeVerbs {
   }
 
   private static void respond(Command command) throws InterruptedException {
-    List<Tensor> tensors = command.operands("tensors").stream().map(Operand::tensor).toList();
-    command.on(Request.class).respond(tensors, command.bytes("meta"));
+    command.on(Request.class).respond(answer(command), command.bytes("meta"));
   }
 
   private static void echo(Command command) throws InterruptedException {

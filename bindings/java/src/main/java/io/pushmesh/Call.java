@@ -3,9 +3,10 @@ package io.pushmesh;
 import io.pushmesh.Setting.Kind;
 import java.util.function.Function;
 import java.util.function.ToLongFunction;
+import java.util.function.UnaryOperator;
 
 /**
- * An operation that is yet to be submitted, from which both of its public forms are made.
+ * An operation that is yet to be submitted, from which all of its public forms are made.
  *
  * @param submit makes the C call, and returns its {@code pushmesh_op}
  * @param result reads the result of an operation that has succeeded
@@ -22,11 +23,9 @@ record Call<T>(
     Arguments arguments = new Arguments(settings);
     try {
       arguments.use(node.handle);
-      Handle op = launch(arguments, Native.OP_WILL_WAIT);
+      Handle op = handleOf(launch(arguments, Native.OP_WILL_WAIT));
       try {
-        if (!Waiting.untilEnded(op.address, Waiting.NO_LIMIT)) {
-          Native.op_wait(op.address, 0);
-        }
+        Waiting.untilSucceeded(op.address);
         return result.apply(op);
       } finally {
         op.close(); // After an interrupt this cancels it, and waits for its tensors.
@@ -47,14 +46,7 @@ record Call<T>(
 
   Operation<T> start(boolean delivers) {
     Arguments arguments = new Arguments(settings);
-    Handle op;
-    try {
-      arguments.use(node.handle);
-      op = launch(arguments, 0);
-    } catch (RuntimeException refusal) {
-      arguments.pins.release();
-      throw refusal;
-    }
+    Handle op = handleOf(launchOrUnpin(arguments, 0));
     Operation<T> operation = new Operation<>(op, arguments.pins, result, delivers);
     try {
       node.completions.watch(node.handle.address, op.address, operation);
@@ -64,7 +56,32 @@ record Call<T>(
     return operation;
   }
 
-  private Handle launch(Arguments arguments, int flags) {
+  Prepared<T> prepare() {
+    return prepare(UnaryOperator.identity());
+  }
+
+  /** {@code detach} makes a result independent of the operation, which the next start reuses. */
+  Prepared<T> prepare(UnaryOperator<T> detach) {
+    Arguments arguments = new Arguments(settings);
+    long op = launchOrUnpin(arguments, Native.OP_PREPARE);
+    return new Prepared<>(op, arguments.pins, result.andThen(detach));
+  }
+
+  private long launchOrUnpin(Arguments arguments, int flags) {
+    try {
+      arguments.use(node.handle);
+      return launch(arguments, flags);
+    } catch (RuntimeException refusal) {
+      arguments.pins.release();
+      throw refusal;
+    }
+  }
+
+  private static Handle handleOf(long op) {
+    return new Handle("operation", op, Native::op_release);
+  }
+
+  private long launch(Arguments arguments, int flags) {
     try (Scratch scratch = Scratch.take()) {
       long options = settings.opOptions(scratch, flags);
       if (settings.get(Kind.GROUP) instanceof Group group) {
@@ -72,7 +89,7 @@ record Call<T>(
       }
       arguments.scratch = scratch;
       arguments.options = options;
-      return new Handle("operation", submit.applyAsLong(arguments), Native::op_release);
+      return submit.applyAsLong(arguments);
     }
   }
 }

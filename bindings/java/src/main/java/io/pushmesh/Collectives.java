@@ -80,6 +80,11 @@ public abstract sealed class Collectives extends Node permits Worker {
     return allreduceCall(tensor, options).start();
   }
 
+  /** Prepares an {@link #allreduce}. */
+  public Prepared<Void> prepareAllreduce(Tensor tensor, Option... options) {
+    return allreduceCall(tensor, options).prepare();
+  }
+
   private Call<Void> allreduceCall(Tensor tensor, Option[] options) {
     return Call.withoutResult(
         this,
@@ -100,6 +105,11 @@ public abstract sealed class Collectives extends Node permits Worker {
   /** Starts a {@link #reduce}. */
   public Operation<Void> reduceAsync(Tensor tensor, int root, Option... options) {
     return reduceCall(tensor, root, options).start();
+  }
+
+  /** Prepares a {@link #reduce}. */
+  public Prepared<Void> prepareReduce(Tensor tensor, int root, Option... options) {
+    return reduceCall(tensor, root, options).prepare();
   }
 
   private Call<Void> reduceCall(Tensor tensor, int root, Option[] options) {
@@ -124,6 +134,11 @@ public abstract sealed class Collectives extends Node permits Worker {
     return reduceScatterCall(input, output, options).start();
   }
 
+  /** Prepares a {@link #reduceScatter}. */
+  public Prepared<Void> prepareReduceScatter(Tensor input, Tensor output, Option... options) {
+    return reduceScatterCall(input, output, options).prepare();
+  }
+
   private Call<Void> reduceScatterCall(Tensor input, Tensor output, Option[] options) {
     return Call.withoutResult(
         this,
@@ -141,6 +156,11 @@ public abstract sealed class Collectives extends Node permits Worker {
   /** Starts a {@link #broadcast}. */
   public Operation<Void> broadcastAsync(Tensor tensor, int root, Option... options) {
     return broadcastCall(tensor, root, options).start();
+  }
+
+  /** Prepares a {@link #broadcast}. */
+  public Prepared<Void> prepareBroadcast(Tensor tensor, int root, Option... options) {
+    return broadcastCall(tensor, root, options).prepare();
   }
 
   private Call<Void> broadcastCall(Tensor tensor, int root, Option[] options) {
@@ -165,6 +185,14 @@ public abstract sealed class Collectives extends Node permits Worker {
     return allgatherCall(input, options).start();
   }
 
+  /**
+   * Prepares an {@link #allgather}. Without {@link Option#into} each result is copied once more,
+   * and the input must be in host memory.
+   */
+  public Prepared<Gathered> prepareAllgather(Tensor input, Option... options) {
+    return copyable(allgatherCall(input, options), input, true).prepare(Gathered::detached);
+  }
+
   private Call<Gathered> allgatherCall(Tensor input, Option[] options) {
     Settings settings = Settings.of("allgather", GATHER, options);
     return new Call<>(
@@ -183,6 +211,12 @@ public abstract sealed class Collectives extends Node permits Worker {
   /** Starts a {@link #gather}. */
   public Operation<Optional<Gathered>> gatherAsync(Tensor input, int root, Option... options) {
     return gatherCall(input, root, options).start();
+  }
+
+  /** Prepares a {@link #gather}. Its result is as for {@link #prepareAllgather}. */
+  public Prepared<Optional<Gathered>> prepareGather(Tensor input, int root, Option... options) {
+    return copyable(gatherCall(input, root, options), input, isRoot(root))
+        .prepare(result -> result.map(Gathered::detached));
   }
 
   private Call<Optional<Gathered>> gatherCall(Tensor input, int root, Option[] options) {
@@ -208,6 +242,11 @@ public abstract sealed class Collectives extends Node permits Worker {
     return scatterCall(input, output, root, options).start();
   }
 
+  /** Prepares a {@link #scatter}. */
+  public Prepared<Void> prepareScatter(Tensor input, Tensor output, int root, Option... options) {
+    return scatterCall(input, output, root, options).prepare();
+  }
+
   private Call<Void> scatterCall(Tensor input, Tensor output, int root, Option[] options) {
     return Call.withoutResult(
         this,
@@ -228,6 +267,11 @@ public abstract sealed class Collectives extends Node permits Worker {
   /** Starts an {@link #alltoall}. */
   public Operation<Gathered> alltoallAsync(Tensor input, Option... options) {
     return alltoallCall(input, options).start();
+  }
+
+  /** Prepares an {@link #alltoall}. Its result is as for {@link #prepareAllgather}. */
+  public Prepared<Gathered> prepareAlltoall(Tensor input, Option... options) {
+    return copyable(alltoallCall(input, options), input, true).prepare(Gathered::detached);
   }
 
   private Call<Gathered> alltoallCall(Tensor input, Option[] options) {
@@ -315,6 +359,11 @@ public abstract sealed class Collectives extends Node permits Worker {
     return sendCall(tensor, destination, options).deliver();
   }
 
+  /** Prepares a {@link #send}. */
+  public Prepared<Void> prepareSend(Tensor tensor, int destination, Option... options) {
+    return sendCall(tensor, destination, options).prepare();
+  }
+
   private Call<Void> sendCall(Tensor tensor, int destination, Option[] options) {
     return Call.withoutResult(
         this,
@@ -335,6 +384,11 @@ public abstract sealed class Collectives extends Node permits Worker {
     return recvCall(tensor, source, options).start();
   }
 
+  /** Prepares a {@link #recv}. */
+  public Prepared<Received> prepareRecv(Tensor tensor, int source, Option... options) {
+    return recvCall(tensor, source, options).prepare();
+  }
+
   private Call<Received> recvCall(Tensor tensor, int source, Option[] options) {
     return new Call<>(
         this,
@@ -345,6 +399,14 @@ public abstract sealed class Collectives extends Node permits Worker {
           long rows = Native.long_at(Native.result_rows_get(result), 0);
           return new Received(Native.result_rank_get(result), rows);
         });
+  }
+
+  /** The next start reuses a result that the library allocated, so Java must be able to copy it. */
+  private static <T> Call<T> copyable(Call<T> call, Tensor input, boolean hasResult) {
+    if (hasResult && input != null && input.device().isCuda() && !call.settings().has(INTO)) {
+      throw Errors.invalid("a prepared collective that gathers on a GPU needs Option.into");
+    }
+    return call;
   }
 
   /** A worker that is not ready yet could turn out to be the root. */

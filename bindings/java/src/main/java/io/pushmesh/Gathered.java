@@ -7,7 +7,7 @@ public final class Gathered implements AutoCloseable {
   private final Tensor tensor;
   private final long[] rows;
 
-  /** Null if the caller gave the tensor. */
+  /** Null unless the tensor is the library's. */
   private final Handle memory;
 
   /** A tensor that the library allocated lives as long as its operation. */
@@ -23,6 +23,24 @@ public final class Gathered implements AutoCloseable {
       op.pin();
       memory = new Handle("result", made, layout.bytes(), unused -> op.unpin());
       tensor = new Tensor(memory, Structs.data(made, 0), Structs.device(made, 0), layout, false);
+    }
+  }
+
+  private Gathered(Tensor tensor, long[] rows) {
+    this.tensor = tensor;
+    this.rows = rows;
+    memory = null;
+  }
+
+  /** Closes this, and returns the same with a copy of any tensor that the library allocated. */
+  Gathered detached() {
+    if (memory == null) {
+      return this;
+    }
+    try (this) {
+      Tensor copy = Tensor.allocate(tensor.dtype(), tensor.shape());
+      tensor.copyTo(copy.buffer());
+      return new Gathered(copy, rows);
     }
   }
 

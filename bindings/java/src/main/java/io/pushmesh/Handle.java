@@ -3,6 +3,7 @@ package io.pushmesh;
 import java.lang.ref.Cleaner;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.LongConsumer;
+import java.util.function.LongSupplier;
 
 /** A native object. It is freed once it is closed and unpinned, or when it is collected. */
 final class Handle implements Memory {
@@ -61,6 +62,19 @@ final class Handle implements Memory {
     if (state.getAndUpdate(seen -> seen & ~OPEN) == OPEN) {
       free.run();
     }
+  }
+
+  /**
+   * If the handle is open and nothing has pinned it, closes it, and returns what {@code take} gives
+   * just before it is freed. Otherwise it returns 0.
+   */
+  long closeIfUnpinned(LongSupplier take) {
+    if (!state.compareAndSet(OPEN, 0)) {
+      return 0;
+    }
+    long taken = take.getAsLong();
+    free.run();
+    return taken;
   }
 
   /** Closes the handle after {@code stop}, which wakes the threads that hold pins on it. */

@@ -2,6 +2,7 @@ package io.pushmesh;
 
 import java.util.List;
 import java.util.Objects;
+import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Supplier;
 import java.util.stream.IntStream;
 
@@ -17,6 +18,10 @@ public final class Request implements AutoCloseable {
 
   private final Server server;
   private final Handle handle;
+
+  /** What {@link #handle} is to release: the request, or 0 once it has been surrendered. */
+  private final AtomicLong owned;
+
   private final long info;
   private final int worker;
   private final long tag;
@@ -67,7 +72,10 @@ public final class Request implements AutoCloseable {
       layouts[i] = Structs.layout(push, i);
       bytes += layouts[i].bytes();
     }
-    handle = new Handle("request", request, bytes, Native::request_release);
+    AtomicLong unreleased = new AtomicLong(request);
+    owned = unreleased;
+    handle =
+        new Handle("request", request, bytes, unused -> Native.request_release(unreleased.get()));
     Tensor[] views = new Tensor[layouts.length];
     for (int i = 0; i < views.length; i++) {
       long data = Structs.data(push, i);
@@ -200,6 +208,27 @@ public final class Request implements AutoCloseable {
   private void refuse(String text) {
     read(() -> Native.request_fail(handle.address, text));
     answered = true;
+  }
+
+  /**
+   * Closes this, and gives the native request to a call that will answer with {@code answer} and
+   * release it. Returns 0 if something still uses it, as a buffer that views its tensors does.
+   */
+  long surrender(Server to, Tensor[] answer, Pins pins) {
+    if (to != server) {
+      throw Errors.invalid("the request belongs to another server");
+    }
+    for (Tensor tensor : answer) {
+      // The library keeps the request's own tensors until the answer has ended.
+      if (Objects.requireNonNull(tensor, "a tensor").memory != handle) {
+        pins.add(tensor.memory);
+      }
+    }
+    return handle.closeIfUnpinned(
+        () -> {
+          answered = true;
+          return owned.getAndSet(0);
+        });
   }
 
   /** Fails the request, or with null drops it, unless it has an answer or cannot get one. */

@@ -3,6 +3,7 @@ package io.pushmesh;
 import io.pushmesh.Setting.Kind;
 import java.time.Duration;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.EnumSet;
 import java.util.List;
 import java.util.Map;
@@ -102,6 +103,74 @@ public final class Server extends Node {
       return new Request(this, request, slots);
     } finally {
       handle.unpin();
+    }
+  }
+
+  /** A {@link #respondAndReceive(Request, List, byte[], Option...)} without metadata or options. */
+  public Request respondAndReceive(Request request, Tensor... answer) throws InterruptedException {
+    return respondAndReceive(request, Arrays.asList(answer), new byte[0]);
+  }
+
+  /**
+   * Answers {@code request} as {@link Request#respond} does, and returns the next as {@link
+   * #receive} does with {@code options}. It closes {@code request}, whatever happens. It costs less
+   * than separate calls, unless a {@link Tensor#buffer} has viewed the request's memory.
+   */
+  public Request respondAndReceive(
+      Request request, List<Tensor> answer, byte[] meta, Option... options)
+      throws InterruptedException {
+    Pins pins = new Pins();
+    try (request) {
+      Settings settings = Settings.of("respondAndReceive", RECEIVE, options);
+      Tensor[] tensors = answer.toArray(new Tensor[0]);
+      pins.add(handle);
+      long old = request.surrender(this, tensors, pins);
+      if (old == 0) {
+        request.respond(answer, meta);
+      } else {
+        long next = answerAndTake(old, tensors, meta, settings);
+        if (next != 0) {
+          return new Request(this, next, slots);
+        }
+      }
+    } finally {
+      pins.release();
+    }
+    return receive(options);
+  }
+
+  /**
+   * Answers and releases the native request {@code old}. Returns the next, or 0 if it has only
+   * waited for an answer that took a while.
+   */
+  private long answerAndTake(long old, Tensor[] answer, byte[] meta, Settings settings)
+      throws InterruptedException {
+    try (Scratch scratch = Scratch.take()) {
+      long slot = scratch.longs(old);
+      long op;
+      try {
+        long views = Structs.tensors(scratch, answer);
+        long bytes = scratch.bytes(meta);
+        long selection = settings.receiveOptions(scratch);
+        // After the first slice the slot is empty, so the call only receives.
+        op =
+            Waiting.sliced(
+                settings.timeoutOr(Waiting.NO_LIMIT),
+                slice ->
+                    Native.respond_and_receive_at(
+                        self, slot, views, answer.length, bytes, meta.length, selection, slice));
+      } catch (InterruptedException | RuntimeException failure) {
+        Native.request_release(Native.long_at(slot, 0)); // The old one, if it has no answer.
+        throw failure;
+      }
+      if (op != 0) {
+        try {
+          Waiting.untilSucceeded(op);
+        } finally {
+          Native.op_release(op);
+        }
+      }
+      return Native.long_at(slot, 0);
     }
   }
 

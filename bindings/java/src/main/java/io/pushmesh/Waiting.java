@@ -51,7 +51,15 @@ final class Waiting {
     return sliced(timeout, slice -> succeeded(op, slice) ? 1 : 0) != 0;
   }
 
-  private static boolean succeeded(long op, double slice) {
+  /** Waits for a pinned operation to end, and throws its failure. */
+  static void untilSucceeded(long op) throws InterruptedException {
+    if (!untilEnded(op, NO_LIMIT)) {
+      Native.op_wait(op, 0);
+    }
+  }
+
+  /** One slice of {@link #untilEnded}. It throws only if the operation is still pending. */
+  static boolean succeeded(long op, double slice) {
     try {
       Native.op_wait(op, slice);
       return true;

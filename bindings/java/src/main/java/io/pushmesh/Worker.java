@@ -72,6 +72,11 @@ public final class Worker extends Collectives {
     return pairCall(server, push, pull, options).start();
   }
 
+  /** Prepares a {@link #pushPull(int, Tensor, Tensor, Option...)}. */
+  public Prepared<Reply> preparePushPull(int server, Tensor push, Tensor pull, Option... options) {
+    return pairCall(server, push, pull, options).prepare();
+  }
+
   private Call<Reply> pairCall(int server, Tensor push, Tensor pull, Option[] options) {
     return new Call<>(
         this,
@@ -94,6 +99,11 @@ public final class Worker extends Collectives {
     return exchangeCall(exchange, options).start(exchange.onlySends());
   }
 
+  /** Prepares a {@link #pushPull(Exchange, Option...)}. */
+  public Prepared<Reply> preparePushPull(Exchange exchange, Option... options) {
+    return exchangeCall(exchange, options).prepare();
+  }
+
   private Call<Reply> exchangeCall(Exchange exchange, Option[] options) {
     Settings settings = Settings.of("pushPull", EXCHANGE, options);
     return new Call<>(this, settings, a -> submit(List.of(exchange), a), op -> new Reply(op, 0));
@@ -109,6 +119,11 @@ public final class Worker extends Collectives {
   public Operation<List<Reply>> pushPullManyAsync(List<Exchange> exchanges, Option... options) {
     List<Exchange> all = List.copyOf(exchanges);
     return manyCall(all, options).start(all.stream().anyMatch(Exchange::onlySends));
+  }
+
+  /** Prepares a {@link #pushPullMany}. */
+  public Prepared<List<Reply>> preparePushPullMany(List<Exchange> exchanges, Option... options) {
+    return manyCall(List.copyOf(exchanges), options).prepare();
   }
 
   private Call<List<Reply>> manyCall(List<Exchange> exchanges, Option[] options) {
