@@ -19,8 +19,11 @@ add_library(pushmesh_python MODULE
   native/export.c
   native/guard.c
   native/handle.c
+  native/held_request.c
   native/import.c
   native/op.c
+  native/prepared.c
+  native/reply.c
   native/request.c
   native/result.c
   native/store.c

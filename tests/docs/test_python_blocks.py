@@ -1,6 +1,7 @@
 """The blocks of Python. A fragment runs on real nodes, with the names that it takes as given."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,18 @@ def test_python_collectives(blocks, launched):
     assert first["weights"].tolist() == second["weights"].tolist()
     assert first["gradients"]["a"].tolist() == [2, 2]
     assert sorted(first["losses"]) == [1, 3]
+
+
+def test_python_prepared(blocks, job):
+    [code] = blocks
+    worker, server = job().join(Worker, Server)
+    names = execute(code, contextlib=contextlib)
+    serving = in_thread(names["serve"], server, np.negative)
+    batches = [np.full((rows, 16), rows) for rows in (3, 128, 1)]
+    for batch, answer in zip(batches, names["ask"](worker, batches), strict=True):
+        assert np.array_equal(answer, -batch)
+    worker.close()
+    serving.result(DEADLINE)
 
 
 def test_python_asyncio(blocks, job):

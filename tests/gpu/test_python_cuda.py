@@ -66,6 +66,36 @@ class PythonCuda(unittest.TestCase):
         op.wait()
         self.assertEqual(set(received), {7})
 
+    def test_each_prepared_start_follows_the_stream_that_was_current_at_first(self):
+        memory, received = self.alloc(), bytearray(COUNT)
+        with mock.patch.dict(sys.modules, torch=fake_torch(self.stream)):
+            send = self.worker.prepare_send(TorchTensor(memory), dst=1)
+        recv = self.other.prepare_recv(received, src=0)
+        for byte in (3, 4):
+            with self.stream.fill_late(memory, byte):
+                send.start()
+                self.assertRaises(pushmesh.Timeout, recv.start().wait, A_WHILE)
+            recv.wait()
+            send.wait()
+            self.assertEqual(set(received), {byte})
+
+    def test_each_prepared_start_asks_producers_and_holds_consumers_back(self):
+        x, y = DlpackArray(self.alloc()), self.alloc()
+        exchange = self.worker.prepare_push_pull([x], [y], stream=self.stream)
+        for byte in (5, 6):
+            self.stream.fill(x.tensor, byte)
+            x.asked.clear()
+            exchange.start()
+            self.assertEqual(x.asked, [self.stream.ptr])
+            viewing = self.pool.submit(View, y, self.reader)
+            self.assertRaises(TimeoutError, viewing.result, A_WHILE)
+            request = self.server.receive(DEADLINE)
+            with self.assertRaises(pushmesh.Timeout):
+                self.server.respond_and_receive(request, request.tensors, timeout=0)
+            self.assertEqual(self.reader.read(viewing.result(DEADLINE)), {byte})
+        with self.assertRaisesRegex(InvalidArgument, "needs `out`"):
+            self.worker.prepare_allgather(y)
+
     def test_every_spelling_of_a_stream(self):
         handle = self.stream.ptr
         for stream in (

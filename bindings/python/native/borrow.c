@@ -25,9 +25,13 @@ static PmpyTensor* view_adapted(PyObject* object, bool writable) {
                                             pmpy_take_exception());
   PyObject* substitute = NULL;
   const char* dtype = NULL;
+  int copied = 0;
   PmpyTensor* tensor = NULL;
-  if (adapted && PyArg_ParseTuple(adapted, "Oz", &substitute, &dtype)) {
+  if (adapted && PyArg_ParseTuple(adapted, "Ozp", &substitute, &dtype, &copied)) {
     tensor = pmpy_view(substitute);
+  }
+  if (tensor && copied) {
+    tensor->copied = true;
   }
   if (tensor && dtype) {
     pushmesh_dtype* type = &tensor->view.dtype;
@@ -66,8 +70,10 @@ static PyObject* borrow(PyObject* object, bool writable) {
     Py_DECREF((PyObject*)tensor);
     return pmpy_refuse("it is read-only");
   }
-  if (tensor && tensor->view.device.type == PUSHMESH_DEVICE_CUDA) {
+  if (tensor) {
     tensor->source = Py_NewRef(object);
+  }
+  if (tensor && tensor->view.device.type == PUSHMESH_DEVICE_CUDA) {
     tensor->destination = writable;
     pmpy_borrowed_from_gpu = true;
   }

@@ -35,6 +35,13 @@ PyObject* pmpy_op_wait(PmpyOp* op, double timeout);
 bool pmpy_op_done(PmpyOp* op);
 void pmpy_op_cancel(PmpyOp* op);
 
+/// For prepared operations. `rows` is None, an integer or a tuple. Those that wait return
+/// `make_result(capsule)`, which no other thread's start can overtake.
+PyObject* pmpy_op_start(PmpyOp* op, PyObject* rows);
+PyObject* pmpy_op_run(PyObject* capsule, PyObject* rows, PyObject* make_result);
+PyObject* pmpy_op_outcome(PyObject* capsule, double timeout, PyObject* make_result);
+void pmpy_op_close(PmpyOp* op);
+
 /// Returns the (handle, device) of the stream that `op` follows, or None.
 PyObject* pmpy_op_stream(PmpyOp* op);
 
@@ -52,12 +59,13 @@ PyObject* pmpy_finish_deliveries(const pushmesh_node* node, double timeout, bool
 void pmpy_forget_deliveries(void);
 
 /// Submits a tuple of (server, push, pull, meta), and returns the operation; see pmpy_op_adopt().
-PyObject* pmpy_push_pull(pushmesh_worker* worker, PyObject* requests, PmpyOptions* options);
+/// `called` is the time for Trace.called.
+PyObject* pmpy_push_pull(uint64_t called, pushmesh_worker* worker, PyObject* requests,
+                         PmpyOptions* options);
 
-PyObject* pmpy_reply_meta(PmpyOp* op, uint64_t index);
-PyObject* pmpy_reply_paths(PmpyOp* op, uint64_t index);
-PyObject* pmpy_reply_shapes(PmpyOp* op, uint64_t index);
-PyObject* pmpy_reply_timestamps(PmpyOp* op, uint64_t index);
+/// Return the Reply to one exchange. The second is for speed.
+PyObject* pmpy_make_reply(PmpyOp* op, uint64_t index);
+static inline PyObject* pmpy_first_reply(PmpyOp* op) { return pmpy_make_reply(op, 0); }
 
 /// Like the C API's functions, but they return the operation; see pmpy_op_adopt(). None stands for
 /// a NULL output, and for any source.
@@ -83,8 +91,9 @@ PyObject* pmpy_recv(pushmesh_worker* worker, PyObject* tensor, PyObject* src, Pm
 PyObject* pmpy_result_rank(PmpyOp* op);
 PyObject* pmpy_result_rows(PmpyOp* op);
 
-/// Returns the Tensor that the library allocated, with a reference to `op`, a capsule; or None.
-PyObject* pmpy_result_tensor(PyObject* op);
+/// Returns the Tensor that the library allocated, with a reference to the operation, or a copy of
+/// it if that is prepared; or None.
+PyObject* pmpy_result_tensor(PyObject* capsule);
 
 /// Returns an unfilled Tensor for the rows of `tensor` that fall to `member` of 1 or more
 /// `members`.
@@ -117,20 +126,18 @@ PyObject* pmpy_make_rows(pushmesh_node* node, pushmesh_table* table, PyObject* k
 /// Returns the pushed Tensors, each with a reference to `owner`.
 PyObject* pmpy_request_tensors(pushmesh_request* request, PyObject* owner);
 PyObject* pmpy_request_keys(pushmesh_request* request);
-PyObject* pmpy_request_meta(pushmesh_request* request);
 
 /// Returns (key, shape, dtype) for each pull.
 PyObject* pmpy_request_pulls(pushmesh_request* request);
 
-/// Returns (worker, tag, priority, flags).
-PyObject* pmpy_request_header(pushmesh_request* request);
-
 /// Submits the answer to `request`, a capsule, and returns the operation.
 PyObject* pmpy_respond(PyObject* request, PyObject* tensors, PyObject* meta, PmpyOptions* options);
 
-/// Adds `request`, a capsule, to the set `unanswered`. Returns an object whose destruction fails
-/// the request if it is still there.
-PyObject* pmpy_request_guard(PyObject* request, PyObject* unanswered);
+/// Answers a Request of `server`, a pushmesh.Server with this `handle`, and returns the next. The
+/// first is spent, unless the answer is refused.
+PyObject* pmpy_respond_and_receive(PyObject* server, pushmesh_server* handle, PyObject* request,
+                                   PyObject* tensors, PyObject* meta, PyObject* stream,
+                                   const pushmesh_receive_options* options, double timeout);
 
 /// Returns an object that, if a propagating exception destroys it, passes that to `callback`.
 PyObject* pmpy_on_unwind(PyObject* callback);

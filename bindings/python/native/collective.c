@@ -15,9 +15,17 @@ static bool borrow_for_reducing(PmpyCall* call, PyObject* tensor, PyObject* out)
   return borrow_input(call, tensor, in_place) && (in_place || pmpy_call_output(call, out));
 }
 
-// Without `out` the library allocates the result.
+// Without `out` the library allocates the result, which a prepared operation must copy.
 static bool borrow_for_joining(PmpyCall* call, PyObject* tensor, PyObject* out) {
-  return borrow_input(call, tensor, false) && (out == Py_None || pmpy_call_output(call, out));
+  if (!borrow_input(call, tensor, false)) {
+    return false;
+  }
+  if (out != Py_None) {
+    return pmpy_call_output(call, out);
+  }
+  const bool prepared = (call->options->given.flags & PUSHMESH_OP_PREPARE) != 0;
+  return !prepared || call->input->device.type != PUSHMESH_DEVICE_CUDA ||
+         pmpy_refuse("on a GPU, a prepared gather, allgather or alltoall needs `out`");
 }
 
 static bool is_caller(pushmesh_worker* worker, int32_t rank) {
@@ -80,8 +88,9 @@ PyObject* pmpy_allgather(pushmesh_worker* worker, PyObject* tensor, PyObject* ou
 PyObject* pmpy_gather(pushmesh_worker* worker, PyObject* tensor, PyObject* out, int32_t root,
                       PmpyOptions* options) {
   PmpyCall call = {.options = options};
-  if (borrow_for_joining(&call, tensor, is_caller(worker, root) ? out : Py_None) &&
-      pmpy_call_begin(&call)) {
+  const bool borrowed = is_caller(worker, root) ? borrow_for_joining(&call, tensor, out)
+                                                : borrow_input(&call, tensor, false);
+  if (borrowed && pmpy_call_begin(&call)) {
     call.status = pushmesh_worker_gather(worker, call.input, call.output, root, &options->given,
                                          &call.handle, &call.error);
   }

@@ -38,6 +38,8 @@ typedef struct PmpyDlpackExchange {
   const struct PmpyDlpackExchange* older;
   void (*allocate)(void);
   int (*export_tensor)(void* object, PmpyDlpackVersioned** tensor);
+  void (*import_tensor)(void);
+  int (*describe_tensor)(void* object, pushmesh_tensor* view);  ///< May be NULL.
 } PmpyDlpackExchange;
 
 #endif

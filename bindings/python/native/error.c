@@ -47,6 +47,10 @@ PyObject* pmpy_raise(pushmesh_status status, pushmesh_error* error) {
   return NULL;
 }
 
+void pmpy_raise_closed(const char* message) {
+  raise_made(PyObject_CallFunction(from_status, "iyzi", PUSHMESH_CLOSED, message, NULL, -1));
+}
+
 PyObject* pmpy_refuse(const char* format, ...) {
   PyErr_Clear();
   va_list arguments;

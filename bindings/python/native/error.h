@@ -18,6 +18,9 @@ PyObject* pmpy_raise(pushmesh_status status, pushmesh_error* error);
 /// Raises the `error` that ended the last `slice` of a wait as the time-out of the `whole` wait.
 void pmpy_raise_timeout(const pushmesh_error* error, double slice, double whole);
 
+/// Raises Closed with a message of the binding's own.
+void pmpy_raise_closed(const char* message);
+
 /// Raises InvalidArgument in place of any exception that is set, and returns NULL. The format is
 /// that of PyUnicode_FromFormat().
 PyObject* pmpy_refuse(const char* format, ...);

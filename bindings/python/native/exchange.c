@@ -62,7 +62,8 @@ static PyObject* submit(pushmesh_worker* worker, const pushmesh_exchange* exchan
   return op;
 }
 
-PyObject* pmpy_push_pull(pushmesh_worker* worker, PyObject* requests, PmpyOptions* options) {
+PyObject* pmpy_push_pull(uint64_t called, pushmesh_worker* worker, PyObject* requests,
+                         PmpyOptions* options) {
   const Py_ssize_t count = PyTuple_Size(requests);
   if (count < 0) {
     return NULL;
@@ -78,6 +79,9 @@ PyObject* pmpy_push_pull(pushmesh_worker* worker, PyObject* requests, PmpyOption
     good = read_exchange(PyTuple_GetItem(requests, i), &parts[i], &exchanges[i]);
   }
   PyObject* op = good ? submit(worker, exchanges, parts, count, options) : NULL;
+  if (op && !(options->given.flags & PUSHMESH_OP_PREPARE)) {
+    pmpy_op_get(op)->started_ns = called;
+  }
   for (Py_ssize_t i = 0; i < count; ++i) {
     pmpy_tensor_list_clear(&parts[i].push);
     pmpy_tensor_list_clear(&parts[i].pull);
@@ -86,48 +90,4 @@ PyObject* pmpy_push_pull(pushmesh_worker* worker, PyObject* requests, PmpyOption
   PyMem_Free(parts);
   PyMem_Free(exchanges);
   return op;
-}
-
-static const pushmesh_reply* find_reply(const PmpyOp* op, uint64_t index) {
-  const pushmesh_reply* reply = pushmesh_op_reply(op->handle, index);
-  if (!reply) {
-    pmpy_raise(PUSHMESH_CLOSED, NULL);  // Replies are only read after success, or after a fork.
-  }
-  return reply;
-}
-
-PyObject* pmpy_reply_meta(PmpyOp* op, uint64_t index) {
-  const pushmesh_reply* reply = find_reply(op, index);
-  return reply ? PyBytes_FromStringAndSize(reply->meta, (Py_ssize_t)reply->meta_size) : NULL;
-}
-
-PyObject* pmpy_reply_shapes(PmpyOp* op, uint64_t index) {
-  const pushmesh_reply* reply = find_reply(op, index);
-  PyObject* shapes = reply ? PyList_New((Py_ssize_t)reply->pull_count) : NULL;
-  for (Py_ssize_t i = 0; shapes && i < (Py_ssize_t)reply->pull_count; ++i) {
-    PyObject* pulls = PyTuple_GetItem(op->loans, (2 * (Py_ssize_t)index) + 1);
-    PmpyTensor* pull = (PmpyTensor*)PyTuple_GetItem(pulls, i);
-    if (pull->view.ndim > 0) {
-      pull->extents[0] = reply->rows[i];  // The operation has ended, and the loan is ours alone.
-    }
-    PyObject* shape = pmpy_shape_tuple(&pull->view);
-    if (!shape || PyList_SetItem(shapes, i, shape) < 0) {
-      Py_CLEAR(shapes);
-    }
-  }
-  return shapes;
-}
-
-PyObject* pmpy_reply_timestamps(PmpyOp* op, uint64_t index) {
-  const pushmesh_reply* reply = find_reply(op, index);
-  if (!reply || !reply->traced) {
-    return reply ? Py_NewRef(Py_None) : NULL;
-  }
-  const uint64_t* t = reply->trace;
-  return Py_BuildValue("kkkkkkkk", t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7]);
-}
-
-PyObject* pmpy_reply_paths(PmpyOp* op, uint64_t index) {
-  const pushmesh_reply* reply = find_reply(op, index);
-  return reply ? PyLong_FromUnsignedLong(reply->paths) : NULL;
 }

@@ -101,16 +101,9 @@ static PyObject* copy_to_capsule(PmpyTensor* tensor, bool versioned) {
   if (!check_on_host(tensor, PyExc_BufferError)) {
     return NULL;
   }
-  PyObject* bytes = PyByteArray_FromStringAndSize(data_of(tensor), pmpy_tensor_bytes(tensor));
-  if (!bytes) {
-    return NULL;
-  }
-  pushmesh_tensor view = tensor->view;
-  view.data = PyByteArray_AsString(bytes);
-  PmpyTensor* copy = pmpy_tensor_new(&view, bytes);
+  PmpyTensor* copy = pmpy_tensor_copy(tensor);
   PyObject* capsule = copy ? to_capsule(copy, versioned, PMPY_DLPACK_COPIED, NO_STREAM) : NULL;
   Py_XDECREF((PyObject*)copy);
-  Py_DECREF(bytes);
   return capsule;
 }
 

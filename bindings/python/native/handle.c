@@ -1,14 +1,20 @@
 #include "handle.h"
 
 #include "calls.h"
+#include "error.h"
 #include "pushmesh/pushmesh.h"
 
-static const char* const names[] = {
-    [PMPY_BUFFER] = "pushmesh_buffer",       [PMPY_CONFIG] = "pushmesh_config",
-    [PMPY_GROUP] = "pushmesh_group",         [PMPY_HOLD] = "pushmesh_hold",
-    [PMPY_QUEUE] = "pushmesh_queue",         [PMPY_REQUEST] = "pushmesh_request",
-    [PMPY_SCHEDULER] = "pushmesh_scheduler", [PMPY_SERVER] = "pushmesh_server",
-    [PMPY_TABLE] = "pushmesh_table",         [PMPY_WORKER] = "pushmesh_worker"};
+static const char* const names[] = {[PMPY_BUFFER] = "pushmesh_buffer",
+                                    [PMPY_CONFIG] = "pushmesh_config",
+                                    [PMPY_GROUP] = "pushmesh_group",
+                                    [PMPY_HOLD] = "pushmesh_hold",
+                                    [PMPY_QUEUE] = "pushmesh_queue",
+                                    [PMPY_REQUEST] = "pushmesh_request",
+                                    [PMPY_SCHEDULER] = "pushmesh_scheduler",
+                                    [PMPY_SERVER] = "pushmesh_server",
+                                    [PMPY_SPENT_REQUEST] = "pushmesh_request (spent)",
+                                    [PMPY_TABLE] = "pushmesh_table",
+                                    [PMPY_WORKER] = "pushmesh_worker"};
 
 // Closing waits for peers, which may be other threads of this process.
 static void release_node(PmpyKind kind, void* handle) {
@@ -41,6 +47,7 @@ static void release(PmpyKind kind, void* handle) {
       pushmesh_queue_release(handle);
       break;
     case PMPY_REQUEST:
+    case PMPY_SPENT_REQUEST:
       pushmesh_request_release(handle);
       break;
     case PMPY_TABLE:
@@ -73,7 +80,15 @@ PyObject* pmpy_handle_wrap(PmpyKind kind, void* handle) {
 }
 
 void* pmpy_handle_get(PmpyKind kind, PyObject* capsule) {
-  return PyCapsule_GetPointer(capsule, names[kind]);
+  void* handle = PyCapsule_GetPointer(capsule, names[kind]);
+  if (!handle && pmpy_handle_is(PMPY_SPENT_REQUEST, capsule)) {
+    pmpy_refuse("the request was given to respond_and_receive(), and cannot be used any more");
+  }
+  return handle;
+}
+
+void pmpy_handle_recast(PyObject* capsule, PmpyKind kind) {
+  PyCapsule_SetName(capsule, names[kind]);
 }
 
 bool pmpy_handle_is(PmpyKind kind, PyObject* object) {

@@ -17,6 +17,7 @@ typedef enum PmpyKind {
   PMPY_REQUEST,
   PMPY_SCHEDULER,
   PMPY_SERVER,
+  PMPY_SPENT_REQUEST,  ///< It only keeps its tensors' memory.
   PMPY_TABLE,
   PMPY_WORKER
 } PmpyKind;
@@ -26,6 +27,9 @@ PyObject* pmpy_handle_wrap(PmpyKind kind, void* handle);
 
 /// Returns the handle in `capsule`, or NULL with an exception set if it is of another kind.
 void* pmpy_handle_get(PmpyKind kind, PyObject* capsule);
+
+/// Changes the kind of a capsule.
+void pmpy_handle_recast(PyObject* capsule, PmpyKind kind);
 
 /// Returns whether `object` is a capsule of this kind.
 bool pmpy_handle_is(PmpyKind kind, PyObject* object);

@@ -2,11 +2,12 @@
 
 #include <string.h>
 
+#include "calls.h"
 #include "dlpack.h"
 #include "error.h"
 
 // The fields of pushmesh._adapt.Protocols.
-enum { EXCHANGE_API, HAS_DLPACK, HAS_LAZY_SIGNS };
+enum { EXCHANGE_API, HAS_DLPACK, IS_TORCH, IS_NUMPY };
 
 enum { MAX_KNOWN_TYPES = 256 };
 
@@ -69,6 +70,7 @@ static PmpyTensor* view_versioned(const PmpyDlpackVersioned* managed, PyObject* 
   if (tensor) {
     // What is written to a copy would never reach the original.
     tensor->read_only = (managed->flags & (PMPY_DLPACK_READ_ONLY | PMPY_DLPACK_COPIED)) != 0;
+    tensor->copied = (managed->flags & PMPY_DLPACK_COPIED) != 0;
   }
   return tensor;
 }
@@ -105,14 +107,22 @@ static void destroy_export(PyObject* capsule) {
   delete_export(PyCapsule_GetPointer(capsule, NULL));
 }
 
-// Ten times as fast as torch's __dlpack__(), which also refuses tensors that require gradients.
-static PmpyTensor* view_exchange(PyObject* object, PyObject* table) {
+// Returns NULL if `table` has no version that we know.
+static const PmpyDlpackExchange* exchange_api(PyObject* table) {
   const PmpyDlpackExchange* api = PyCapsule_GetPointer(table, PMPY_DLPACK_EXCHANGE);
   while (api && api->major != PMPY_DLPACK_MAJOR) {
     api = api->older;
   }
   if (!api) {
     PyErr_Clear();
+  }
+  return api;
+}
+
+// Ten times as fast as torch's __dlpack__(), which also refuses tensors that require gradients.
+static PmpyTensor* view_exchange(PyObject* object, PyObject* table) {
+  const PmpyDlpackExchange* api = exchange_api(table);
+  if (!api) {
     return view_dlpack(object);
   }
   PmpyDlpackVersioned* managed = NULL;
@@ -194,6 +204,71 @@ static PmpyTensor* view_buffer(PyObject* object) {
   return tensor;
 }
 
+// The start of PyArray_Descr and of PyArrayObject, as they are compiled into every extension for
+// NumPy 1 and 2.
+typedef struct NumpyDtype {
+  PyObject base;
+  PyObject* scalar_type;
+  char kind;
+  char letter;
+  char byte_order;
+  char unused;
+  int number;
+} NumpyDtype;
+
+typedef struct NumpyArray {
+  PyObject base;
+  void* data;
+  int ndim;
+  int64_t* shape;
+  int64_t* strides;  // In bytes.
+  PyObject* viewed;
+  const NumpyDtype* dtype;
+  int flags;
+} NumpyArray;
+
+enum { NUMPY_C_CONTIGUOUS = 0x1, NUMPY_WRITEABLE = 0x400, NUMPY_LAST_BUILT_IN = 23 };
+
+// Returns 0 bits for all but plain integers and floats.
+static pushmesh_dtype array_dtype(const NumpyDtype* dtype) {
+  static const uint8_t bits[128] = {['b'] = 8,  ['B'] = 8,  ['h'] = 16, ['H'] = 16, ['e'] = 16,
+                                    ['i'] = 32, ['I'] = 32, ['f'] = 32, ['l'] = 64, ['L'] = 64,
+                                    ['q'] = 64, ['Q'] = 64, ['d'] = 64};
+  const int code = dtype->kind == 'f'   ? PUSHMESH_DTYPE_FLOAT
+                   : dtype->kind == 'i' ? PUSHMESH_DTYPE_INT
+                                        : PUSHMESH_DTYPE_UINT;
+  const bool plain = (unsigned)dtype->number <= NUMPY_LAST_BUILT_IN &&
+                     (dtype->byte_order == '=' || dtype->byte_order == '|');
+  return (pushmesh_dtype){(uint8_t)code, plain ? bits[dtype->letter & 127] : 0, 1};
+}
+
+// NumPy remembers the device of memory that it took from DLPack, such as a pinned tensor's.
+static bool views_foreign_memory(const NumpyArray* array) {
+  while (array->viewed && Py_TYPE(array->viewed) == array->base.ob_type) {
+    array = (NumpyArray*)array->viewed;
+  }
+  return array->viewed && PyCapsule_CheckExact(array->viewed);
+}
+
+// Five times as fast as __dlpack__(), to which it leaves all but contiguous arrays of plain
+// numbers.
+static PmpyTensor* view_array(PyObject* object) {
+  const NumpyArray* array = (NumpyArray*)object;
+  const pushmesh_tensor view = {.data = array->data,
+                                .device = {PUSHMESH_DEVICE_CPU, 0},
+                                .ndim = array->ndim,
+                                .dtype = array_dtype(array->dtype),
+                                .shape = array->shape};
+  if (view.dtype.bits == 0 || !(array->flags & NUMPY_C_CONTIGUOUS) || views_foreign_memory(array)) {
+    return view_dlpack(object);
+  }
+  PmpyTensor* tensor = pmpy_tensor_new(&view, object);
+  if (tensor) {
+    tensor->read_only = !(array->flags & NUMPY_WRITEABLE);
+  }
+  return tensor;
+}
+
 static bool answers_no(PyObject* object, PyObject* method) {
   PyObject* answer = PyObject_CallMethodObjArgs(object, method, NULL);
   const bool no = answer == Py_False;
@@ -210,12 +285,14 @@ static bool memory_holds_values(PyObject* object, const PmpyTensor* tensor) {
 static PmpyTensor* view_by(PyObject* object, PyObject* protocols) {
   PyObject* table = PyTuple_GetItem(protocols, EXCHANGE_API);
   PmpyTensor* tensor = NULL;
-  if (table != Py_None) {
+  if (PyTuple_GetItem(protocols, IS_NUMPY) == Py_True) {
+    tensor = view_array(object);
+  } else if (table != Py_None) {
     tensor = view_exchange(object, table);
   } else if (PyTuple_GetItem(protocols, HAS_DLPACK) == Py_True) {
     tensor = view_dlpack(object);
   }
-  if (tensor && PyTuple_GetItem(protocols, HAS_LAZY_SIGNS) == Py_True &&
+  if (tensor && PyTuple_GetItem(protocols, IS_TORCH) == Py_True &&
       !memory_holds_values(object, tensor)) {
     Py_DECREF((PyObject*)tensor);
     return NULL;
@@ -236,4 +313,61 @@ PmpyTensor* pmpy_view(PyObject* object) {
   PmpyTensor* tensor = protocols ? view_by(object, protocols) : NULL;
   Py_XDECREF(protocols);
   return tensor;
+}
+
+// Whether `now` has other elements than the loan. Its strides count in units of 1 / `scale`
+// elements.
+static bool differs(const PmpyTensor* loan, const pushmesh_tensor* now, int64_t scale) {
+  const pushmesh_tensor* then = &loan->view;
+  if (now->ndim != then->ndim) {
+    return true;
+  }
+  bool empty = false;
+  bool elsewhere = (uintptr_t)now->data + now->byte_offset != (uintptr_t)then->data;
+  for (int axis = 0; axis < then->ndim; ++axis) {
+    if (now->shape[axis] != then->shape[axis]) {
+      return true;
+    }
+    empty = empty || then->shape[axis] == 0;
+    elsewhere |= then->shape[axis] > 1 && now->strides[axis] != scale * then->strides[axis];
+  }
+  return elsewhere && !empty;
+}
+
+static bool array_has_moved(const PmpyTensor* loan) {
+  const NumpyArray* array = (NumpyArray*)loan->source;
+  const pushmesh_tensor now = {
+      .data = array->data, .ndim = array->ndim, .shape = array->shape, .strides = array->strides};
+  return differs(loan, &now, loan->view.dtype.bits / 8);
+}
+
+static bool tensor_differs(const PmpyTensor* loan, const pushmesh_tensor* now) {
+  return memcmp(&now->dtype, &loan->view.dtype, sizeof now->dtype) != 0 || differs(loan, now, 1);
+}
+
+static bool tensor_has_moved(const PmpyTensor* loan) {
+  pushmesh_tensor now;
+  if (loan->describe_source) {
+    return loan->describe_source(loan->source, &now) != 0 || tensor_differs(loan, &now);
+  }
+  PmpyTensor* again = (PmpyTensor*)pmpy_borrow(loan->source, "tensor", false);
+  const bool moved = !again || tensor_differs(loan, &again->view);
+  Py_XDECREF((PyObject*)again);
+  return moved;
+}
+
+bool pmpy_watch_for_moves(PmpyTensor* loan) {
+  PyObject* protocols = protocols_of(loan->source);
+  if (!protocols) {
+    return false;
+  }
+  if (PyTuple_GetItem(protocols, IS_NUMPY) == Py_True) {
+    loan->has_moved = array_has_moved;
+  } else if (PyTuple_GetItem(protocols, IS_TORCH) == Py_True) {
+    const PmpyDlpackExchange* api = exchange_api(PyTuple_GetItem(protocols, EXCHANGE_API));
+    loan->describe_source = api ? api->describe_tensor : NULL;
+    loan->has_moved = tensor_has_moved;
+  }
+  Py_DECREF(protocols);
+  return true;
 }

@@ -14,4 +14,8 @@ int pmpy_is_tensor(PyObject* object);
 /// viewed as it is, the result is NULL, with an exception set if its exporter gave a reason.
 PmpyTensor* pmpy_view(PyObject* object);
 
+/// Sets the `has_moved` of a loan from torch or NumPy, whose tensors can be resized or given other
+/// memory even while they are exported. It may return true with an exception set.
+bool pmpy_watch_for_moves(PmpyTensor* loan);
+
 #endif

@@ -69,14 +69,17 @@ bool pmpy_read_op_options(PyObject* tuple, PmpyOptions* read) {
          read_group(PyTuple_GetItem(tuple, GROUP), &options->group);
 }
 
-static void for_each_loan(PmpyOp* op, void (*visit)(PmpyOp*, PmpyTensor*)) {
-  const Py_ssize_t lists = op->loans ? PyTuple_Size(op->loans) : 0;
+bool pmpy_op_each_loan(PmpyOp* op, bool (*visit)(PmpyOp*, PmpyTensor*)) {
+  const Py_ssize_t lists = op->loans ? Py_SIZE(op->loans) : 0;
   for (Py_ssize_t i = 0; i < lists; ++i) {
     PyObject* list = PyTuple_GetItem(op->loans, i);
-    for (Py_ssize_t j = PyTuple_Size(list) - 1; j >= 0; --j) {
-      visit(op, (PmpyTensor*)PyTuple_GetItem(list, j));
+    for (Py_ssize_t j = 0; j < Py_SIZE(list); ++j) {
+      if (!visit(op, (PmpyTensor*)PyTuple_GetItem(list, j))) {
+        return false;
+      }
     }
   }
+  return true;
 }
 
 // Returns the pushmesh.Tensor on a GPU that is filled through `loan`, or NULL.
@@ -85,16 +88,23 @@ static PmpyTensor* filled_through(const PmpyTensor* loan) {
   return ours ? (PmpyTensor*)loan->source : NULL;
 }
 
-static void mark_filled(PmpyOp* op, PmpyTensor* loan) {
+static bool mark_filled(PmpyOp* op, PmpyTensor* loan) {
   PmpyTensor* filled = filled_through(loan);
   if (filled) {
     filled->filler = op;
     op->fills = true;
   }
+  return true;
+}
+
+void pmpy_op_mark_fills(PmpyOp* op) {
+  if (pmpy_borrowed_from_gpu) {
+    pmpy_op_each_loan(op, mark_filled);
+  }
 }
 
 // A failure that nobody has been told of is left for the tensor's next consumer.
-static void unmark_filled(PmpyOp* op, PmpyTensor* loan) {
+static bool unmark_filled(PmpyOp* op, PmpyTensor* loan) {
   PmpyTensor* filled = filled_through(loan);
   if (filled && filled->filler == op) {
     filled->filler = NULL;
@@ -102,34 +112,86 @@ static void unmark_filled(PmpyOp* op, PmpyTensor* loan) {
       filled->fill_status = pushmesh_op_wait(op->handle, 0, &filled->fill_error);
     }
   }
+  return true;
 }
 
-static void return_loan(PmpyOp* op, PmpyTensor* loan) {
+static bool return_loan(PmpyOp* op, PmpyTensor* loan) {
   (void)op;
   Py_CLEAR(loan->source);
   Py_CLEAR(loan->owner);
+  return true;
 }
 
-// Lets go of the memory of an operation that has ended.
-static void return_loans(PmpyOp* op) {
-  if (!op->returned) {
-    op->returned = true;
+void pmpy_op_settle(PmpyOp* op) {
+  if (!op->settled) {
+    op->settled = true;
     if (op->fills) {
-      for_each_loan(op, unmark_filled);  // First, since returning a loan lets other threads run.
+      pmpy_op_each_loan(op,
+                        unmark_filled);  // First, since returning a loan lets other threads run.
     }
-    for_each_loan(op, return_loan);
+    if (!op->prepared) {
+      pmpy_op_each_loan(op, return_loan);
+    }
+  }
+}
+
+// A prepared operation's memory must outlast its handle.
+static void release(PmpyOp* op) {
+  pushmesh_op_release(op->handle);
+  op->handle = NULL;
+  if (op->prepared) {
+    pmpy_op_each_loan(op, return_loan);
+  }
+}
+
+bool pmpy_op_check_open(const PmpyOp* op) {
+  if (op->closed) {
+    pmpy_raise_closed("the prepared operation is closed");
+  }
+  return !op->closed;
+}
+
+static bool is_starting(const PmpyOp* op) {
+  return op->phase == PMPY_STARTING && !pmpy_op_is_inherited(op);
+}
+
+// It counts first, which keeps the next start from overtaking it.
+static void enter(PmpyOp* op) {
+  ++op->waiters;
+  while (is_starting(op)) {
+    pmpy_nap(PMPY_TURN_NAP);
+  }
+}
+
+bool pmpy_op_enter(PmpyOp* op) {
+  enter(op);
+  const bool open = pmpy_op_check_open(op);
+  if (!open) {
+    pmpy_op_leave(op);
+  }
+  return open;
+}
+
+void pmpy_op_leave(PmpyOp* op) {
+  if (op->closed && op->waiters == 1) {
+    release(op);
+  }
+  --op->waiters;
+  // Threads that enter again at once would otherwise keep a start waiting for ever.
+  if (op->phase == PMPY_CLAIMED) {
+    pmpy_nap(20 * PMPY_TURN_NAP);
   }
 }
 
 // Returns whether it was freed.
 static bool free_or_orphan(PmpyOp* op) {
-  if (op->waiters == 0 && pushmesh_op_done(op->handle) != 0) {
+  if (op->waiters == 0 && (!op->handle || pushmesh_op_done(op->handle) != 0)) {
     const bool unreported = pmpy_delivery_unlist(op);
-    return_loans(op);
+    pmpy_op_settle(op);
     if (unreported) {
       pmpy_delivery_report(op);
     }
-    pushmesh_op_release(op->handle);
+    release(op);
     Py_XDECREF(op->loans);
     PyMem_Free(op);
     return true;
@@ -158,8 +220,7 @@ static void destroy(PyObject* capsule) { free_or_orphan(pmpy_op_get(capsule)); }
 
 PmpyOp* pmpy_op_get(PyObject* capsule) { return PyCapsule_GetPointer(capsule, capsule_name); }
 
-bool pmpy_op_succeeds(PmpyOp* op, double timeout) {
-  ++op->waiters;
+bool pmpy_op_await(PmpyOp* op, double timeout) {
   pushmesh_error* error = NULL;
   pushmesh_status status = PUSHMESH_OK;
   bool done = false;
@@ -177,19 +238,35 @@ bool pmpy_op_succeeds(PmpyOp* op, double timeout) {
   } while (!done && pmpy_wait_again(&wait, status, &error));
   if (done) {
     op->told = true;
-    return_loans(op);
+    pmpy_op_settle(op);
   }
-  --op->waiters;
   if (status != PUSHMESH_OK) {
     pmpy_raise(status, error);
   }
   return status == PUSHMESH_OK;
 }
 
+bool pmpy_op_succeeds(PmpyOp* op, double timeout) {
+  if (!pmpy_op_enter(op)) {
+    return false;
+  }
+  const bool good = pmpy_op_await(op, timeout);
+  pmpy_op_leave(op);
+  return good;
+}
+
 static void cancel(pushmesh_op* handle) {
   PyThreadState* thread = PyEval_SaveThread();
   pushmesh_op_cancel(handle);
   PyEval_RestoreThread(thread);
+}
+
+bool pmpy_op_finishes(PmpyOp* op) {
+  const bool good = pmpy_op_await(op, -1);
+  if (!good) {
+    cancel(op->handle);
+  }
+  return good;
 }
 
 PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObject* loans) {
@@ -205,11 +282,15 @@ PyObject* pmpy_op_adopt(pushmesh_op* handle, const PmpyOptions* options, PyObjec
   if (!(flags & PUSHMESH_OP_AFTER_STREAM)) {
     op->stream.device = -1;
   }
-  if (pmpy_borrowed_from_gpu && !(flags & PUSHMESH_OP_WILL_WAIT)) {
-    for_each_loan(op, mark_filled);
+  bool good = true;
+  if (flags & PUSHMESH_OP_WILL_WAIT) {
+    good = pmpy_op_finishes(op);
+  } else if (flags & PUSHMESH_OP_PREPARE) {
+    good = pmpy_op_prepare(op);
+  } else {
+    pmpy_op_mark_fills(op);
   }
-  if ((flags & PUSHMESH_OP_WILL_WAIT) && !pmpy_op_succeeds(op, -1)) {
-    cancel(handle);
+  if (!good) {
     Py_DECREF(capsule);
     return NULL;
   }
@@ -223,16 +304,21 @@ PyObject* pmpy_op_wait(PmpyOp* op, double timeout) {
 }
 
 bool pmpy_op_done(PmpyOp* op) {
+  if (!op->handle || is_starting(op)) {
+    return !op->handle;
+  }
   const bool done = pushmesh_op_done(op->handle) != 0;
   // One that failed stays the filler of its tensors, until someone has been told.
   if (done && (!op->fills || pushmesh_op_wait(op->handle, 0, NULL) == PUSHMESH_OK)) {
-    return_loans(op);
+    pmpy_op_settle(op);
   }
   return done;
 }
 
 void pmpy_op_cancel(PmpyOp* op) {
+  enter(op);
   cancel(op->handle);
   op->told = true;
-  return_loans(op);
+  pmpy_op_settle(op);
+  pmpy_op_leave(op);
 }

@@ -22,10 +22,17 @@ PyObject* pmpy_result_rows(PmpyOp* op) {
   return result ? pmpy_number_list(result->rows, result->row_count) : NULL;
 }
 
-PyObject* pmpy_result_tensor(PyObject* op) {
-  const pushmesh_result* result = find_result(pmpy_op_get(op));
+PyObject* pmpy_result_tensor(PyObject* capsule) {
+  const PmpyOp* op = pmpy_op_get(capsule);
+  const pushmesh_result* result = find_result(op);
   if (!result || !result->tensor) {
     return result ? Py_NewRef(Py_None) : NULL;
   }
-  return (PyObject*)pmpy_tensor_new(result->tensor, op);
+  PmpyTensor* tensor = pmpy_tensor_new(result->tensor, capsule);
+  if (!tensor || !op->prepared) {
+    return (PyObject*)tensor;
+  }
+  PmpyTensor* copy = pmpy_tensor_copy(tensor);  // The next start frees the library's.
+  Py_DECREF((PyObject*)tensor);
+  return (PyObject*)copy;
 }

@@ -7,11 +7,13 @@
 
 static PyObject* choose_stream;
 static PyObject* choose_consumer;
+static PyObject* await_producer;
 
 int pmpy_stream_init(void) {
   choose_stream = pmpy_import("pushmesh._streams", "for_operation");
   choose_consumer = choose_stream ? pmpy_import("pushmesh._streams", "for_consumer") : NULL;
-  return choose_consumer ? 0 : -1;
+  await_producer = choose_consumer ? pmpy_import("pushmesh._streams", "await_producer") : NULL;
+  return await_producer ? 0 : -1;
 }
 
 bool pmpy_read_stream(PyObject* pair, pushmesh_stream* stream) {
@@ -39,7 +41,8 @@ static bool note_loans(PyObject** list, PyObject* loans) {
     PyObject* tensors = PyTuple_GetItem(loans, i);
     for (Py_ssize_t j = 0, count = PyTuple_Size(tensors); j < count; ++j) {
       const PmpyTensor* loan = (PmpyTensor*)PyTuple_GetItem(tensors, j);
-      if (loan->source && !note(list, loan->source, &loan->view)) {
+      if (loan->view.device.type == PUSHMESH_DEVICE_CUDA &&
+          !note(list, loan->source, &loan->view)) {
         return false;
       }
     }
@@ -62,6 +65,17 @@ bool pmpy_follow_stream(PmpyOptions* options, PyObject* loans, const pushmesh_te
   }
   Py_XDECREF(on_gpu);
   return good;
+}
+
+bool pmpy_follow_again(const pushmesh_stream* stream, const PmpyTensor* loan) {
+  const pushmesh_device device = loan->view.device;
+  // On a GPU only torch's tensors are watched for moves, and nobody asks torch to order its work.
+  if (device.type != PUSHMESH_DEVICE_CUDA || device.id != stream->device || loan->has_moved) {
+    return true;
+  }
+  PyObject* result = PyObject_CallFunction(await_producer, "Ok", loan->source, stream->handle);
+  Py_XDECREF(result);
+  return result != NULL;
 }
 
 bool pmpy_await_filled(PmpyTensor* tensor) {

@@ -15,6 +15,9 @@ bool pmpy_read_stream(PyObject* pair, pushmesh_stream* stream);
 /// of the GPU tensors in `loans`. Work on `also`, which may be NULL, comes first too.
 bool pmpy_follow_stream(PmpyOptions* options, PyObject* loans, const pushmesh_tensor* also);
 
+/// Has the stream of a prepared operation wait for the values that a loan's source has now.
+bool pmpy_follow_again(const pushmesh_stream* stream, const PmpyTensor* loan);
+
 /// Waits for the operation that is filling `tensor`, if there is one, and raises its error. The
 /// host waits, since a held stream can deadlock, and would go on after a failure.
 bool pmpy_await_filled(PmpyTensor* tensor);

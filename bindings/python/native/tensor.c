@@ -34,6 +34,19 @@ PmpyTensor* pmpy_tensor_new(const pushmesh_tensor* view, PyObject* owner) {
   return tensor;
 }
 
+PmpyTensor* pmpy_tensor_copy(const PmpyTensor* tensor) {
+  PyObject* bytes = PyByteArray_FromStringAndSize(tensor->view.data, pmpy_tensor_bytes(tensor));
+  if (!bytes) {
+    return NULL;
+  }
+  pushmesh_tensor view = tensor->view;
+  view.data = PyByteArray_AsString(bytes);
+  view.device = (pushmesh_device){PUSHMESH_DEVICE_CPU, 0};
+  PmpyTensor* copy = pmpy_tensor_new(&view, bytes);
+  Py_DECREF(bytes);
+  return copy;
+}
+
 bool pmpy_tensor_check(PyObject* object) { return Py_TYPE(object) == tensor_type; }
 
 Py_ssize_t pmpy_tensor_bytes(const PmpyTensor* tensor) {

@@ -23,13 +23,17 @@ typedef struct PmpyTensor {
   PyVarObject base;
   pushmesh_tensor view;  ///< With explicit strides, and no byte offset.
   PyObject* owner;
-  PyObject* source;       ///< For a loan of GPU memory, the argument, which knows its stream.
+  PyObject* source;  ///< For a loan, the argument, which knows its stream and may be resized.
+  /// For a prepared loan whose source can give its memory up; see pmpy_watch_for_moves().
+  bool (*has_moved)(const struct PmpyTensor* loan);
+  int (*describe_source)(void* source, pushmesh_tensor* view);  ///< For has_moved, or NULL.
   struct PmpyOp* filler;  ///< For GPU memory, the operation in flight that it is a destination of.
   pushmesh_status fill_status;  ///< Of a filler that was dropped, for the next consumer.
   pushmesh_error* fill_error;
   PmpyConsumer interface_user;  ///< The last to read its CUDA Array Interface.
   bool read_only;
-  bool destination;   ///< For a loan, whether the operation fills it.
+  bool copied;        ///< For a loan, that it has a copy of its source's values.
+  bool destination;   ///< For a loan of GPU memory, whether the operation fills it.
   int64_t extents[];  ///< The shape, the strides, and room for the strides in bytes.
 } PmpyTensor;
 
@@ -38,6 +42,9 @@ int pmpy_tensor_init(PyObject* module);
 
 /// Returns a Tensor with a copy of `view` and a new reference to `owner`.
 PmpyTensor* pmpy_tensor_new(const pushmesh_tensor* view, PyObject* owner);
+
+/// Returns a Tensor with a copy of the elements of a contiguous one on the host.
+PmpyTensor* pmpy_tensor_copy(const PmpyTensor* tensor);
 
 bool pmpy_tensor_check(PyObject* object);
 

@@ -1,5 +1,7 @@
 #include "wait.h"
 
+#include <time.h>
+
 #include "error.h"
 #include "pushmesh/system.h"
 
@@ -29,4 +31,10 @@ bool pmpy_wait_again(PmpyWait* wait, pushmesh_status status, pushmesh_error** er
   pushmesh_error_release(*error);
   *error = NULL;
   return true;
+}
+
+void pmpy_nap(long microseconds) {
+  PyThreadState* thread = PyEval_SaveThread();
+  nanosleep(&(struct timespec){.tv_nsec = 1000 * microseconds}, NULL);
+  PyEval_RestoreThread(thread);
 }

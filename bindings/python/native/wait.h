@@ -28,4 +28,7 @@ PmpyWait pmpy_wait_begin(double timeout);
 /// signal handler raised, it returns false with an exception set.
 bool pmpy_wait_again(PmpyWait* wait, pushmesh_status status, pushmesh_error** error);
 
+/// Lets other threads run for a moment.
+void pmpy_nap(long microseconds);
+
 #endif

@@ -15,9 +15,10 @@ from ._errors import (
     Unavailable,
 )
 from ._group import Group, Members
-from ._native import Tensor, clock_ns
+from ._native import Reply, Tensor, clock_ns
 from ._op import CompletionQueue, Op, wait_any
-from ._reply import Reply, Trace
+from ._prepared import Prepared
+from ._reply import Trace
 from ._request import Pull, Request
 from ._scheduler import Scheduler, job_report
 from ._server import Server
@@ -41,6 +42,7 @@ __all__ = [
     "OptionInfo",
     "OutOfMemory",
     "PeerLost",
+    "Prepared",
     "Pull",
     "RemoteError",
     "Reply",

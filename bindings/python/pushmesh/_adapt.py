@@ -17,11 +17,21 @@ class Protocols(NamedTuple):
 
     exchange_api: object
     has_dlpack: bool
-    has_lazy_signs: bool
+    is_torch: bool
+    is_numpy: bool
 
 
 def derives(cls: type, module: str, name: str) -> bool:
     return issubclass(cls, getattr(sys.modules.get(module), name, ()))
+
+
+def _has_known_layout(cls: type) -> bool:
+    """Whether these are NumPy arrays whose fields native/import.c can read."""
+    if not derives(cls, "numpy", "ndarray"):
+        return False
+    numpy = sys.modules["numpy"]
+    same_export = getattr(cls, "__dlpack__", None) is getattr(numpy.ndarray, "__dlpack__", ())
+    return same_export and numpy.__version__.startswith(("1.", "2."))
 
 
 def protocols(cls: type) -> Protocols:
@@ -29,6 +39,7 @@ def protocols(cls: type) -> Protocols:
         getattr(cls, "__dlpack_c_exchange_api__", None),
         hasattr(cls, "__dlpack__"),
         derives(cls, "torch", "Tensor"),
+        _has_known_layout(cls),
     )
 
 
@@ -56,26 +67,28 @@ def in_order(numbers: Iterable[int], name: str) -> tuple[int, ...]:
 
 def adapt(
     tensor: TensorLike, writable: bool, cause: Exception | None
-) -> tuple[TensorLike, str | None]:
+) -> tuple[TensorLike, str | None, bool]:
     """Returns a substitute for a tensor that could not be viewed, or raises the reason.
 
-    With it comes the name of its real dtype, if the substitute only holds the bits.
+    With it come the name of its real dtype, if the substitute only holds the bits, and whether
+    the substitute is a copy.
     """
     if derives(type(tensor), "torch", "Tensor"):
-        return _adapt_torch(tensor, writable), None
+        return _adapt_torch(tensor, writable), None, tensor.is_conj() or tensor.is_neg()
     if derives(type(tensor), "numpy", "ndarray") or derives(type(tensor), "numpy", "generic"):
         dtype = tensor.dtype
         if dtype.type.__module__.startswith("ml_dtypes"):
-            return sys.modules["numpy"].asarray(tensor).view(f"u{dtype.itemsize}"), dtype.name
+            bits = sys.modules["numpy"].asarray(tensor).view(f"u{dtype.itemsize}")
+            return bits, dtype.name, False
         if dtype.kind not in "biufc":
             raise InvalidArgument(f"its elements are {dtype}, not numbers")
         if not writable:
             # Foreign byte order, or strides that are not whole elements.
-            return tensor.astype(dtype.newbyteorder("="), order="C"), None
+            return tensor.astype(dtype.newbyteorder("="), order="C"), None, True
     if cause is None and (interface := getattr(tensor, "__cuda_array_interface__", None)):
         from ._cuda_arrays import view  # Which needs the native module, as that does this one.
 
-        return view(tensor, interface, writable), None
+        return view(tensor, interface, writable), None, False
     raise cause or InvalidArgument(
         f"{type(tensor).__name__} is not a tensor: use a NumPy array, a torch tensor, "
         "or another object with DLPack, the buffer protocol or the CUDA Array Interface"

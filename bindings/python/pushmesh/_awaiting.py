@@ -91,10 +91,12 @@ async def end_of(op: "Op[T]") -> None:
         await bell.ended(op._handle)
     except asyncio.CancelledError:
         # A peer may take up to `cancel_timeout` to let go, for which the loop must not stall.
-        threading.Thread(target=op.cancel, name="pushmesh cancel", daemon=True).start()
+        cancelling = threading.Thread(target=op.cancel, name="pushmesh cancel", daemon=True)
+        cancelling.start()
         while not op.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await bell.ended(op._handle)
+        cancelling.join()  # Or it might cancel the next start of a prepared operation.
         raise
 
 

@@ -9,6 +9,7 @@ from ._group import Group
 from ._native import OP_WILL_WAIT
 from ._node import Node
 from ._op import CompletionQueue, Op, submit
+from ._prepared import preparing
 from ._types import Joined, StreamLike, TensorLike
 
 
@@ -214,6 +215,12 @@ class Distribution(Node):
         start = partial(_native.alltoall, self._handle, tensor, out, _splits(splits))
         result = partial(_joined, out, return_splits)
         return submit(self, start, (0, priority, timeout, 0, name, group, stream), result, queue)
+
+    prepare_broadcast = preparing(broadcast)
+    prepare_allgather = preparing(allgather)
+    prepare_gather = preparing(gather)
+    prepare_scatter = preparing(scatter)
+    prepare_alltoall = preparing(alltoall)
 
     def _gathered(
         self, root: int, out: TensorLike | None, return_splits: bool, op: "_native.Handle"

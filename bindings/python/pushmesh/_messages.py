@@ -8,6 +8,7 @@ from ._group import Group
 from ._native import OP_ALLOW_SHORT, OP_WILL_WAIT
 from ._node import Node
 from ._op import CompletionQueue, Op, no_result, submit
+from ._prepared import Prepared, prepare, preparing
 from ._types import StreamLike, TensorLike
 
 
@@ -153,3 +154,50 @@ class Messages(Node):
         start = partial(_native.recv, self._handle, tensor, src)
         options = (OP_ALLOW_SHORT if allow_short else 0, 0, timeout, tag, name, group, stream)
         return submit(self, start, options, partial(_received, allow_short), queue)
+
+    prepare_send = preparing(send)
+
+    @overload
+    def prepare_recv(
+        self,
+        tensor: TensorLike,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        allow_short: Literal[False] = False,
+        name: str | None = None,
+        group: Group | None = None,
+        timeout: float | None = None,
+        stream: StreamLike = None,
+    ) -> Prepared[int]: ...
+
+    @overload
+    def prepare_recv(
+        self,
+        tensor: TensorLike,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        allow_short: Literal[True],
+        name: str | None = None,
+        group: Group | None = None,
+        timeout: float | None = None,
+        stream: StreamLike = None,
+    ) -> Prepared[tuple[int, int]]: ...
+
+    def prepare_recv(
+        self,
+        tensor: TensorLike,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        allow_short: bool = False,
+        name: str | None = None,
+        group: Group | None = None,
+        timeout: float | None = None,
+        stream: StreamLike = None,
+    ) -> Prepared[Any]:
+        """Checks the arguments of a `recv`, and returns it as a Prepared to start."""
+        start = partial(_native.recv, self._handle, tensor, src)
+        options = (OP_ALLOW_SHORT if allow_short else 0, 0, timeout, tag, name, group, stream)
+        return prepare(self, start, options, partial(_received, allow_short))

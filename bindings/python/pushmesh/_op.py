@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from . import _native
 from ._callbacks import POLL_CAPACITY, call_back
@@ -146,6 +146,12 @@ class CompletionQueue:
         return _native.queue_descriptor(self._handle)
 
 
+class Substitute(NamedTuple):
+    """As the `queue` of an asynchronous call, it has `make` deal with the checked arguments."""
+
+    make: Callable[..., Op[Any]]
+
+
 def no_result(_: "_native.Handle") -> None:
     """Makes the result of an operation that has none."""
 
@@ -155,7 +161,7 @@ def submit(
     start: Callable[[OpOptions], "_native.Handle"],
     options: OpOptions,
     make_result: Callable[["_native.Handle"], T],
-    queue: CompletionQueue | None,
+    queue: CompletionQueue | Substitute | None,
     delivers: bool = False,
 ) -> Op[T]:
     """Starts an asynchronous operation, and files it with `queue` if there is one.
@@ -168,6 +174,8 @@ def submit(
         with queue._filing:
             tag = next(queue._tags)
             op = queue._ops[tag] = Op(node, start((*options, queue._handle, tag)), make_result)
+    elif isinstance(queue, Substitute):
+        op = queue.make(node, start, options, make_result)
     else:
         raise InvalidArgument(f"queue must come from completion_queue(), not {queue!r:.80}")
     if delivers:

@@ -6,6 +6,7 @@ from . import _native
 from ._group import Group, Membership
 from ._native import OP_WILL_WAIT
 from ._op import CompletionQueue, Op, submit
+from ._prepared import preparing
 from ._recipe import recipe
 from ._types import StreamLike, TensorLike
 
@@ -168,6 +169,10 @@ class Reductions(Membership):
         return submit(
             self, start, (0, priority, timeout, 0, name, group, stream), lambda _: piece, queue
         )
+
+    prepare_allreduce = preparing(allreduce)
+    prepare_reduce = preparing(reduce)
+    prepare_reduce_scatter = preparing(reduce_scatter)
 
     def _at_root(self, root: int, tensor: TensorLike, out: TensorLike | None) -> TensorLike | None:
         if root != self.rank:

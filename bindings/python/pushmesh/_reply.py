@@ -1,4 +1,4 @@
-"""What a server answered, and how long each stage took."""
+"""The parts of a Reply: which ways its bytes took, and how long each stage took."""
 
 from dataclasses import dataclass
 
@@ -43,41 +43,3 @@ class Trace:
             "python_rsp": self.returned - t[7],
             "net_cost": (t[6] - t[1]) - (t[5] - t[2]),
         }
-
-
-class Reply:
-    """One server's answer to a `push_pull`, apart from the tensors that it filled."""
-
-    __slots__ = ("_called", "_index", "_op", "_returned")
-
-    def __init__(self, called: int, op: "_native.Handle", index: int = 0) -> None:
-        self._called = called
-        self._op = op
-        self._index = index
-        self._returned = _native.clock_ns()
-
-    @property
-    def meta(self) -> bytes:
-        """What the server passed as `meta`."""
-        return _native.reply_meta(self._op, self._index)
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """The shape of the filled part of each pull: with `allow_short`, maybe fewer rows."""
-        return _native.reply_shapes(self._op, self._index)
-
-    @property
-    def paths(self) -> frozenset[str]:
-        """How bytes left or reached a GPU: any of "ipc", "gpudirect" and "staged"."""
-        return path_names(_native.reply_paths(self._op, self._index))
-
-    @property
-    def trace(self) -> Trace | None:
-        """The request's timing, or None if tracing was off."""
-        timestamps = _native.reply_timestamps(self._op, self._index)
-        if timestamps is None:
-            return None
-        return Trace(timestamps, self._called, self._returned, self.paths)
-
-    def __repr__(self) -> str:
-        return f"<pushmesh.Reply shapes={self.shapes} meta={self.meta!r:.80}>"

@@ -4,16 +4,13 @@ import contextlib
 import traceback
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from . import _native
 from ._errors import Error, InvalidArgument
 from ._native import OP_WILL_WAIT
 from ._op import CompletionQueue, Op, no_result, submit
 from ._types import Meta, StreamLike, Tensors
-
-if TYPE_CHECKING:
-    from ._server import Server
 
 
 def _describe(exception: BaseException) -> str:
@@ -39,22 +36,14 @@ class Pull(NamedTuple):
     dtype: str
 
 
-class Request:
+class Request(_native.HeldRequest):
     """A worker's request. Answer it once, with `respond` or `fail`, from any thread.
 
     If it is dropped without an answer, or a `with request:` block ends without one, the worker
     gets RemoteError.
     """
 
-    # They are cleared in this order, so the guard acts while the server is still open.
-    __slots__ = ("__weakref__", "_guard", "_handle", "_server", "_slots", "_tensors")
-
-    def __init__(self, server: "Server", handle: "_native.Handle") -> None:
-        self._server = server
-        self._handle = handle
-        self._slots = server._slots
-        self._tensors: list[_native.Tensor] | None = None
-        self._guard = _native.request_guard(handle, server._unanswered)
+    __slots__ = ("__weakref__",)
 
     @property
     def tensors(self) -> list[_native.Tensor]:
@@ -76,28 +65,6 @@ class Request:
     def pulls(self) -> list[Pull]:
         """What the answer must hold."""
         return [Pull(*pull) for pull in _native.request_pulls(self._handle)]
-
-    @property
-    def meta(self) -> bytes:
-        return _native.request_meta(self._handle)
-
-    @property
-    def worker(self) -> int:
-        """The sender's rank."""
-        return _native.request_header(self._handle)[0]
-
-    @property
-    def tag(self) -> int:
-        return _native.request_header(self._handle)[1]
-
-    @property
-    def priority(self) -> int:
-        return _native.request_header(self._handle)[2]
-
-    @property
-    def allow_short(self) -> bool:
-        """Whether the answer may have fewer rows than `pulls` do."""
-        return bool(_native.request_header(self._handle)[3] & _native.OP_ALLOW_SHORT)
 
     def respond(
         self,
@@ -163,4 +130,7 @@ class Request:
         self._abandon(exception)
 
     def __repr__(self) -> str:
-        return f"<pushmesh.Request from worker {self.worker}, tag {self.tag}, keys {self.keys}>"
+        try:
+            return f"<pushmesh.Request from worker {self.worker}, tag {self.tag}, keys {self.keys}>"
+        except InvalidArgument:
+            return "<pushmesh.Request, spent>"

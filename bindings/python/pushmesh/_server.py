@@ -11,7 +11,7 @@ from ._errors import InvalidArgument
 from ._loop import AsyncRequestLoop, RequestLoop
 from ._node import Node
 from ._request import Request, abandon
-from ._types import Option, Selection, TensorLike
+from ._types import Meta, Option, Selection, StreamLike, TensorLike, Tensors
 
 
 def _quorum(min_workers: int | None) -> int:
@@ -61,6 +61,27 @@ class Server(Node):
         """
         options = None if tag is None else (tag, 0)
         return Request(self, _native.server_receive(self._handle, options, timeout))
+
+    def respond_and_receive(
+        self,
+        request: Request,
+        tensors: Tensors = None,
+        meta: Meta = b"",
+        *,
+        timeout: float | None = None,
+        tag: int | None = None,
+        stream: StreamLike = None,
+    ) -> Request:
+        """Does `request.respond(tensors, meta)` and `receive(timeout, tag=tag)`, at less cost.
+
+        Once answered, `request` cannot be used any more. Tensors taken from it stay valid.
+        """
+        if type(tensors) is not list and type(request) is Request:
+            tensors = request._in_pull_order(tensors)
+        options = None if tag is None else (tag, 0)
+        return _native.respond_and_receive(
+            self, self._handle, request, tensors, meta, stream, options, timeout
+        )
 
     async def receive_async(
         self, timeout: float | None = None, *, tag: int | None = None

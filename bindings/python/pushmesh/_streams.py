@@ -102,8 +102,8 @@ def for_operation(given: StreamLike, tensors: Sequence[tuple[TensorLike, int]] =
     else:
         stream = read_stream(given, tensors[0][1] if tensors else None)
     for tensor, device in tensors:
-        if device == stream.device and _orders_on_request(type(tensor)):
-            tensor.__dlpack__(stream=stream.handle or _LEGACY)
+        if device == stream.device:
+            await_producer(tensor, stream.handle)
     return stream
 
 
@@ -119,6 +119,8 @@ def for_consumer(handle: int, device: int) -> tuple[int, object]:
     return (handle if handle > _PER_THREAD else 0), keeper
 
 
-def _orders_on_request(cls: type) -> bool:
-    """Whether DLPack is how to have a stream wait for the values of such a tensor."""
-    return hasattr(cls, "__dlpack__") and not derives(cls, "torch", "Tensor")
+def await_producer(tensor: TensorLike, handle: int) -> None:
+    """Has a stream wait for a tensor's values, if DLPack is how to ask for that."""
+    cls = type(tensor)
+    if hasattr(cls, "__dlpack__") and not derives(cls, "torch", "Tensor"):
+        tensor.__dlpack__(stream=handle or _LEGACY)

@@ -25,7 +25,7 @@ Joined: TypeAlias = Any
 Recipe: TypeAlias = tuple[int, int, int, float, float]
 
 #: Flags, priority, time-out, tag, name, group and stream; then any queue and its tag.
-OpOptions: TypeAlias = tuple[object, ...]
+OpOptions: TypeAlias = tuple[int, *tuple[object, ...]]
 
 #: The tag or None, and `min_workers`, by which a server selects requests; then any queue to wake.
 Selection: TypeAlias = tuple[object, ...]

@@ -11,10 +11,10 @@ from ._distribution import Distribution
 from ._errors import InvalidArgument
 from ._group import Membership
 from ._messages import Messages
-from ._native import OP_ALLOW_SHORT, OP_WILL_WAIT, clock_ns
+from ._native import OP_ALLOW_SHORT, OP_WILL_WAIT, Reply, clock_ns
 from ._op import CompletionQueue, Op, submit
+from ._prepared import preparing
 from ._reductions import Reductions
-from ._reply import Reply
 from ._store import Store
 from ._types import Meta, Option, StreamLike, Tensors
 
@@ -47,8 +47,8 @@ def _only_sends(push: Tensors, pull: Tensors, meta: Meta) -> bool:
     return type(push) not in _COLLECTIONS or bool(push) or type(meta) is not bytes or bool(meta)
 
 
-def _replies(called: int, servers: list[int], op: "_native.Handle") -> dict[int, Reply]:
-    return {operator.index(server): Reply(called, op, i) for i, server in enumerate(servers)}
+def _replies(servers: list[int], op: "_native.Handle") -> dict[int, Reply]:
+    return {operator.index(server): _native.make_reply(op, i) for i, server in enumerate(servers)}
 
 
 class Worker(Reductions, Distribution, Messages, Membership, Store):
@@ -96,13 +96,13 @@ class Worker(Reductions, Distribution, Messages, Membership, Store):
             name: Names the operation in errors.
         """
         flags = OP_WILL_WAIT | OP_ALLOW_SHORT if allow_short else OP_WILL_WAIT
-        return Reply(
-            clock_ns(),
+        return _native.first_reply(
             _native.push_pull(
+                clock_ns(),
                 self._handle,
                 ((server, push, pull, meta),),
                 (flags, priority, timeout, tag, name, None, stream),
-            ),
+            )
         )
 
     def push_pull_async(
@@ -121,10 +121,10 @@ class Worker(Reductions, Distribution, Messages, Membership, Store):
         queue: CompletionQueue | None = None,
     ) -> Op[Reply]:
         """Like `push_pull`, but returns at once. `queue` is told when the operation ends."""
-        start = partial(_native.push_pull, self._handle, ((server, push, pull, meta),))
+        start = partial(_native.push_pull, clock_ns(), self._handle, ((server, push, pull, meta),))
         options = (OP_ALLOW_SHORT if allow_short else 0, priority, timeout, tag, name, None, stream)
         delivers = not (type(pull) is list and pull) and _only_sends(push, pull, meta)
-        return submit(self, start, options, partial(Reply, clock_ns()), queue, delivers)
+        return submit(self, start, options, _native.first_reply, queue, delivers)
 
     def push_pull_many(
         self,
@@ -146,9 +146,9 @@ class Worker(Reductions, Distribution, Messages, Membership, Store):
         exchanges = _exchanges(requests, meta)
         flags = OP_WILL_WAIT | OP_ALLOW_SHORT if allow_short else OP_WILL_WAIT
         op = _native.push_pull(
-            self._handle, exchanges, (flags, priority, timeout, tag, name, None, stream)
+            called, self._handle, exchanges, (flags, priority, timeout, tag, name, None, stream)
         )
-        return _replies(called, [exchange[0] for exchange in exchanges], op)
+        return _replies([exchange[0] for exchange in exchanges], op)
 
     def push_pull_many_async(
         self,
@@ -166,8 +166,11 @@ class Worker(Reductions, Distribution, Messages, Membership, Store):
         """Like `push_pull_many`, but returns at once."""
         called = clock_ns()
         exchanges = _exchanges(requests, meta)
-        start = partial(_native.push_pull, self._handle, exchanges)
+        start = partial(_native.push_pull, called, self._handle, exchanges)
         options = (OP_ALLOW_SHORT if allow_short else 0, priority, timeout, tag, name, None, stream)
-        replies = partial(_replies, called, [exchange[0] for exchange in exchanges])
+        replies = partial(_replies, [exchange[0] for exchange in exchanges])
         delivers = any(_only_sends(*exchange[1:]) for exchange in exchanges)
         return submit(self, start, options, replies, queue, delivers)
+
+    prepare_push_pull = preparing(push_pull)
+    prepare_push_pull_many = preparing(push_pull_many)

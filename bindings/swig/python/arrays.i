@@ -19,8 +19,16 @@
   }
 %enddef
 
-%typemap(in) (pushmesh_op* const* ops, uint64_t count) {
-  READ_TUPLE($1, $2, pmpy_op_get(item) && ($1[i] = pmpy_op_get(item)->handle))
+%typemap(in) (pushmesh_op* const* ops, uint64_t count) (PyObject* given = NULL) {
+  given = $input;
+  READ_TUPLE($1, $2, pmpy_op_get(item) && pmpy_op_enter(pmpy_op_get(item)) &&
+                         ($1[i] = pmpy_op_get(item)->handle))
+}
+%typemap(freearg) (pushmesh_op* const* ops, uint64_t count) {
+  for (uint64_t i = 0; $1 && i < $2 && $1[i]; ++i) {
+    pmpy_op_leave(pmpy_op_get(PyTuple_GetItem(given$argnum, (Py_ssize_t)i)));
+  }
+  PyMem_Free($1);
 }
 %typemap(in) const int32_t* workers (uint64_t _global_workers = 0) {
   READ_TUPLE($1, _global_workers, pmpy_read_int32(item, "a worker", &$1[i]))
@@ -39,9 +47,8 @@
 %typemap(in) (const int64_t* splits, uint64_t split_count) {
   READ_TUPLE($1, $2, pmpy_read_int64(item, "a split", &$1[i]))
 }
-%typemap(freearg) (pushmesh_op* const* ops, uint64_t count), const int32_t* workers,
-    (const uint64_t* keys, uint64_t count), (const int32_t* ranks, uint64_t count),
-    (const int64_t* splits, uint64_t split_count) {
+%typemap(freearg) const int32_t* workers, (const uint64_t* keys, uint64_t count),
+    (const int32_t* ranks, uint64_t count), (const int64_t* splits, uint64_t split_count) {
   PyMem_Free($1);
 }
 

@@ -29,8 +29,13 @@ HANDLE(pushmesh_worker, PMPY_WORKER)
   $1 = pmpy_op_get($input);
   if (!$1) SWIG_fail;
 }
-%typemap(in) pushmesh_op* op, const pushmesh_op* op {
-  if (!pmpy_op_get($input)) SWIG_fail;
-  $1 = pmpy_op_get($input)->handle;
+%typemap(in) pushmesh_op* op (PmpyOp* entered = NULL),
+    const pushmesh_op* op (PmpyOp* entered = NULL) {
+  if (!pmpy_op_get($input) || !pmpy_op_enter(pmpy_op_get($input))) SWIG_fail;
+  entered = pmpy_op_get($input);
+  $1 = entered->handle;
+}
+%typemap(freearg) pushmesh_op* op, const pushmesh_op* op {
+  if (entered$argnum) pmpy_op_leave(entered$argnum);
 }
 OUTPUT(pushmesh_op*, op, pmpy_op_adopt(*$1, &_global_options, NULL))

@@ -5,14 +5,17 @@
 #include "calls.h"
 #include "error.h"
 #include "handle.h"
+#include "held_request.h"
 #include "import.h"
+#include "reply.h"
 #include "stream.h"
 #include "wait.h"
 %}
 
 %init %{
   if (pmpy_error_init() < 0 || pmpy_tensor_init(m) < 0 || pmpy_import_init() < 0 ||
-      pmpy_borrow_init() < 0 || pmpy_stream_init() < 0) {
+      pmpy_borrow_init() < 0 || pmpy_stream_init() < 0 || pmpy_reply_init(m) < 0 ||
+      pmpy_held_request_init(m) < 0) {
     return -1;
   }
 %}
@@ -32,13 +35,14 @@
 %rename("$ignore", %$isclass) "";
 
 // calls.h stands in for these.
-%rename("$ignore", regextarget=1) "^pushmesh_op_(wait|done|cancel|reply|result)$";
+%rename("$ignore", regextarget=1) "^pushmesh_op_(start|start_and_wait|wait|done|cancel|reply|result)$";
 %rename("$ignore", regextarget=1) "^pushmesh_(buffer_|dtype_|tensor_bytes|node_alloc)";
 %rename("$ignore", regextarget=1) "^pushmesh_request_(describe|respond)$";
 %rename("$ignore", regextarget=1) "^pushmesh_worker_(push_pull|send|recv|broadcast|alltoall)$";
 %rename("$ignore", regextarget=1) "^pushmesh_worker_(all)?(reduce|gather|scatter)";
 %rename("$ignore", regextarget=1) "^pushmesh_table_(defaults|describe|pull|push|push_pull|assign)$";
 %rename("$ignore", regextarget=1) "^pushmesh_(worker_open_table|op_table_stats|pinned_map)$";
+%rename("$ignore") pushmesh_server_respond_and_receive;
 %rename("$ignore") pushmesh_stream_record_use;
 
 // From here on a call may block, if only on a lock, so it runs without the GIL.

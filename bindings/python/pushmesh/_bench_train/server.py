@@ -1,11 +1,12 @@
 """A server, whose sums and tables are the library's, and how a worker reads its clocks."""
 
+import contextlib
 import struct
 from itertools import pairwise
 
-from .._errors import Mismatch
+from .._errors import Finished, Mismatch
+from .._native import Reply
 from .._op import Op
-from .._reply import Reply
 from .._server import Server
 from .._worker import Worker
 from .report import Samples
@@ -14,9 +15,11 @@ _TOTALS = struct.Struct("<QQ")
 
 
 def serve() -> None:
-    with Server() as server:
-        for request in server:
-            request.respond(meta=_TOTALS.pack(server.straggler_ns, server.summation_ns))
+    with Server() as server, contextlib.suppress(Finished):
+        request = server.receive()
+        while True:
+            totals = _TOTALS.pack(server.straggler_ns, server.summation_ns)
+            request = server.respond_and_receive(request, meta=totals)
 
 
 class ServerTimes:
