@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+from collections import namedtuple
 from functools import partial
 
 import store  # noqa: F401 (it adds its verbs)
@@ -12,12 +13,18 @@ import pushmesh
 
 GATHERING = ("allgather", "gather", "alltoall")
 
+#: An operation, what makes an answer of its result, and the memories that `fill` writes to.
+Kept = namedtuple("Kept", "op report sources")
 
-def submit(command, name, arguments, keywords, report):
-    """Calls a method of the command's object, or keeps its asynchronous form for later."""
+
+def submit(command, name, arguments, keywords, report, sources=()):
+    """Calls a method of the command's object, or keeps its asynchronous or prepared form."""
     if "as" not in command:
         return report(getattr(command.on, name)(*arguments, **keywords))
-    objects[command["as"]] = (getattr(command.on, f"{name}_async")(*arguments, **keywords), report)
+    form = f"prepare_{name}" if command.value("prepare") else f"{name}_async"
+    objects[command["as"]] = Kept(
+        getattr(command.on, form)(*arguments, **keywords), report, sources
+    )
     return None
 
 
@@ -106,27 +113,48 @@ def push_pull(command):
             "trace": listed(reply.trace.timestamps if reply.trace else ()),
         }
 
-    push = keyed(command, "push_keys", command.memories("push"))
+    pushes = command.memories("push")
     keys = ("server", "meta", "tag", "priority", "allow_short", "name", "timeout", "stream")
-    tensors = (push, keyed(command, "pull_keys", pulls))
-    return submit(command, "push_pull", tensors, command.keywords(*keys), report)
+    tensors = (keyed(command, "push_keys", pushes), keyed(command, "pull_keys", pulls))
+    return submit(command, "push_pull", tensors, command.keywords(*keys), report, pushes)
 
 
 @verb
 def push_pull_many(command):
-    push = [memory.tensor for memory in command.memories("push")]
+    pushes = command.memories("push")
+    push = [memory.tensor for memory in pushes]
     pulls = {server: command.memories("pull") for server in command.value("servers")}
     requests = {server: (push, [one.tensor for one in own]) for server, own in pulls.items()}
-    replies = command.on.push_pull_many(requests, **command.keywords("meta", "timeout"))
-    return {
-        "pull": listed(pull.contents() for own in pulls.values() for pull in own),
-        "meta": listed(hexadecimal(replies[server].meta) for server in pulls),
-    }
+
+    def report(replies):
+        return {
+            "pull": listed(pull.contents() for own in pulls.values() for pull in own),
+            "meta": listed(hexadecimal(replies[server].meta) for server in pulls),
+        }
+
+    keywords = command.keywords("meta", "timeout")
+    return submit(command, "push_pull_many", [requests], keywords, report, pushes)
 
 
 @verb
 def receive(command):
-    request = objects[command["as"]] = command.on.receive(**command.keywords("tag", "timeout"))
+    return keep_request(command, command.on.receive(**command.keywords("tag", "timeout")))
+
+
+@verb
+def respond_and_receive(command):
+    request = objects[command["request"]]
+    if command.value("echo"):
+        tensors, meta = request.tensors, request.meta
+    else:
+        tensors = [memory.tensor for memory in command.memories("tensors")]
+        meta = command.value("meta") or b""
+    keywords = command.keywords("tag", "timeout")
+    return keep_request(command, command.on.respond_and_receive(request, tensors, meta, **keywords))
+
+
+def keep_request(command, request):
+    objects[command["as"]] = request
     return {
         "worker": request.worker,
         "tag": request.tag,
@@ -182,15 +210,20 @@ def collective(name, command):
     keywords = command.keywords(*keys, "schedule", "compression", "stream")
     if out:
         keywords["out"] = out.tensor
-    if name not in GATHERING:
-        tensors, filled = [source and source.tensor], out or source
-        return submit(command, name, tensors, keywords, lambda _: {"out": filled.contents()})
-    result, rows = getattr(command.on, name)(source.tensor, return_splits=True, **keywords)
-    if result is None:
-        return None
-    if out:
-        return {"out": out.contents(), "rows": listed(rows)}
-    return {"result": f"{describe(result)}/{hexadecimal(result)}", "rows": listed(rows)}
+    if name in GATHERING:
+        keywords["return_splits"] = True
+
+    def report(outcome):
+        if name not in GATHERING:
+            return {"out": (out or source).contents()}
+        result, rows = outcome
+        if result is None:
+            return None
+        if out:
+            return {"out": out.contents(), "rows": listed(rows)}
+        return {"result": f"{describe(result)}/{hexadecimal(result)}", "rows": listed(rows)}
+
+    return submit(command, name, [source and source.tensor], keywords, report, [source])
 
 
 for name in ("allreduce", "reduce", "reduce_scatter", "broadcast", "scatter", *GATHERING):
@@ -211,8 +244,9 @@ def regroup(command):
 @verb
 def send(command):
     keywords = command.keywords("tag", "group", "timeout", "name", "priority")
-    arguments = (command.memory("in").tensor, command.value("to"))
-    return submit(command, "send", arguments, keywords, lambda _: None)
+    source = command.memory("in")
+    arguments = (source.tensor, command.value("to"))
+    return submit(command, "send", arguments, keywords, lambda _: None, [source])
 
 
 @verb
@@ -227,15 +261,32 @@ def recv(command):
     return submit(command, "recv", (out.tensor, command.value("from")), keywords, report)
 
 
+def fill_and_count_rows(command):
+    for memory, contents in zip(command.on.sources, command.memories("fill"), strict=False):
+        memory.copy_from(contents)
+    rows = (command.value("rows") or []) + (command.value("splits") or [])
+    return rows[0] if len(rows) == 1 else rows or None
+
+
+@verb
+def start(command):
+    command.on.op.start(fill_and_count_rows(command))
+
+
+@verb
+def start_and_wait(command):
+    return command.on.report(command.on.op.run(fill_and_count_rows(command)))
+
+
 @verb
 def wait(command):
-    op, report = command.on
+    op, report, _ = command.on
     return report(op.wait(command.value("timeout")))
 
 
 @verb
 def await_(command):
-    op, report = command.on
+    op, report, _ = command.on
 
     async def result():
         return await op
@@ -245,17 +296,17 @@ def await_(command):
 
 @verb
 def done(command):
-    return {"done": int(command.on[0].done())}
+    return {"done": int(command.on.op.done())}
 
 
 @verb
 def cancel(command):
-    command.on[0].cancel()
+    command.on.op.cancel()
 
 
 @verb
 def wait_any(command):
-    ops = [objects[name][0] for name in command["ops"].split(",")]
+    ops = [objects[name].op for name in command["ops"].split(",")]
     return {"index": ops.index(pushmesh.wait_any(ops, command.value("timeout")))}
 
 

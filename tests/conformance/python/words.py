@@ -47,7 +47,8 @@ _READERS = {
     **dict.fromkeys(("meta", "message"), _bytes),
     "stream": lambda text: pushmesh.cuda.Stream(int(text), 0),
     "device": "{}:0".format,
-    "allow_short": lambda text: text == "1",
+    "rows": _integers,
+    **dict.fromkeys(("allow_short", "prepare", "echo"), lambda text: text == "1"),
 }
 
 
@@ -73,6 +74,9 @@ class Memory:
             self.tensor = _allocator().alloc(sizes(shape), dtype)
             self._bytes = (ctypes.c_char * self.tensor.nbytes).from_buffer(self.tensor)
             self._bytes.raw = _bytes(data)
+
+    def copy_from(self, other):
+        self._bytes[:] = bytes(other._bytes)
 
     def contents(self):
         return hexadecimal(self._bytes)
