@@ -32,6 +32,11 @@ def test_two_hosts_of_each_role_in_two_groups():
         assert output.count("DMLC_ENABLE_RDMA=ibverbs, but this host has no RDMA") == 3
 
 
+def test_repeated_calls_follow_their_tensors_and_keep_none_alive():
+    program = 'python "$PROGRAMS/stepmesh_repeats.py"'
+    assert run(f"pushmesh run -w 1 --serve '{program}' -- {program}").count("passed") == 2
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_held_streams_and_a_graph_that_signals_a_thread():
     program = 'python "$PROGRAMS/stepmesh_gpu.py"'

@@ -3,12 +3,18 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import pushmesh
 
+from . import _reuse
 from ._job import before_stop, node, stream_keywords
+from ._reuse import Replies, Reusable
+
+T = TypeVar("T")
 
 # How many finished exchanges keep their traces.
 _HISTORY = 4096
@@ -18,8 +24,10 @@ _WAIT_MS = 10_000
 @dataclass(slots=True)
 class _Exchange:
     handlers: range
-    op: pushmesh.Op[dict[int, pushmesh.Reply]] | None  # Dropped at the end, with its tensors.
-    timestamps: tuple[int, ...] = (0,) * 8
+    op: pushmesh.Op[Replies] | None  # Dropped at the end, with its tensors.
+    reusable: Reusable | None
+    waiters: int = 0  # While there are any, a prepared `op` must not be started again.
+    replies: Replies | None = None
 
 
 _lock = threading.Lock()
@@ -40,29 +48,54 @@ def push_pull(
     Answers go by position, so `pull_keys` do not matter.
     """
     worker = node(pushmesh.Worker, "push_pull")
-    servers = worker.num_servers
-    pushes = dict(zip(push_keys, push_tensors, strict=False))
-    if not len(pushes) == len(push_keys) == len(push_tensors):
-        raise pushmesh.InvalidArgument(
-            f"each of the {len(push_tensors)} pushes needs a key of its own, not {list(push_keys)}"
-        )
-    if servers == 0 or len(pull_tensors) % servers:
-        raise pushmesh.InvalidArgument(
-            f"{len(pull_tensors)} pulls cannot be shared among DMLC_NUM_SERVER={servers} servers"
-        )
-    each = len(pull_tensors) // servers
-    op = worker.push_pull_many_async(
-        {s: (pushes, list(pull_tensors[s * each : (s + 1) * each])) for s in range(servers)},
-        allow_short=True,
-        **stream_keywords((*push_tensors, *pull_tensors), need_event),
+    tensors = [*push_tensors, *pull_tensors]
+    key = _reuse.key_of(tensors, push_keys, need_event)
+    count, servers = len(push_tensors), worker.num_servers
+    reusable = _reuse.restart(key, tensors) if len(push_keys) == count else None
+    if reusable is None:
+        _check(count, push_keys, len(pull_tensors), servers)
+        if key is not None:
+            prepare = partial(
+                _submit, worker.prepare_push_pull_many, servers, push_keys, need_event
+            )
+            reusable = _reuse.start_if_repeated(key, tensors, prepare)
+    op = (
+        reusable.op
+        if reusable
+        else _submit(worker.push_pull_many_async, servers, push_keys, need_event, tensors)
     )
-    return _file(op, max(len(pushes) + each, 1))
+    return _file(op, reusable, max(count + len(pull_tensors) // servers, 1))
 
 
-def _file(op: pushmesh.Op[dict[int, pushmesh.Reply]], count: int) -> int:
+def _check(pushes: int, keys: Sequence[int], pulls: int, servers: int) -> None:
+    if not len(set(keys)) == len(keys) == pushes:
+        raise pushmesh.InvalidArgument(
+            f"each of the {pushes} pushes needs a key of its own, not {list(keys)}"
+        )
+    if servers == 0 or pulls % servers:
+        raise pushmesh.InvalidArgument(
+            f"{pulls} pulls cannot be shared among DMLC_NUM_SERVER={servers} servers"
+        )
+
+
+def _submit(
+    method: Callable[..., T],
+    servers: int,
+    keys: Sequence[int],
+    need_event: bool,
+    tensors: list[object],
+) -> T:
+    """`tensors` are a push for each key, and then the pulls."""
+    pushes, pulls = dict(zip(keys, tensors, strict=False)), tensors[len(keys) :]
+    each = len(pulls) // servers
+    requests = {s: (pushes, pulls[s * each : (s + 1) * each]) for s in range(servers)}
+    return method(requests, allow_short=True, **stream_keywords(tensors, need_event))
+
+
+def _file(op: pushmesh.Op[Replies], reusable: Reusable | None, count: int) -> int:
     global _next_handler
     with _lock:
-        exchange = _Exchange(range(_next_handler, _next_handler + count), op)
+        exchange = _Exchange(range(_next_handler, _next_handler + count), op, reusable)
         _next_handler += count
         _exchanges.update(dict.fromkeys(exchange.handlers, exchange))
         _oldest_first.append(exchange)
@@ -88,10 +121,19 @@ def _find(handler: int) -> _Exchange:
 
 def finish(handler: int, seconds: float | None) -> None:
     exchange = _find(handler)
-    if op := exchange.op:
-        traces = (reply.trace for reply in op.wait(seconds).values())
-        exchange.timestamps = max((t.timestamps for t in traces if t), key=lambda t: t[-1])
-        exchange.op = None
+    with _lock:
+        op = exchange.op
+        exchange.waiters += 1
+    try:
+        if op:
+            exchange.replies = op.wait(seconds)
+            exchange.op = None
+    finally:
+        with _lock:
+            exchange.waiters -= 1
+            if exchange.reusable and not exchange.op and not exchange.waiters:
+                exchange.reusable.put_back()
+                exchange.reusable = None
 
 
 def wait(handler: int, timeout_ms: int = _WAIT_MS) -> None:
@@ -112,7 +154,8 @@ def fetch_trace(handler: int) -> list[int]:
     exchange = _find(handler)
     if _has_ended(exchange):
         finish(handler, None)
-    return list(exchange.timestamps)
+    traces = (reply.trace for reply in (exchange.replies or {}).values())
+    return list(max((t.timestamps for t in traces if t), key=lambda t: t[-1], default=(0,) * 8))
 
 
 def _drain() -> None:
@@ -121,6 +164,7 @@ def _drain() -> None:
         ops = [exchange.op for exchange in _oldest_first if exchange.op]
         _oldest_first.clear()
         _exchanges.clear()
+        _reuse.forget_all()
     for op in ops:
         with contextlib.suppress(pushmesh.Error):
             op.wait(_WAIT_MS / 1000)
