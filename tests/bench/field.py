@@ -35,11 +35,16 @@ def workload_rows(name: str, workload: Workload) -> list[Row]:
     ]
 
 
-def allreduce_row(name: str, size: int) -> Row:
-    ours = Figure(lambda programs: programs.allreduce(size, "shm"))
+def prepared_row() -> Row:
+    ours = exchange(SMALL, "shm", "--prepared")
+    return Row("field-shm-small-prepared", "us / MPI, UCX", ours, mpis(SMALL, "shm"), 1)
+
+
+def allreduce_row(name: str, size: int, target: float, *options: str) -> Row:
+    ours = Figure(lambda programs: programs.allreduce(size, "shm", *options))
     command = partial(Programs.mpi_allreduce, size=size, transport="shm")
     peers = [Figure(partial(command, ucx=ucx)) for ucx in (False, True)]
-    return Row(f"field-allreduce-{name}", "us / MPI, UCX", ours, peers, 1)
+    return Row(f"field-allreduce-{name}", "us / MPI, UCX", ours, peers, target)
 
 
 def crowd_row(name: str, size: int) -> Row:
@@ -77,8 +82,10 @@ def stream_rows() -> list[Row]:
 
 ROWS = [
     *(row for name, workload in WORKLOADS.items() for row in workload_rows(name, workload)),
-    allreduce_row("4k", PAGE),
-    allreduce_row("25m", BUCKET),
+    prepared_row(),
+    allreduce_row("4k", PAGE, 0.8),
+    allreduce_row("4k-prepared", PAGE, 0.8, "--prepared"),
+    allreduce_row("25m", BUCKET, 1),
     crowd_row("4k", PAGE),
     crowd_row("25m", BUCKET),
     *map(tail_row, ("shm", "tcp")),

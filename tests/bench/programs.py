@@ -90,11 +90,11 @@ class Programs:
     def python_small(self) -> Command:
         return self._pair(*python("python_small.py"))
 
-    def round_trip(self, language: str, workload: Workload) -> Command:
+    def round_trip(self, language: str, workload: Workload, *options: str) -> Command:
         """Both ends are in `language`; `make bench-LANGUAGE` builds the program."""
         program = python("round_trip.py") if language == "python" else (str(BUILT / language),)
         numbers = (workload.push, workload.pull, self.seconds)
-        return self._pair(*program, *map(str, numbers), bind=True)
+        return self._pair(*program, *map(str, numbers), *options, bind=True)
 
     def idle(self) -> Command:
         return self._pair(str(self.folder / "idle_node"), str(max(1, round(3 * self.seconds))))

@@ -4,6 +4,7 @@ pushmesh run -w 1 -s 1 --serve 'python round_trip.py 8 8 1' -- python round_trip
 """
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -35,14 +36,27 @@ def serve(push: int, pull: int) -> None:
                 request.respond(reply)
 
 
-def work(push: int, pull: int, seconds: float) -> None:
+def serve_in_one_call(push: int, pull: int) -> None:
+    reply = [pattern(pull)]
+    with pushmesh.Server() as server, contextlib.suppress(pushmesh.Finished):
+        request = server.receive()
+        while request.tag != LAST or bytes(request.tensors[0]) == pattern(push).tobytes():
+            request = server.respond_and_receive(request, reply)
+        request.fail("the push is wrong")
+
+
+def work(push: int, pull: int, seconds: float, prepared: bool) -> None:
     pushes, pulls = [pattern(push)], [pattern(pull)]
     with pushmesh.Worker() as worker:
+        exchange = worker.prepare_push_pull(pushes, pulls) if prepared else None
         for _ in ("warm-up", "timed"):
             clock = [time.perf_counter_ns()]
             end = clock[0] + int(seconds * 1e9)
             while clock[-1] <= end:
-                worker.push_pull(pushes, pulls)
+                if exchange:
+                    exchange.run()
+                else:
+                    worker.push_pull(pushes, pulls)
                 clock.append(time.perf_counter_ns())
         pulls[0][:] = 255
         worker.push_pull(pushes, pulls, tag=LAST)
@@ -57,8 +71,9 @@ if __name__ == "__main__":
     parser.add_argument("push", type=int, help="bytes")
     parser.add_argument("pull", type=int, help="bytes")
     parser.add_argument("seconds", type=float, help="of warm-up, and then of timing")
+    parser.add_argument("--prepared", action="store_true", help="both ends take the fast way")
     arguments = parser.parse_args()
     if os.environ.get("PUSHMESH_ROLE") == "server":
-        serve(arguments.push, arguments.pull)
+        (serve_in_one_call if arguments.prepared else serve)(arguments.push, arguments.pull)
     else:
-        work(arguments.push, arguments.pull, arguments.seconds)
+        work(arguments.push, arguments.pull, arguments.seconds, arguments.prepared)

@@ -98,6 +98,12 @@ def language_rows(language: str, allowance: float) -> list[Row]:
     ]
 
 
+def prepared_from_python() -> Row:
+    ours = Figure(lambda programs: programs.round_trip("python", SMALL, "--prepared"))
+    in_c = exchange(SMALL, "shm", "--prepared")
+    return Row("languages-python-prepared", "us - C's", ours, [in_c], 1.5, difference=True)
+
+
 def afd_rate(*options: str) -> Figure:
     return Figure(exchange(AFD, "shm", *options).command, "bytes_per_second", unit=1e9)
 
@@ -143,6 +149,7 @@ ROWS = [
     *language_rows("rust", 0.3),
     *language_rows("java", 2),
     *language_rows("python", 6),
+    prepared_from_python(),
     Row("idle-cpu", "% of a core", Figure(Programs.idle, "cpu_percent"), [], 1),
     Row("idle-memory", "resident MB", Figure(Programs.idle, "rss_mb"), [], 30),
     Row("scale", "afd GB/s, 8+8 / 1+1", afd_rate("-w8", "-s8"), [afd_rate()], 0.5, at_least=True),

@@ -74,6 +74,12 @@ def test_the_benchmark_reports_each_kind():
     assert all(0 < row["p50_us"] <= row["p99_us"] for row in rows)
 
 
+def test_the_prepared_round_trip_benchmark():
+    output = run_job(1, ROOT / "tests/bench/round_trip.py", "8", "8", "0.02", "--prepared")
+    row = json.loads(output[output.index("{") :])
+    assert 0 < row["p50_us"] <= row["p99_us"]
+
+
 def test_divided_gpt2_generates_the_tokens_of_the_undivided_model():
     output = run(sys.executable, GENERATE, "--tokens", "6", timeout=280)
     assert "All 36 tokens equal those of the undivided model." in output
