@@ -35,7 +35,7 @@
 %rename("$ignore", %$isclass) "";
 
 // calls.h stands in for these.
-%rename("$ignore", regextarget=1) "^pushmesh_op_(start|start_and_wait|wait|done|cancel|reply|result)$";
+%rename("$ignore", regextarget=1) "^pushmesh_op_(start.*|wait|done|cancel|reply|result)$";
 %rename("$ignore", regextarget=1) "^pushmesh_(buffer_|dtype_|tensor_bytes|node_alloc)";
 %rename("$ignore", regextarget=1) "^pushmesh_request_(describe|respond)$";
 %rename("$ignore", regextarget=1) "^pushmesh_worker_(push_pull|send|recv|broadcast|alltoall)$";
