@@ -33,7 +33,7 @@ OPERATIONS = "|".join(folders("core/ops"))
 
 # The headers of transport/ that other folders may include, and which folders.
 TRANSPORT_USERS = {
-    "link.h": ("core/engine/", "core/ops/", "core/node/"),
+    "link.h": ("core/transfer/", "core/engine/", "core/ops/", "core/node/"),
     "connector.h": ("core/node/", "capi/src/"),
 }
 # The list of transports includes each, and RDMA sets its links up over TCP's sockets.
@@ -43,7 +43,7 @@ TRANSPORT_EXCEPTIONS = re.compile(
 # Where code may not have what, and why.
 FORBIDDEN_WORDS = (
     (
-        ("core/engine/", "core/ops/"),
+        ("core/transfer/", "core/engine/", "core/ops/"),
         rf'"({TRANSPORTS})"|\b({TRANSPORTS})(::|_\w+)|namespace (\w+::)?({TRANSPORTS})\b',
         "operations and the engine see capabilities, never a transport's name",
     ),

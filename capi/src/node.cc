@@ -47,7 +47,7 @@ const char* pushmesh_node_transport(pushmesh_node* node, pushmesh_role role, int
     guarded(nullptr, [&] {
       const Engine::Lock lock(node->engine());
       const NodeId peer{static_cast<Role>(role), rank};
-      if (Context& context = node->engine().context(); context.is_member(peer)) {
+      if (Context& context = node->engine().context(); context.members().is_member(peer)) {
         name = context.peer(peer).capabilities().transport;
       }
     });
@@ -81,10 +81,7 @@ pushmesh_status pushmesh_node_barrier(pushmesh_node* node, int32_t scope,
             return collectives.submit({.kind = collective::Kind::barrier, .group = checked.group},
                                       checked.submission);
           }
-          if (scope == PUSHMESH_SCOPE_WORKERS && self.node->role() == Role::worker) {
-            collectives.epochs().check_settled();
-          }
-          return self.node->barriers().enter(static_cast<Scope>(scope), checked.submission);
+          return collectives.barrier(static_cast<collective::Scope>(scope), checked.submission);
         });
   });
 }

@@ -9,7 +9,7 @@ pushmesh_status pushmesh_queue_create(pushmesh_node* node, pushmesh_queue** queu
     pushmesh_queue*& result = output(queue, "queue");
     Engine& engine = require(node, "node").engine();
     const Engine::Lock lock(engine);
-    result = new pushmesh_queue{node->holder(), engine.context().create_queue()};
+    result = new pushmesh_queue{node->holder(), engine.context().operations().create_queue()};
   });
 }
 

@@ -1,6 +1,5 @@
 #include <cstddef>
 
-#include "ops/exchange/arguments.h"
 #include "submit.h"
 
 using namespace pushmesh;
@@ -120,19 +119,24 @@ pushmesh_status pushmesh_server_respond_and_receive(
     if (current != nullptr) {
       Request& answered = from_handle(current);
       check_owner(*answered.holder, engine, "request");
-      Operation& answer =
-          answered.server.respond(answered, exchange::checked_tensors(tensors, count, "reply"),
-                                  exchange::checked_meta(meta, meta_size), {.will_wait = true});
+      const auto list = exchange::checked_tensors(tensors, count, "reply");
+      const Bytes text = exchange::checked_meta(meta, meta_size);
+      exchange::Server& service = answered.server;
+      Operation* answer = service.respond_at_once(answered, list, text)
+                              ? nullptr
+                              : &service.respond(answered, list, text, {.will_wait = true});
       holder = std::move(answered.holder);
       current = nullptr;
-      answered.server.release(answered);
-      if (op != nullptr && !answer.done()) {
-        answer.holder = std::move(holder);
-        *op = to_handle(answer);
+      service.release(answered);
+      if (answer != nullptr && op != nullptr && !answer->done()) {
+        answer->holder = std::move(holder);
+        *op = to_handle(*answer);
         return {};
       }
-      if (Status outcome = run_to_end(engine, answer); !outcome.ok()) {
-        return outcome;
+      if (answer != nullptr) {
+        if (Status outcome = run_to_end(engine, *answer); !outcome.ok()) {
+          return outcome;
+        }
       }
     }
     return receiving.wait([&](auto& service, const auto& selection) {
@@ -185,11 +189,14 @@ pushmesh_status pushmesh_server_unregister_buffer(pushmesh_server* server,
     const Engine::Lock lock(require(server, "server").engine());
     exchange::Server& service = server->node->exchange_server();
     const Duration patience = server->engine().context().settings().cancel_timeout;
-    const auto removed = [&] { return service.try_unregister_buffer(require(tensor, "tensor")); };
+    std::vector<NodeId> holders;
+    const auto removed = [&] {
+      holders = service.try_unregister_buffer(require(tensor, "tensor"));
+      return holders.empty();
+    };
     if (server->engine().wait(patience, removed) || removed()) {
       return Status();
     }
-    const std::vector<NodeId> holders = service.recalled_from();
     return Status(Code::timeout,
                   fmt::format("{} could still push into the buffer after {:g} s (cancel_timeout), "
                               "so it stays registered; try again",
@@ -225,11 +232,20 @@ pushmesh_status pushmesh_request_respond(pushmesh_request* request, const pushme
   clear(op);
   return guarded(error, [&] {
     Request& target = from_handle(request);
+    Engine& engine = *target.holder;
+    const auto list = exchange::checked_tensors(tensors, count, "reply");
+    const Bytes text = exchange::checked_meta(meta, meta_size);
+    if (options == nullptr && op == nullptr) {
+      const Engine::Lock lock(engine, Engine::CallKind::wait);
+      return target.server.respond_at_once(target, list, text)
+                 ? Status()
+                 : run_to_end(engine,
+                              target.server.respond(target, list, text, {.will_wait = true}));
+    }
     return submit(
-        *target.holder, [&] { return target.holder; }, options, op,
+        engine, [&] { return target.holder; }, options, op,
         [&](const CheckedOptions& checked) -> Operation& {
-          return target.server.respond(target, exchange::checked_tensors(tensors, count, "reply"),
-                                       exchange::checked_meta(meta, meta_size), checked.submission);
+          return target.server.respond(target, list, text, checked.submission);
         });
   });
 }

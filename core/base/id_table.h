@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -38,14 +39,25 @@ class IdTable {
     }
   }
 
+  void clear() {
+    std::ranges::fill(entries_, Entry{});
+    size_ = 0;
+  }
+
+  /// `visit(value)` may erase, but not insert.
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    for (const Entry& entry : entries_) {
+      if (entry.id != 0) {
+        visit(T(entry.value));
+      }
+    }
+  }
+
   /// A copy, so that the caller may change the table while going through it.
   [[nodiscard]] std::vector<T> values() const {
     std::vector<T> all;
-    for (const Entry& entry : entries_) {
-      if (entry.id != 0) {
-        all.push_back(entry.value);
-      }
-    }
+    for_each([&](const T& value) { all.push_back(value); });
     return all;
   }
 

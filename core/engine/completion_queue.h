@@ -7,8 +7,8 @@
 
 #include "base/descriptor.h"
 #include "base/immovable.h"
-#include "engine/activity.h"
 #include "pushmesh/queue.h"
+#include "transfer/activity.h"
 
 namespace pushmesh {
 

@@ -2,21 +2,16 @@
 
 #include <algorithm>
 #include <exception>
-#include <utility>
+#include <map>
 
-#include "memory/capacity.h"
+#include "base/text.h"
 
 namespace pushmesh {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Duration longest_tick = 250ms;
-constexpr Duration shortest_tick = 5ms;
-
+constexpr Duration shortest_tick = std::chrono::milliseconds(5);
 /// Unused segments are kept this long, since faulting fresh pages in costs more than filling them.
-constexpr Duration segment_patience = 30s;
-
+constexpr Duration segment_patience = std::chrono::seconds(30);
 constexpr const char* rank_taken = "another node has taken its rank";
 
 }  // namespace
@@ -27,31 +22,9 @@ Context::Context(Settings settings, Memory memory, ClockSource clock)
       log_(settings_.log_level),
       clock_(std::move(clock)),
       now_(clock_()),
-      tick_interval_(longest_tick),
       last_tick_(now_),
       next_tick_(now_) {
   tick_often_enough_for(settings_.peer_timeout);
-}
-
-Context::~Context() = default;
-
-void Context::assemble(Roster roster, NodeId self) {
-  roster_ = std::move(roster);
-  self_ = self;
-  peers_.resize(roster_.members.size());
-  if (self.role == Role::server) {
-    const auto neighbours = std::ranges::count(std::span(roster_.members).last(roster_.servers),
-                                               member(self).host, &Member::host);
-    memory_.budget().set_limit(server_budget(settings_.memory_limit, neighbours));
-  }
-}
-
-Peer& Context::peer(NodeId id) {
-  std::shared_ptr<Peer>& entry = peers_[index_of(id)];
-  if (!entry) {
-    entry = std::make_shared<Peer>(*this, member(id));
-  }
-  return *entry;
 }
 
 void Context::serve(Service service, Protocol& protocol) {
@@ -65,6 +38,15 @@ Protocol& Context::protocol(Service service) {
   return *protocols_[static_cast<std::size_t>(service)];
 }
 
+template <typename Call>
+void Context::tell_protocols(const Call& call) {
+  for (Protocol* protocol : protocols_) {
+    if (protocol != nullptr) {
+      call(*protocol);
+    }
+  }
+}
+
 bool Context::attach(NodeId id, std::unique_ptr<Link> link) {
   Peer& target = peer(id);
   if (closed_ || target.linked() || target.gone()) {
@@ -76,51 +58,50 @@ bool Context::attach(NodeId id, std::unique_ptr<Link> link) {
   return true;
 }
 
-void Context::connect(Peer& target, std::unique_ptr<Link> link) {
-  target.attach(std::move(link));
-  linked_.push_back(&target);
-  descriptor_driven_ += target.capabilities().descriptor_driven ? 1 : 0;
-  log_(LogLevel::info, "{}: linked to {} by {}", to_string(self_), target.name(),
-       target.capabilities().transport);
+void Context::connect(Peer& peer, std::unique_ptr<Link> link) {
+  peer.attach(std::move(link));
+  linked_.push_back(&peer);
+  descriptor_driven_ += peer.capabilities().descriptor_driven ? 1 : 0;
+  log_(LogLevel::info, "{}: linked to {} by {}", to_string(self()), peer.name(),
+       peer.capabilities().transport);
 }
 
-void Context::evict(NodeId id) { peer(id).disconnect(rank_taken); }
+bool Context::evict(NodeId id) {
+  peer(id).disconnect(rank_taken);
+  return !peer(id).linked();
+}
 
 void Context::admit(const Member& newcomer, std::unique_ptr<Link> link, const Status& failure) {
   if (closed_) {
     return;
   }
-  const std::size_t index = index_of(newcomer.id);
-  Peer& predecessor = peer(newcomer.id);
-  if (predecessor.linked()) {
-    predecessor.close_now(rank_taken);
-    std::erase(linked_, &predecessor);
-  } else if (!predecessor.gone()) {
+  if (Peer& predecessor = peer(newcomer.id); !predecessor.gone()) {
     predecessor.abandon({Code::peer_lost, rank_taken});
   }
-  free_former();
-  former_.push_back(std::move(peers_[index]));
-  roster_.members[index] = newcomer;
-  Peer& peer = this->peer(newcomer.id);
+  flush_batches(activity_);  // So that it lists none that are freed.
+  members_.free_former();
+  Peer& arrived = members_.replace(newcomer);
   if (link) {
-    connect(peer, std::move(link));
+    connect(arrived, std::move(link));
   }
-  for (Protocol* protocol : protocols_) {
-    if (protocol != nullptr) {
-      protocol->on_arrival(peer);
-    }
-  }
+  tell_protocols([&](Protocol& protocol) { protocol.on_arrival(arrived); });
   if (!failure.ok()) {
-    peer.abandon(failure);
+    arrived.abandon(failure);
   }
-  announce_room(peer);
+  announce_room(arrived);
   ++activity_.events;
+}
+
+void Context::disconnect_all(const std::string& why) {
+  for (Peer* peer : linked_) {
+    peer->disconnect(why);
+  }
 }
 
 void Context::announce_departure(Peer& peer, std::size_t& told) {
   if (told == 0) {
     log_(peer.left_cleanly() || closed_ ? LogLevel::debug : LogLevel::info, "{}: {}",
-         to_string(self_), peer.close_status().message());
+         to_string(self()), peer.close_status().message());
   }
   for (; told < protocols_.size(); ++told) {
     if (protocols_[told] != nullptr) {
@@ -130,36 +111,16 @@ void Context::announce_departure(Peer& peer, std::size_t& told) {
 }
 
 void Context::note_unlinked(const Peer& peer) noexcept {
+  unlinking_ = true;
   descriptor_driven_ -= peer.capabilities().descriptor_driven ? 1 : 0;
   if (!peer.left_cleanly() && !closed_) {
-    journal_.log_last(self_, Code::peer_lost, now_);
+    journal_.log_last(self(), Code::peer_lost, now_);
   }
   ++activity_.events;
 }
 
-void Context::announce_regrouping(const Status& why) {
-  for (Protocol* protocol : protocols_) {
-    if (protocol != nullptr) {
-      protocol->on_regrouping(why);
-    }
-  }
-}
-
-void Context::announce_epoch(const EpochMembers& epoch_members) {
-  first_loss_.clear();
-  for (Protocol* protocol : protocols_) {
-    if (protocol != nullptr) {
-      protocol->on_epoch(epoch_members);
-    }
-  }
-}
-
 void Context::announce_room(Peer& peer) {
-  for (Protocol* protocol : protocols_) {
-    if (protocol != nullptr) {
-      protocol->on_room(peer);
-    }
-  }
+  tell_protocols([&](Protocol& protocol) { protocol.on_room(peer); });
 }
 
 bool Context::poll() {
@@ -178,39 +139,31 @@ bool Context::poll() {
     forget_unlinked();
     throw;
   }
-  if (moved) {
+  if (unlinking_) {
     forget_unlinked();
   }
-  if (!revisits_.empty() || !gated_.empty()) {
+  if (!revisits_.empty() || operations_.gated() != 0) {
     watch_devices();
   }
-  for (Peer* peer : unflushed_) {
-    peer->flush();
+  if (!activity_.unflushed.empty()) {
+    flush_batches(activity_);
   }
-  unflushed_.clear();
   return moved;
 }
 
-void Context::forget_unlinked() {
+[[gnu::noinline]] void Context::forget_unlinked() {
+  unlinking_ = false;
   std::erase_if(linked_, [](const Peer* peer) { return !peer->linked(); });
 }
 
-void Context::watch_devices() {
+[[gnu::noinline]] void Context::watch_devices() {
   for (DeviceMemory* device : memory_.devices()) {
     if (device->report_failure()) {
-      for (Operation* operation : std::vector(pending_)) {
-        operation->cancel(device->failure().code(), device->failure().message());
-      }
+      operations_.cancel_all(device->failure().code(), device->failure().message());
     }
   }
-  const std::size_t before = gated_.size() + revisits_.size();
-  checking_ = gated_;
-  for (Operation* operation : checking_) {
-    if (operation->gated()) {
-      operation->check_gate();
-    }
-  }
-  std::erase_if(gated_, [](const Operation* operation) { return !operation->gated(); });
+  const std::size_t before = operations_.gated() + revisits_.size();
+  operations_.check_gates();
   revisiting_.swap(revisits_);
   // A task that runs out of memory must not cost the others their turn, or give any a second one.
   std::exception_ptr failure;
@@ -223,7 +176,7 @@ void Context::watch_devices() {
     }
   }
   revisiting_.clear();
-  const std::size_t left = gated_.size() + revisits_.size();
+  const std::size_t left = operations_.gated() + revisits_.size();
   activity_.watching = activity_.watching || left != 0;
   if (left != before) {
     ++activity_.traffic;
@@ -234,12 +187,7 @@ void Context::watch_devices() {
   }
 }
 
-void Context::flush_soon(Peer& peer) {
-  unflushed_.push_back(&peer);
-  activity_.work_pending = true;
-}
-
-bool Context::poll_by_descriptor() {
+[[gnu::noinline]] bool Context::poll_by_descriptor() {
   readiness_.clear();
   for (const Peer* peer : linked_) {
     readiness_.push_back(peer->capabilities().descriptor_driven ? peer->interest()
@@ -270,7 +218,7 @@ bool Context::arm(std::vector<pollfd>& interests) {
     return false;
   }
   for (Peer* peer : linked_) {
-    armed_.push_back(peer);
+    armed_.emplace_back(peer);
     if (!peer->arm()) {
       return false;
     }
@@ -291,49 +239,25 @@ Time Context::run_timers() {
   if (now_ >= next_tick_) {
     tick();
   }
-  if (now_ >= next_deadline_) {
-    expire_operations();
+  if (now_ >= operations_.next_deadline()) {
+    operations_.expire();
   }
   return now_;
 }
 
-void Context::free_former() {
-  std::erase_if(former_, [&](const std::shared_ptr<Peer>& peer) {
-    return peer.use_count() == 1 && std::ranges::count(armed_, peer.get()) == 0 &&
-           std::ranges::count(unflushed_, peer.get()) == 0;
-  });
-}
-
-void Context::tick() {
+[[gnu::noinline]] void Context::tick() {
   const Duration elapsed = std::min(now_ - last_tick_, 2 * tick_interval_);
   last_tick_ = now_;
   next_tick_ = now_ + tick_interval_;
   for (Peer* peer : linked_) {
     peer->tick(elapsed);
   }
-  for (Protocol* protocol : protocols_) {
-    if (protocol != nullptr) {
-      protocol->on_tick();
-    }
-  }
-  free_former();
-  log_stalls();
+  tell_protocols([](Protocol& protocol) { protocol.on_tick(); });
+  flush_batches(activity_);
+  members_.free_former();
+  operations_.log_stalls();
   journal_.tick(now_);
   memory_.trim(static_cast<unsigned>(segment_patience / tick_interval_));
-}
-
-/// Each once, and only a few of a crowd that stalls together.
-void Context::log_stalls() {
-  int budget = 4;
-  for (Operation* operation : pending_) {
-    if (operation->stalled_at_ <= now_) {
-      operation->stalled_at_ = never;
-      if (operation->logs_stall() && budget-- > 0) {
-        log_(LogLevel::warning, "{} of {} has waited {:g} s for {}", operation->title(),
-             to_string(self_), to_seconds(stall_warning), operation->delay());
-      }
-    }
-  }
 }
 
 void Context::tick_often_enough_for(Duration patience) {
@@ -341,83 +265,36 @@ void Context::tick_often_enough_for(Duration patience) {
   next_tick_ = std::min(next_tick_, now_ + tick_interval_);
 }
 
-Time Context::schedule(Duration delay) {
-  // The time of the last tick is good enough for long delays, and saves reading the clock.
-  const Time deadline = after(delay >= 5min ? now_ + longest_tick : clock_(), delay);
-  if (deadline < next_deadline_) {
-    next_deadline_ = deadline;
-    activity_.work_pending = true;
-  }
-  return deadline;
-}
-
-void Context::expire_operations() {
-  next_deadline_ = never;
-  // A copy, since operations leave the list as they end. None is recycled meanwhile.
-  for (Operation* operation : std::vector(pending_)) {
-    if (!operation->done() && operation->deadline_ <= now_) {
-      operation->on_deadline();
+monitor::Report Context::report(const monitor::Query& query) {
+  const Time now = clock_();
+  monitor::Report report;
+  journal_.answer(query, now, report);
+  for (const Peer* peer : members_.known_peers()) {
+    if (*peer->capabilities().transport != '\0' && report.links.size() < monitor::max_peers) {
+      report.links.push_back(peer->traffic());
     }
   }
-  for (const Operation* operation : pending_) {
-    next_deadline_ = std::min(next_deadline_, operation->deadline_);
+  operations_.describe(now, report);
+  tell_protocols([&](const Protocol& protocol) { protocol.add_waits(now, report); });
+  std::multimap<monitor::Nanoseconds, monitor::Wait, std::greater<>> by_age;
+  for (monitor::Wait& wait : std::exchange(report.waits, {})) {
+    by_age.emplace(wait.age, std::move(wait));
   }
-  // Each look takes in all operations, so with thousands pending, time-outs end in batches.
-  next_deadline_ = std::max<Time>(next_deadline_, now_ + std::ssize(pending_) * 2us);
-}
-
-void Context::amend_failures(std::string_view words) {
-  for (Operation* operation : pending_) {
-    operation->amend_failure(words);
+  for (auto& [age, wait] : by_age) {
+    if (report.waits.size() < monitor::max_waits) {
+      wait.name = std::string(clip(wait.name, monitor::max_label));
+      wait.reason = std::string(clip(wait.reason, monitor::max_sentence));
+      wait.nodes.resize(std::min(wait.nodes.size(), monitor::max_peers));
+      report.waits.push_back(std::move(wait));
+    }
   }
-}
-
-void Context::disconnect_all(const std::string& why) {
-  for (Peer* peer : linked_) {
-    peer->disconnect(why);
-  }
-}
-
-void Context::add_pending(Operation& operation) {
-  if (operation.gated() && gated_.size() == gated_.capacity()) {
-    gated_.reserve(2 * gated_.size() + 1);  // So that it is in both lists or in neither.
-  }
-  operation.position_ = pending_.size();
-  pending_.push_back(&operation);
-  if (operation.gated()) {
-    gated_.push_back(&operation);
-    ++activity_.traffic;
-    activity_.work_pending = true;
-  }
-}
-
-void Context::remove_pending(Operation& operation) {
-  pending_.back()->position_ = operation.position_;
-  pending_[operation.position_] = pending_.back();
-  pending_.pop_back();
-  if (!gated_.empty()) {
-    std::erase(gated_, &operation);
-  }
-  if (!operation.failed()) {
-    first_loss_.note_success(operation.began_);
-  }
-  ++activity_.events;
-}
-
-std::shared_ptr<CompletionQueue> Context::create_queue() {
-  check_open();
-  auto queue = std::make_shared<CompletionQueue>(activity_);
-  std::erase_if(queues_, [](const auto& entry) { return entry.expired(); });
-  queues_.push_back(queue);
-  return queue;
+  return report;
 }
 
 void Context::begin_close() {
   closed_ = true;
   ++activity_.events;
-  for (Operation* operation : std::vector(pending_)) {
-    operation->cancel(Code::closed, "this node was closed");
-  }
+  operations_.cancel_all(Code::closed, "this node was closed");
 }
 
 void Context::say_goodbye() {
@@ -428,11 +305,7 @@ void Context::say_goodbye() {
 
 void Context::end_close() {
   disconnect_all("this node was closed");
-  for (const auto& entry : std::exchange(queues_, {})) {
-    if (const auto queue = entry.lock()) {
-      queue->close();
-    }
-  }
+  operations_.close_queues();
 }
 
 }  // namespace pushmesh

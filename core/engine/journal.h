@@ -27,7 +27,7 @@ class Journal : Immovable {
   [[nodiscard]] bool recording() const { return !readers_.empty(); }
 
   /// An operation has ended. `verb` is a literal.
-  void note_end(const char* verb, const std::string& name, Code code, Time now) noexcept {
+  void note_end(const char* verb, std::string_view name, Code code, Time now) noexcept {
     Run& run = *latest_;
     if (run.verb != verb || run.code != code || !run.name.empty() || !name.empty()) {
       begin_run(verb, name, code);

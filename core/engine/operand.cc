@@ -75,19 +75,10 @@ bool Operand::take_next_step() {
   return true;
 }
 
-void Operands::assign(std::span<const Tensor> tensors, Operand::Use use, const Memory& memory,
-                      const char* role, Operand::Reach reach) {
-  resize(tensors.size());
-  any_on_device_ = false;
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    try {
-      (*this)[index].assign(tensors[index], use, memory, reach);
-      any_on_device_ = any_on_device_ || !is_host(tensors[index].device);
-    } catch (const Error& error) {
-      release();
-      fail(error.status().code(), "{} tensor {}: {}", role, index, error.what());
-    }
-  }
+void Operands::refuse(const Error& error, const char* role, std::size_t index) {
+  plain_ = false;
+  release();
+  fail(error.status().code(), "{} tensor {}: {}", role, index, error.what());
 }
 
 }  // namespace pushmesh

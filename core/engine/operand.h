@@ -19,15 +19,17 @@ class Operand {
   /// Where data() may be.
   enum class Reach : std::uint8_t { host, anywhere };
 
-  /// Checks and remembers `tensor`, and reserves any staging. Throws if it is unusable.
-  void assign(const Tensor& tensor, Use use, const Memory& memory, Reach reach = Reach::host) {
+  /// Checks and remembers `tensor`, and reserves any staging. Throws if it is unusable. Returns
+  /// false if only its address can differ from that of the last.
+  bool assign(const Tensor& tensor, Use use, const Memory& memory, Reach reach = Reach::host) {
     if (!only_moves(tensor)) {
       assign_anew(tensor, use, memory, reach);
-      return;
+      return true;
     }
     tensor_.data = tensor.data;
     user_.data = static_cast<std::byte*>(tensor.data);
     memory.check_on_host(user_.data);
+    return false;
   }
 
   /// Moves data() to the host after all, with room for `bytes`, before load() or store().
@@ -35,7 +37,9 @@ class Operand {
 
   [[nodiscard]] const Tensor& tensor() const { return tensor_; }
   [[nodiscard]] std::uint64_t size() const { return user_.size; }
-  [[nodiscard]] std::byte* data() const { return contiguous().data; }
+  [[nodiscard]] std::byte* data() const { return plain_ ? user_.data : contiguous().data; }
+  /// Whether it is on the CPU, contiguous, not empty, and without an offset.
+  [[nodiscard]] bool plain() const { return plain_; }
   [[nodiscard]] bool on_device() const { return contiguous().device != nullptr; }
   /// PUSHMESH_PATH_STAGED if it is copied between a device and the host, else 0.
   [[nodiscard]] std::uint32_t paths() const;
@@ -86,7 +90,7 @@ class Operand {
   bool take_next_step();
 
   Tensor tensor_{};
-  bool plain_ = false;  ///< On the CPU, contiguous, not empty, and without an offset.
+  bool plain_ = false;
   std::vector<std::int64_t> shape_;
   std::vector<std::int64_t> strides_;
   Buffer user_;
@@ -100,13 +104,33 @@ class Operand {
 /// The tensors on one side of a message.
 class Operands : public ReusedVector<Operand> {
  public:
-  /// Errors name the tensor as "`role` tensor 2".
-  void assign(std::span<const Tensor> tensors, Operand::Use use, const Memory& memory,
-              const char* role, Operand::Reach reach = Operand::Reach::host);
+  /// As for one, with Reach::anywhere. Errors name the tensor as "`role` tensor 2".
+  bool assign(std::span<const Tensor> tensors, Operand::Use use, const Memory& memory,
+              const char* role) {
+    bool changed = tensors.size() != size();
+    resize(tensors.size());
+    any_on_device_ = false;
+    plain_ = true;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      try {
+        changed |= (*this)[index].assign(tensors[index], use, memory, Operand::Reach::anywhere);
+      } catch (const Error& error) {
+        refuse(error, role, index);
+      }
+      if (!(*this)[index].plain()) {
+        plain_ = false;
+        any_on_device_ = any_on_device_ || !is_host(tensors[index].device);
+      }
+    }
+    return changed;
+  }
+
+  /// Whether all are, so that there is nothing to load, store or release.
+  [[nodiscard]] bool plain() const { return plain_; }
 
   void load() {
-    for (Operand& operand : *this) {
-      operand.load();
+    for (std::size_t index = 0; !plain_ && index < size(); ++index) {
+      (*this)[index].load();
     }
   }
 
@@ -129,6 +153,9 @@ class Operands : public ReusedVector<Operand> {
   }
 
  private:
+  [[noreturn]] void refuse(const Error& error, const char* role, std::size_t index);
+
+  bool plain_ = true;
   bool any_on_device_ = false;
 };
 

@@ -32,13 +32,13 @@ void Operation::begin(const Submission& submission) {
   paths_ = 0;
   start_ = submission.start;
   timeout_ = submission.timeout.value_or(context_.settings().timeout);
-  deadline_ = context_.schedule(timeout_);
+  deadline_ = context_.operations().schedule(timeout_);
   began_ = context_.moment();
   stalled_at_ = context_.now() + stall_warning;
   if (submission.queue) {
     queues_.emplace_back(submission.queue, submission.queue_tag);
   }
-  context_.add_pending(*this);
+  context_.operations().add(*this);
   done_.store(false, std::memory_order_relaxed);
 }
 
@@ -63,7 +63,7 @@ void Operation::check_gate() {
 
 void Operation::note_failure(const Status& cause) {
   if (status_.ok()) {
-    context_.note_loss(cause);
+    context_.members().note_loss(cause);
     try {
       status_ = {cause.code(), fmt::format("{} failed: {}", title(), cause.message()),
                  cause.peer()};
@@ -95,7 +95,11 @@ void Operation::tell_journal() {
 
 void Operation::finish() {
   tell_journal();
-  context_.remove_pending(*this);
+  context_.operations().remove(*this);
+  if (!failed()) {
+    context_.members().note_success(began_);
+  }
+  ++context_.activity().events;
   start_.reset();
 
   for (const auto& [queue, tag] : queues_) {
@@ -123,13 +127,13 @@ void Operation::cancel(Code code, std::string_view why) {
   }
   cancelled_ = true;
   start_.reset();
-  deadline_ = context_.schedule(context_.settings().cancel_timeout);
+  deadline_ = context_.operations().schedule(context_.settings().cancel_timeout);
   try {
     abort();
   } catch (const std::bad_alloc&) {
     // The timers cancel it again, and its first cause stands.
     cancelled_ = false;
-    deadline_ = context_.schedule({});
+    deadline_ = context_.operations().schedule({});
     throw;
   }
 }

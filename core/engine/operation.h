@@ -130,7 +130,7 @@ class Operation : Immovable {
   void give_up_on(Peer& peer);
 
  private:
-  friend class Context;
+  friend class OperationTable;
 
   void break_off(const Status& cause);
   void on_deadline();
@@ -151,7 +151,7 @@ class Operation : Immovable {
   std::shared_ptr<StartCondition> start_;
   std::vector<std::shared_ptr<void>> holds_;
   std::vector<std::pair<std::shared_ptr<CompletionQueue>, std::uint64_t>> queues_;  ///< With tags.
-  std::size_t position_ = 0;  ///< In the context's list of pending operations.
+  std::size_t position_ = 0;  ///< In the table of pending operations.
 };
 
 }  // namespace pushmesh

@@ -27,6 +27,10 @@ void Budget::set_limit(std::uint64_t limit) {
 }
 
 void Budget::take(std::uint64_t bytes, Use use) {
+  if (use == Use::scratch) {
+    scratch_ += bytes;
+    return;
+  }
   if (!add_within(used_, bytes, limit_)) {
     const std::uint64_t tables = in_tables();
     fail(Code::out_of_memory,
@@ -34,7 +38,8 @@ void Budget::take(std::uint64_t bytes, Use use) {
          "memory_limit is {}; raise that, or add servers",
          bytes, tables, std::max(used(), tables) - tables, limit_);
   }
-  if (use == Use::transit) {
+  if (use != Use::tables) {
+    preposted_ += use == Use::preposted ? bytes : 0;
     return;
   }
   if (!add_within(tables_, bytes, limit_ - limit_ / 8)) {
@@ -52,7 +57,8 @@ void Budget::give_back(std::uint64_t bytes, Use use) noexcept {
     tables_ -= bytes;
     fit_pool();
   }
-  used_ -= bytes;
+  preposted_ -= use == Use::preposted ? bytes : 0;
+  (use == Use::scratch ? scratch_ : used_) -= bytes;
 }
 
 void Budget::fit_pool() noexcept {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -11,12 +12,17 @@
 
 namespace pushmesh {
 
-/// Keeps all that a server holds for its workers within `memory_limit`. Thread-safe.
+/// Counts all that a node holds for its peers, and keeps a server's within `memory_limit`.
+/// Thread-safe.
 class Budget : Immovable {
  public:
   enum class Use : std::uint8_t {
-    transit,  ///< Requests and replies, which are cut from the pool and soon given back.
-    tables,   ///< Kept for good, so an eighth of the limit is closed to them.
+    transit,    ///< Requests and replies, which are cut from the pool and soon given back.
+    preposted,  ///< The same, before a peer has asked for the memory.
+    tables,     ///< Kept for good, so an eighth of the limit is closed to them.
+    /// Parts of sums, and bounce buffers. A window bounds each, and work would deadlock without
+    /// them, so they are never refused. What is fetched or offered in advance gives way to them.
+    scratch,
   };
 
   static constexpr std::uint64_t unlimited = UINT64_MAX;
@@ -32,6 +38,14 @@ class Budget : Immovable {
   [[nodiscard]] std::uint64_t in_tables() const { return tables_.load(std::memory_order_relaxed); }
   /// What a charge for transit could take now.
   [[nodiscard]] std::uint64_t room() const { return limit_ - used(); }
+  /// What is left of that for memory that nothing waits for.
+  [[nodiscard]] std::uint64_t spare_room() const {
+    const std::uint64_t left = room();
+    return left - std::min(left, scratch_.load(std::memory_order_relaxed));
+  }
+  [[nodiscard]] std::uint64_t preposted() const {
+    return preposted_.load(std::memory_order_relaxed);
+  }
 
  private:
   friend class Charge;
@@ -43,7 +57,9 @@ class Budget : Immovable {
   std::uint64_t limit_ = unlimited;
   std::shared_ptr<Heap> pool_;
   std::atomic<std::uint64_t> used_{0};
-  std::atomic<std::uint64_t> tables_{0};  ///< A part of `used_`.
+  std::atomic<std::uint64_t> tables_{0};     ///< A part of `used_`.
+  std::atomic<std::uint64_t> preposted_{0};  ///< Another.
+  std::atomic<std::uint64_t> scratch_{0};
 };
 
 /// Bytes that count against a budget for as long as this lives.
@@ -71,6 +87,14 @@ class Charge {
   }
 
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+
+  /// Pre-posted memory has been asked for, and is in transit from now on.
+  void put_to_use() {
+    if (bytes_ != 0) {
+      budget_->preposted_ -= bytes_;
+      use_ = Budget::Use::transit;
+    }
+  }
 
   /// `other` has the same budget and use, unless one of the two is empty.
   void absorb(Charge other) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace pushmesh {
 
@@ -19,5 +20,11 @@ struct Buffer {
     return {data + offset, length, segment, device};
   }
 };
+
+inline bool overlap(const Buffer& buffer, const std::byte* data, std::uint64_t size) {
+  const std::less<const std::byte*> below;
+  return buffer.size != 0 && size != 0 && below(data, buffer.data + buffer.size) &&
+         below(buffer.data, data + size);
+}
 
 }  // namespace pushmesh

@@ -45,6 +45,10 @@ class Memory {
     }
   }
 
+  /// The same as a question.
+  [[nodiscard]] bool on_host(const std::byte* data) const {
+    return !devices_ || attempt([&] { devices_->check_on_host(data); }).ok();
+  }
   /// The segment of ours that holds all of these host bytes, or null.
   [[nodiscard]] Segment* find(const std::byte* data, std::uint64_t size) const;
 

@@ -54,7 +54,6 @@ Node::~Node() { close(); }
 
 void Node::create_protocols() {
   Context& context = engine_.context();
-  barriers_ = std::make_unique<Barriers>(context);
   collectives_ = std::make_unique<collective::Collectives>(
       context, [this](const control::Regroup& request) { startup_->regroup(request); });
   if (role_ == Role::worker) {

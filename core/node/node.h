@@ -8,7 +8,6 @@
 #include "base/process.h"
 #include "engine/engine.h"
 #include "node/startup.h"
-#include "ops/barrier/barriers.h"
 #include "ops/collective/collectives.h"
 #include "ops/exchange/client.h"
 #include "ops/exchange/server.h"
@@ -43,7 +42,6 @@ class Node final : public Closable, Immovable {
   [[nodiscard]] const std::atomic<bool>& tracing() const { return tracing_; }
 
   // These need the engine's lock, and throw until the node is ready.
-  Barriers& barriers() { return checked(barriers_); }
   collective::Collectives& collectives() { return checked(collectives_); }
   exchange::Client& exchange_client() { return checked(client_); }
   exchange::Server& exchange_server() { return checked(server_); }
@@ -67,7 +65,6 @@ class Node final : public Closable, Immovable {
   std::atomic<bool> ready_{false};
   std::atomic<bool> tracing_;
   Status startup_failure_;
-  std::unique_ptr<Barriers> barriers_;
   std::unique_ptr<collective::Collectives> collectives_;
   std::unique_ptr<exchange::Client> client_;
   std::unique_ptr<exchange::Server> server_;

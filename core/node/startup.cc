@@ -12,7 +12,6 @@
 #include "cluster/locator.h"
 #include "cluster/member_protocol.h"
 #include "cluster/rendezvous.h"
-#include "ops/barrier/barriers.h"
 
 namespace pushmesh {
 namespace {
@@ -43,13 +42,13 @@ void check_host(Settings settings) {
 }  // namespace
 
 bool linked_from_start(NodeId a, NodeId b) {
-  const NodeId coordinator = Barriers::coordinator_of(Scope::servers);
+  const NodeId coordinator{Role::server, 0};
   return a != b &&
          (a.role == Role::worker || b.role == Role::worker || a == coordinator || b == coordinator);
 }
 
 void note_departure(Context& context, NodeId member, const Status& why) {
-  if (context.is_member(member) && linked_from_start(context.self(), member)) {
+  if (context.members().is_member(member) && linked_from_start(context.self(), member)) {
     Peer& peer = context.peer(member);
     if (!peer.linked() && !peer.gone()) {
       peer.abandon(why);
@@ -122,7 +121,7 @@ void Startup::join_job() {
   if (settings_.scheduler.empty()) {
     self.id.rank = 0;
     const Engine::Lock lock(engine_);
-    engine_.context().assemble(
+    engine_.context().members().assemble(
         {.job = control::random_id(), .epoch = 1, .workers = 1, .members = {self}}, self.id);
     events_.assembled();
     return;
@@ -173,7 +172,7 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
                 {
                   // Here rather than on our own thread, so that it comes before any departure.
                   const Engine::Lock lock(engine_);
-                  engine_.context().assemble(roster, id);
+                  engine_.context().members().assemble(roster, id);
                   events_.assembled();
                 }
                 announce({.roster = std::move(roster), .self = id});
@@ -198,7 +197,7 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
           .cut_off =
               [this](const Status& why) {
                 const Engine::Lock lock(engine_);
-                engine_.context().cut_off();
+                engine_.context().members().note_cut_off();
                 events_.cut_off(why);
               },
           .asked =
@@ -221,15 +220,15 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
 
 void Startup::link_peers(const Roster& roster, NodeId self, Time deadline) {
   Context& context = engine_.context();
-  const Identity own = identity(roster, context.member(self));
+  const Identity own = identity(roster, context.members().member(self));
   connector_->accept(own, [this, &context](const Identity& peer, std::unique_ptr<Link> link) {
     const Engine::Lock lock(engine_);
-    if (context.is_member(peer.node) && peer.node != context.self() &&
-        context.member(peer.node).incarnation == peer.incarnation) {
+    if (context.members().is_member(peer.node) && peer.node != context.self() &&
+        context.members().member(peer.node).incarnation == peer.incarnation) {
       context.attach(peer.node, std::move(link));
     }
   });
-  if (context.member(self).newcomer()) {
+  if (context.members().member(self).newcomer()) {
     return;
   }
   // Each node starts at a different peer, so that no listener has them all at once.
@@ -265,7 +264,7 @@ bool Startup::is_given_up(const Member& member) {
 /// A newcomer waits to hear from each peer, so that all know of it before it asks to regroup.
 void Startup::await_links(NodeId self, Time deadline) {
   Context& context = engine_.context();
-  const auto ready = context.member(self).newcomer() ? &Peer::greeted : &Peer::linked;
+  const auto ready = context.members().member(self).newcomer() ? &Peer::greeted : &Peer::linked;
   std::vector<NodeId> missing;
   const Engine::Lock lock(engine_);
   const Duration left = deadline == never ? forever : std::max(deadline - Clock::now(), Duration{});
@@ -313,7 +312,7 @@ void Startup::welcome(const Member& newcomer) {
   Status failure;
   if (linked_from_start(self, newcomer.id)) {
     failure = attempt([&] {
-      link = connector_->dial(identity(context.roster(), context.member(self)),
+      link = connector_->dial(identity(context.roster(), context.members().member(self)),
                               identity(context.roster(), newcomer), newcomer.addresses,
                               deadline_in(settings_.peer_timeout), stop_);
     });
@@ -323,8 +322,7 @@ void Startup::welcome(const Member& newcomer) {
                   to_string(newcomer), failure.message());
   }
   const Engine::Lock lock(engine_);
-  context.evict(newcomer.id);
-  engine_.wait(forever, [&] { return !context.peer(newcomer.id).linked(); });
+  engine_.wait(forever, [&] { return context.evict(newcomer.id); });
   context.admit(newcomer, std::move(link), failure);
 }
 

@@ -22,7 +22,7 @@ struct Region {
   /// Not 0 if the sender can reach the memory without the receiver's help. Such a region is safe to
   /// reuse only when the sender has said that it is done, or the link is closed.
   std::uint16_t direct = 0;
-  /// Not 0 for device memory that the link knows nothing of; see engine/device_messages.h.
+  /// Not 0 for device memory that the link knows nothing of; see transfer/staging.h.
   std::uint16_t off_link = 0;
   std::uint64_t size = 0;
   std::array<std::uint64_t, 3> address{};  ///< The transport's own business.

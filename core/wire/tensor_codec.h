@@ -36,41 +36,4 @@ inline Tensor read_layout(Reader& in, std::vector<std::int64_t>& shape) {
           .shape = shape.data()};
 }
 
-/// A place to read layouts into, one after another. One that repeats the last is not checked again.
-class CheckedLayout {
- public:
-  /// As read_layout(). Throws invalid_argument for a bad one.
-  Tensor read(Reader& in) {
-    const auto dtype = in.fixed<Dtype>();
-    const std::uint64_t rank = in.varint(max_dimensions);
-    bool same = std::exchange(checked_, false) && same_dtype(dtype, dtype_);
-    if (rank != shape_.size()) {
-      shape_.resize(rank);
-      same = false;
-    }
-    for (std::int64_t& size : shape_) {
-      const auto given = static_cast<std::int64_t>(in.varint());
-      same = std::exchange(size, given) == given && same;
-    }
-    const Tensor tensor{.device = {PUSHMESH_DEVICE_CPU, 0},
-                        .ndim = static_cast<std::int32_t>(rank),
-                        .dtype = dtype,
-                        .shape = shape_.data()};
-    if (!same) {
-      dtype_ = dtype;
-      bytes_ = checked_bytes(Tensor(tensor));
-    }
-    checked_ = true;
-    return tensor;
-  }
-
-  [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
-
- private:
-  std::vector<std::int64_t> shape_;
-  Dtype dtype_{};
-  bool checked_ = false;
-  std::uint64_t bytes_ = 0;
-};
-
 }  // namespace pushmesh

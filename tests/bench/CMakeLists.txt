@@ -13,9 +13,11 @@ foreach(program memcpy_peer socket_peer)
   target_link_libraries(${program} PRIVATE bench_peer)
 endforeach()
 
-add_executable(idle_node idle_node.c)
-target_include_directories(idle_node PRIVATE ${PROJECT_SOURCE_DIR}/examples/c)
-target_link_libraries(idle_node PRIVATE pushmesh)
+foreach(program idle_node instructions)
+  add_executable(${program} ${program}.c)
+  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/examples/c)
+  target_link_libraries(${program} PRIVATE pushmesh)
+endforeach()
 
 add_custom_target(bench_programs DEPENDS pushmesh_cli memcpy_peer socket_peer idle_node)
 

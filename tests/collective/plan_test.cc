@@ -26,7 +26,9 @@ struct Layout {
 /// What leaves each host, in units of the tensor. Server hosts follow the workers'.
 std::map<int, double> outflow(const Layout& layout) {
   const int workers = layout.hosts * layout.workers_per_host;
-  const auto group = Group::everyone(workers);
+  std::vector<std::int32_t> ranks(workers);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const auto group = Group::create(ranks, "", workers);
   Descriptions calls;
   calls.resize(workers);
   for (int rank = 0; rank < workers; ++rank) {

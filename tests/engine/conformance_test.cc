@@ -38,7 +38,7 @@ class Conformance : public testing::TestWithParam<std::tuple<LinkKind, Place>> {
 };
 
 TEST_P(Conformance, SizesRoundEveryBoundaryArriveBothWays) {
-  const std::uint64_t eager = team.worker().context.peer({Role::server, 0}).inline_limit();
+  const std::uint64_t eager = team.worker().context.peer({Role::server, 0}).eager_limit();
   std::vector<std::uint64_t> sizes{(std::uint64_t{4} << 20) + 1};
   for (const std::uint64_t edge : {std::uint64_t{1}, eager, std::uint64_t{64} << 10}) {
     sizes.insert(sizes.end(), {edge - 1, edge, edge + 1});

@@ -83,9 +83,9 @@ TEST_F(Departure, AServerReportsALostWorkerOnceAndServesTheOther) {
 TEST_F(Departure, AWorkersCallsOfALostServerEnd) {
   starve([&] {
     Team& team = start(1, 1, quiet);
-    const std::vector<Operation*> calls{&team.push_pull({{bytes(40'000)}, {bytes(40'000)}}),
-                                        &team.push_pull({}),
-                                        &team.keep(team.worker().barriers->enter(Scope::all, {}))};
+    const std::vector<Operation*> calls{
+        &team.push_pull({{bytes(40'000)}, {bytes(40'000)}}), &team.push_pull({}),
+        &team.keep(team.worker().collectives->barrier(Scope::all, {}))};
     team.settle();
     lose(team, team.server(), team.worker());
     expect_lost(calls);
@@ -105,7 +105,7 @@ TEST_F(Departure, CollectivesWithALostWorkerEnd) {
       for (int rank = 0; rank < victim; ++rank) {
         calls.push_back(&allreduce(team, rank, "running"));
         calls.push_back(&allreduce(team, rank, "waiting"));
-        calls.push_back(&team.keep(team.worker(rank).barriers->enter(Scope::workers, {})));
+        calls.push_back(&team.keep(team.worker(rank).collectives->barrier(Scope::workers, {})));
       }
       team.settle();
       lose(team, team.worker(victim), team.worker());

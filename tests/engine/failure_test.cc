@@ -45,8 +45,9 @@ TEST_F(Failure, APushThatDoesNotFitItsSlotFailsOnBothSides) {
   Operation& offered = team.push_pull({{bytes(8000, "f32")}});
   team.respond(team.receive(), {});
   team.wait(offered);
-  EXPECT_FALSE(server.try_unregister_buffer(buffer)) << "the worker has been offered the slot";
-  team.run_until([&] { return server.try_unregister_buffer(buffer); });
+  EXPECT_FALSE(server.try_unregister_buffer(buffer).empty())
+      << "the worker has been offered the slot";
+  team.run_until([&] { return server.try_unregister_buffer(buffer).empty(); });
   team.push_pull({{bytes(8004, "f32")}});
   EXPECT_EQ(team.receive().info.push->shape[0], 2001);
 }
@@ -146,7 +147,7 @@ TEST_F(Failure, LinksThatAreSlowToCloseKeepTheirBuffersAndHoldUpNoOther) {
 TEST_F(Failure, BarriersWaitForAllAndNameWhoIsMissingOrGone) {
   Team& team = start(3, 2);
   const auto enter = [&](Actor& actor, Scope scope, const Submission& submission = {}) {
-    return &team.keep(actor.barriers->enter(scope, submission));
+    return &team.keep(actor.collectives->barrier(scope, submission));
   };
   Operation* late = enter(team.worker(1), Scope::all, {.timeout = 2s});
   Operation* server = enter(team.server(1), Scope::all);
@@ -173,7 +174,7 @@ TEST_F(Failure, BarriersWaitForAllAndNameWhoIsMissingOrGone) {
 TEST_F(Failure, ABarrierWithdrawnTooLateCountsForItsRetry) {
   Team& team = start(2, 0);
   const auto enter = [&](int rank) {
-    return &team.keep(team.worker(rank).barriers->enter(Scope::workers, {}));
+    return &team.keep(team.worker(rank).collectives->barrier(Scope::workers, {}));
   };
   for (const bool retry_at_once : {false, true}) {
     Operation* first = enter(1);

@@ -1,5 +1,4 @@
 // Order, priorities, credits and memory limits.
-#include "engine/credits.h"
 #include "engine/fixture.h"
 
 namespace pushmesh {
@@ -34,7 +33,7 @@ TEST_F(Flow, CreditBoundsWhatIsUnreadButHoldsUpNoReply) {
   Operation& first = team.push_pull({});
   Request& request = team.receive();
   const Tensor push = bytes(2000);
-  const std::uint64_t count = 2 * Window::size / 2000;
+  const std::uint64_t count = 2 * exchange::CreditWindow::size / 2000;
   for (std::uint64_t tag = 0; tag < count; ++tag) {
     team.push_pull({{push}}, {.tag = tag});
   }

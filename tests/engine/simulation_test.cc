@@ -26,7 +26,7 @@ class Simulation {
         team_(workers_, servers_, Team::anywhere(connector_of(network_)),
               {.peer_timeout = 5s, .prefetch = pick(2) == 0 ? 50'000U : 5'000'000U}) {
     for (int rank = 0; rank < workers_; ++rank) {
-      queues_.push_back(team_.worker(rank).context.create_queue());
+      queues_.push_back(team_.worker(rank).context.operations().create_queue());
     }
   }
 

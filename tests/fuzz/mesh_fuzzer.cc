@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "fuzz/wire.h"
-#include "ops/barrier/barriers.h"
 #include "ops/collective/collectives.h"
 #include "ops/exchange/client.h"
 #include "ops/exchange/server.h"
@@ -25,8 +24,7 @@ constexpr std::array<std::int64_t, 4> row_counts{2, 0, 160, 600};
 struct Node {
   Node(const Settings& settings, const Roster& roster, NodeId id, const Time& now, std::mutex& lock)
       : context(settings, Memory(), [&now] { return now; }) {
-    context.assemble(roster, id);
-    barriers.emplace(context);
+    context.members().assemble(roster, id);
     collectives.emplace(context, [this](const control::Regroup&) { regrouping = true; });
     if (id.role == Role::worker) {
       client.emplace(context);
@@ -41,7 +39,6 @@ struct Node {
   }
 
   Context context;
-  std::optional<Barriers> barriers;
   std::optional<collective::Collectives> collectives;
   std::optional<exchange::Client> client;
   std::optional<exchange::Server> server;
@@ -295,8 +292,10 @@ class Play : Immovable {
   }
 
   void barrier() {
-    const auto scope = static_cast<Scope>(PUSHMESH_SCOPE_WORKERS + input_.below(3));
-    submit([&](Pending&) -> Operation& { return input_.pick(nodes_).barriers->enter(scope, {}); });
+    const auto scope = static_cast<collective::Scope>(PUSHMESH_SCOPE_WORKERS + input_.below(3));
+    submit([&](Pending&) -> Operation& {
+      return input_.pick(nodes_).collectives->barrier(scope, {});
+    });
   }
 
   void use_table() {

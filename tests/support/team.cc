@@ -12,8 +12,7 @@ using namespace std::chrono_literals;
 Actor::Actor(const Settings& settings, const Roster& roster, NodeId id, Context::ClockSource clock,
              collective::Epochs::Ask ask)
     : context(settings, Memory(std::make_shared<OpaqueMemory>()), std::move(clock)) {
-  context.assemble(roster, id);
-  barriers = std::make_unique<Barriers>(context);
+  context.members().assemble(roster, id);
   collectives = std::make_unique<collective::Collectives>(context, std::move(ask));
   if (id.role == Role::worker) {
     client = std::make_unique<exchange::Client>(context);

@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "engine/context.h"
-#include "ops/barrier/barriers.h"
 #include "ops/collective/collectives.h"
 #include "ops/exchange/client.h"
 #include "ops/exchange/server.h"
 #include "transport/link_pairs.h"
 
 namespace pushmesh {
+
+using collective::Scope;
 
 /// A node without threads.
 struct Actor {
@@ -27,7 +28,6 @@ struct Actor {
   [[nodiscard]] const Memory& memory() const { return context.memory(); }
 
   Context context;
-  std::unique_ptr<Barriers> barriers;
   std::unique_ptr<collective::Collectives> collectives;
   std::unique_ptr<exchange::Client> client;
   std::unique_ptr<exchange::Server> server;

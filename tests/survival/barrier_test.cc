@@ -9,7 +9,7 @@ using namespace std::chrono_literals;
 class RegroupedBarrier : public TeamTest {
  protected:
   Operation& enter(int rank, const Submission& submission = {}) {
-    return team.keep(team.worker(rank).barriers->enter(Scope::workers, submission));
+    return team.keep(team.worker(rank).collectives->barrier(Scope::workers, submission));
   }
   void ask_to_regroup(const std::vector<std::int32_t>& ranks) {
     for (const std::int32_t rank : ranks) {

@@ -137,7 +137,7 @@ class Aftermath : Immovable {
     };
     switch (choices() % 6) {
       case 0:
-        return add(actor.barriers->enter(Scope::workers, {}));
+        return add(actor.collectives->barrier(Scope::workers, {}));
       case 1:
         add(actor.p2p(Kind::send, fresh(), (rank + 1) % workers_));
         return add(actor.p2p(Kind::recv, fresh(), (rank + workers_ - 1) % workers_));

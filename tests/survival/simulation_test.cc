@@ -33,7 +33,9 @@ Contents repeated(std::uint64_t value, std::size_t count) {
 class Trainer : Immovable {
  public:
   explicit Trainer(Process& process)
-      : actor_(*process.actor), context_(actor_.context), queue_(context_.create_queue()) {
+      : actor_(*process.actor),
+        context_(actor_.context),
+        queue_(context_.operations().create_queue()) {
     regroup();
   }
   /// The node has been killed.
@@ -101,14 +103,14 @@ class Trainer : Immovable {
   }
 
   void enter(const pushmesh_result& result) {
-    const collective::Membership& members = actor_.collectives->members();
+    const Membership& members = actor_.collectives->members();
     epoch_ = members.epoch();
     step_ = 0;
     ranks_.assign(result.rows, result.rows + result.row_count);
-    // A pid is a simulated node's incarnation, and a peer keeps the name of its own peer.
+    // A pid is a simulated node's incarnation, and an epoch keeps the names of its own members.
     identities_.clear();
     for (const std::int32_t rank : ranks_) {
-      identities_.push_back(std::hash<std::string>()(members.worker(rank).name()));
+      identities_.push_back(std::hash<std::string>()(members.at(rank).name()));
     }
     place_ =
         static_cast<std::size_t>(std::ranges::find(ranks_, context_.self().rank) - ranks_.begin());
@@ -129,7 +131,7 @@ class Trainer : Immovable {
       return;
     }
     if (choice % 7 == 3) {
-      pending_ = {&actor_.barriers->enter(Scope::workers, submission())};
+      pending_ = {&actor_.collectives->barrier(Scope::workers, submission())};
       return;
     }
     output_.emplace(context_.memory(), Place::ordinary, repeated(0, count), "int64");

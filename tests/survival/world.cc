@@ -67,7 +67,7 @@ World::Process* World::find(const Member& member) {
 
 void World::link(Process& process) {
   Context& context = process.actor->context;
-  const bool newcomer = context.member(context.self()).newcomer();
+  const bool newcomer = context.members().member(context.self()).newcomer();
   process.ready = true;
   for (const Member& member : context.roster().members) {
     const Peer& peer = context.peer(member.id);
@@ -87,6 +87,9 @@ void World::welcome(Process& process) {
   Context& context = process.actor->context;
   const Member& newcomer = process.newcomers.front();
   const Process& peer = *find(newcomer);
+  if (!context.evict(newcomer.id)) {
+    return;
+  }
   if (!linked_from_start(context.self(), newcomer.id)) {
     context.admit(newcomer, nullptr);
   } else if (peer.dead) {
@@ -94,7 +97,7 @@ void World::welcome(Process& process) {
   } else if (peer.actor && !peer.actor->frozen) {
     auto [ours, theirs] = network_.connect();
     Context& other = peer.actor->context;
-    if (other.member(context.self()).incarnation == process.member->incarnation) {
+    if (other.members().member(context.self()).incarnation == process.member->incarnation) {
       other.attach(context.self(), std::move(theirs));
     }
     context.admit(newcomer, std::move(ours));

@@ -41,28 +41,5 @@ TEST(Codec, BoundsHold) {
               FailsWith(Code::internal, "outgrew"));
 }
 
-TEST(Codec, ALayoutIsTrustedOnlyIfItRepeatsAGoodOne) {
-  CheckedLayout layout;
-  const auto bytes_of = [&](std::uint8_t bits, std::vector<std::int64_t> shape) {
-    std::array<std::byte, 64> room{};
-    Writer out(room);
-    write_layout(out, {.ndim = static_cast<std::int32_t>(shape.size()),
-                       .dtype = {PUSHMESH_DTYPE_FLOAT, bits, 1},
-                       .shape = shape.data()});
-    Reader in(room);
-    layout.read(in);
-    return layout.bytes();
-  };
-  EXPECT_EQ(bytes_of(32, {2, 3}), 24);
-  EXPECT_EQ(bytes_of(32, {2, 3}), 24);
-  EXPECT_EQ(bytes_of(64, {2, 3}), 48);
-  EXPECT_EQ(bytes_of(64, {1, 3}), 24);
-  EXPECT_EQ(bytes_of(64, {1}), 8);
-  for (int attempt = 0; attempt < 2; ++attempt) {
-    EXPECT_THAT(thrown_by([&] { bytes_of(64, {-1}); }),
-                FailsWith(Code::invalid_argument, "negative"));
-  }
-}
-
 }  // namespace
 }  // namespace pushmesh

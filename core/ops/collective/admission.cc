@@ -24,44 +24,34 @@ void Admission::add(Execution& execution) {
       admitted_.reserve(2 * most);
     }
     if (execution.wants(Level::host)) {
-      enqueue(host, execution);
+      queues_[host].insert(execution);
     }
     if (sums && !paced) {
-      enqueue(unpaced, execution);
+      queues_[unpaced].insert(execution);
     }
     if (paced || execution.outstanding() != 0) {
-      enqueue(unfinished, execution);
+      queues_[unfinished].insert(execution);
     }
   } catch (const std::exception&) {
     remove(execution);
     throw;
   }
   if (paced) {
-    execution.admission_entry.paced = true;
+    execution.still_paced = true;
     const std::uint64_t reach = window_for(execution.round_size()) + execution.outstanding();
     reach_ = paced_++ == 0 ? reach : std::max(reach_, reach);
   }
 }
 
-void Admission::enqueue(Which which, Execution& execution) {
-  auto node = spares_.take();
-  node.key() = execution.priority_key();
-  node.mapped() = &execution;
-  Queue& queue = queues_[which];
-  execution.admission_entry.places[which] = queue.insert(queue.end(), std::move(node));
-}
-
-void Admission::dequeue(Which which, Execution& execution) noexcept {
-  if (const auto place = std::exchange(execution.admission_entry.places[which], std::nullopt)) {
-    spares_.give(queues_[which].extract(*place));
-  }
+bool Admission::MoreUrgent::operator()(const Execution* first, const Execution* second) const {
+  return first->priority_key() < second->priority_key();
 }
 
 void Admission::remove(Execution& execution) noexcept {
   for (const Which which : {host, unpaced, unfinished}) {
-    dequeue(which, execution);
+    queues_[which].erase(execution);
   }
-  paced_ -= std::exchange(execution.admission_entry.paced, false) ? 1 : 0;
+  paced_ -= std::exchange(execution.still_paced, false) ? 1 : 0;
 }
 
 void Admission::run() {
@@ -112,13 +102,15 @@ bool Admission::admit(Execution& execution, Level level, std::uint64_t ahead) {
 }
 
 void Admission::admit_within_hosts() {
-  for (auto place = queues_[host].begin(); place != queues_[host].end();) {
-    Execution& execution = *place++->second;
+  for (std::size_t index = 0; index < queues_[host].size();) {
+    Execution& execution = queues_[host][index];
     if (!admit(execution, Level::host, 0)) {
       return;
     }
-    if (!execution.wants(Level::host)) {
-      dequeue(host, execution);
+    if (execution.wants(Level::host)) {
+      ++index;
+    } else {
+      queues_[host].erase(execution);
     }
   }
 }
@@ -126,31 +118,34 @@ void Admission::admit_within_hosts() {
 /// Goes through two queues in their common order, and leaves the second where no paced execution
 /// could be admitted any more.
 void Admission::admit_across_hosts() {
-  auto free = queues_[unpaced].begin();
-  auto result = queues_[unfinished].begin();
+  std::size_t free = 0;
+  std::size_t result = 0;
   std::uint64_t ahead = 0;
   while (true) {
-    const bool more_free = free != queues_[unpaced].end();
-    const bool more_results = paced_ != 0 && ahead <= reach_ && result != queues_[unfinished].end();
-    if (more_results && (!more_free || result->first < free->first)) {
-      Execution& execution = *result++->second;
-      if (bool& paced = execution.admission_entry.paced; paced) {
+    const bool more_free = free < queues_[unpaced].size();
+    const bool more_results = paced_ != 0 && ahead <= reach_ && result < queues_[unfinished].size();
+    if (more_results &&
+        (!more_free || MoreUrgent{}(&queues_[unfinished][result], &queues_[unpaced][free]))) {
+      Execution& execution = queues_[unfinished][result++];
+      if (bool& paced = execution.still_paced; paced) {
         if (!admit(execution, Level::job, ahead)) {
           return;
         }
         paced = execution.wants(Level::job);
         paced_ -= paced ? 0 : 1;
       } else if (execution.outstanding() == 0) {
-        dequeue(unfinished, execution);
+        queues_[unfinished].erase(execution);
+        --result;
       }
       ahead += execution.outstanding();
     } else if (more_free) {
-      Execution& execution = *free++->second;
+      Execution& execution = queues_[unpaced][free++];
       if (!admit(execution, Level::job, 0)) {
         return;
       }
       if (!execution.wants(Level::job)) {
-        dequeue(unpaced, execution);
+        queues_[unpaced].erase(execution);
+        --free;
       }
     } else {
       return;

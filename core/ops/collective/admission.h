@@ -2,12 +2,10 @@
 
 #include <array>
 #include <cstdint>
-#include <map>
-#include <optional>
 #include <tuple>
 #include <vector>
 
-#include "base/recycling.h"
+#include "base/priority_queue.h"
 #include "ops/collective/plan.h"
 
 namespace pushmesh::collective {
@@ -38,18 +36,15 @@ struct PriorityKey {
 /// servers' larger one, and leave their links idle at first and the bottleneck at last. The most
 /// urgent unfinished round is never held back, and it is the same round everywhere.
 class Admission {
-  using Queue = std::multimap<PriorityKey, Execution*>;
+  struct MoreUrgent {
+    bool operator()(const Execution* first, const Execution* second) const;
+  };
+  using Queue = PriorityQueue<Execution, MoreUrgent>;
   /// Executions with units left at the level of hosts; those with units left at the level of the
   /// job that are not paced; and those that are paced or wait for results.
   enum Which : std::uint8_t { host, unpaced, unfinished };
 
  public:
-  /// Where an execution is queued.
-  struct Entry {
-    std::array<std::optional<Queue::iterator>, 3> places;
-    bool paced = false;  ///< It is, and has units left at the level of the job.
-  };
-
   explicit Admission(std::uint64_t budget) : budget_(budget) {}
 
   /// If it throws, it has changed nothing.
@@ -62,8 +57,6 @@ class Admission {
 
  private:
   [[nodiscard]] std::uint64_t window_for(std::uint64_t piece) const;
-  void enqueue(Which which, Execution& execution);
-  void dequeue(Which which, Execution& execution) noexcept;
   bool admit(Execution& execution, Level level, std::uint64_t ahead);
   void admit_within_hosts();
   void admit_across_hosts();
@@ -71,8 +64,7 @@ class Admission {
   std::uint64_t budget_;
   std::array<std::uint64_t, 2> used_{};
   std::array<Queue, 3> queues_;  ///< Most urgent first.
-  NodePool<Queue> spares_;
-  std::size_t paced_ = 0;    ///< How many entries are.
+  std::size_t paced_ = 0;        ///< How many executions are still_paced.
   std::uint64_t reach_ = 0;  ///< None of them is admitted with more bytes than these ahead of it.
   std::vector<Execution*> admitted_;
   bool running_ = false;

@@ -38,10 +38,7 @@ void check_output(Kind kind, const Tensor& input, const Tensor& output) {
 
 /// Only some kinds can work in place, and then only exactly.
 void check_overlap(Kind kind, const Operand& input, const Operand& output) {
-  const std::less<const std::byte*> below;
-  const bool apart = input.size() == 0 || output.size() == 0 ||
-                     !below(input.data(), output.data() + output.size()) ||
-                     !below(output.data(), input.data() + input.size());
+  const bool apart = !overlap({input.data(), input.size()}, output.data(), output.size());
   const bool exact = input.data() == output.data() && kind <= Kind::reduce;
   if (!apart && !exact && kind != Kind::allgather && kind != Kind::gather) {
     pushmesh::fail(Code::invalid_argument, "the input and the output of {} overlap",
@@ -73,16 +70,17 @@ void Collective::check(Arguments call, const Submission& submission) {
   }
   describe_call(call);
   if (!name_.empty() || !submission.name.empty()) {
-    name_ = call.kind == Kind::join ? "" : submission.name;
+    name_ = call.kind == Kind::join || group_->scoped() ? "" : submission.name;
   }
 }
 
 void Collective::submit(const Submission& submission) {
-  allocated_.reset();
   reported_.clear();
   // One that follows others that are pending is likely to be followed itself, and shares a frame.
   open(description_.kind, submission,
-       description_.eager && !group_->has_one_coordinator() && collectives_.idle());
+       group_->scoped() ||
+           (description_.eager && !group_->has_one_coordinator() && collectives_.idle()));
+  allocated_.reset();
   description_.ticket = ticket();
   description_.priority = submission.priority;
   description_.stamp = collectives_.next_stamp(*group_, description_.kind);
@@ -178,14 +176,36 @@ void Collective::describe_splits(std::span<const std::int64_t> splits) {
   }
 }
 
+/// Returns whether a barrier of a Scope has to ask its coordinator.
+bool Collective::enter_scope() {
+  if (failed()) {
+    return false;
+  }
+  if (group_->passes != 0) {
+    --group_->passes;
+    succeed();
+  } else if (const Status why = group_->disruption(members()); !why.ok()) {
+    fail(why);
+  }
+  return waiting();
+}
+
+void Collective::pass() {
+  withdraw({Code::cancelled, "passed"});
+  succeed();
+}
+
 void Collective::announce() {
+  if (group_->scoped() && !enter_scope()) {
+    return;
+  }
   description_.given_up = failed();
   const Status cause = failed() ? cause_for_others() : Status();
   const std::size_t bound = 2 * max_varint_size + group_->bound() + name_.size() +
                             description_.bound() + (failed() ? status_bound(cause) : 0);
   const auto fill = [&](Writer& out) {
     write_announcement(out, *group_, name_,
-                       description_.kind == Kind::join ? Announcement::join : Announcement::call);
+                       description_.kind == Kind::join ? CallForm::join : CallForm::call);
     description_.write(out, true);
     if (description_.given_up) {
       write_status(out, cause);
@@ -193,12 +213,12 @@ void Collective::announce() {
   };
   bool is_coordinator = false;
   for (const std::int32_t rank : group_->coordinators()) {
-    if (rank == context().self().rank) {
+    if (rank == self_index()) {
       is_coordinator = true;
     } else if (announce_at_once_) {
-      members().worker(rank).send(Service::collective, Message::announce, bound, fill);
+      members().at(rank).send(Service::collective, Message::announce, bound, fill);
     } else {
-      members().worker(rank).send_soon(Service::collective, Message::announce, bound, fill);
+      members().at(rank).send_soon(Service::collective, Message::announce, bound, fill);
     }
   }
   if (is_coordinator) {
@@ -210,29 +230,29 @@ void Collective::announce() {
 
 void Collective::withdraw(const Status& cause) {
   for (const std::int32_t rank : group_->coordinators()) {
-    if (rank == context().self().rank) {
+    if (rank == self_index()) {
       collectives_.coordinator().poison(rank, ticket(), cause);
     } else {
-      send_abort(members().worker(rank), {ticket(), 0, 0, cause});
+      send_abort(members().at(rank), {ticket(), 0, cause});
     }
   }
 }
 
 void Collective::on_absence_while_waiting(const Peer& peer) {
-  const std::int32_t rank = peer.id().rank;
-  if (group_->has_one_coordinator() && group_->ranks[0] != context().self().rank) {
+  const std::int32_t rank = members().index_of(peer.id());
+  if (group_->has_one_coordinator() && group_->ranks[0] != self_index()) {
     if (rank == group_->ranks[0]) {
       fail(members().absence_status(rank));
     }
   } else if (group_->index_of(rank) >= 0 &&
-             !collectives_.coordinator().holds(context().self().rank, ticket())) {
+             !collectives_.coordinator().holds(self_index(), ticket())) {
     // The coordinator ran out of memory while it gave its outcome, which cost a member's link.
     fail(members().absence_status(rank));
   }
 }
 
 std::string Collective::awaited_while_waiting() const {
-  std::string known = collectives_.coordinator().awaited_by(context().self().rank, ticket());
+  std::string known = collectives_.coordinator().awaited_by(self_index(), ticket());
   if (!known.empty()) {
     return known;
   }
@@ -242,10 +262,10 @@ std::string Collective::awaited_while_waiting() const {
 /// A member that is not the coordinator waits for the coordinator, which waits for the rest if it
 /// has called.
 std::vector<NodeId> Collective::nodes_while_waiting() const {
-  const NodeId coordinator{Role::worker, group_->ranks.front()};
+  const NodeId coordinator = members().id_at(group_->ranks.front());
   return group_->has_one_coordinator() && coordinator != context().self()
              ? std::vector{coordinator}
-             : collectives_.coordinator().absent_from(context().self().rank, ticket());
+             : collectives_.coordinator().absent_from(self_index(), ticket());
 }
 
 bool Collective::is_described_in(const Descriptions& calls) const {
@@ -314,6 +334,10 @@ void Collective::prepare_rows(const Descriptions& calls) {
 }
 
 void Collective::on_done(const Peer& from, Bytes contents) {
+  if (description_.kind == Kind::barrier) {
+    succeed();
+    return;
+  }
   if (!description_.eager || contents.size() != output().size()) {
     GroupOp::on_done(from, contents);
   }

@@ -26,6 +26,9 @@ class Collective final : public GroupOp {
   /// All members have called, or joined, and `calls` have passed validate().
   void on_agreed(const Descriptions& calls);
   void on_done(const Peer& from, Bytes contents) override;
+  /// Ends a barrier of a Scope that is waiting, on the strength of an earlier one's release.
+  void pass();
+  [[nodiscard]] bool ordered() const override { return !group_->scoped(); }
   void on_report(std::string_view awaited) { reported_ = awaited; }
 
   /// Until all have called, a coordinator speaks for all of them.
@@ -33,6 +36,8 @@ class Collective final : public GroupOp {
   void recycle() noexcept override;
 
  private:
+  [[nodiscard]] std::int32_t self_index() const { return members().index_of(context().self()); }
+  bool enter_scope();
   void choose_tensors(Arguments& call) const;
   void describe_call(const Arguments& call);
   void describe_splits(std::span<const std::int64_t> splits);

@@ -23,20 +23,23 @@ bool issued_after(Ticket first, Ticket second) {
 
 Collectives::Collectives(Context& context, Epochs::Ask ask)
     : context_(context),
-      members_(context),
-      epochs_(context, *this, members_, std::move(ask)),
+      members_(context.members()),
+      groups_(members_),
+      epochs_(context, *this, std::move(ask)),
       executor_{context, members_, Admission(context.settings().sum_window),
                 ReducePool(summing_threads(context.self().role), context.settings().cores)},
-      coordinator_(context, *this, members_) {
+      coordinator_(context, *this, groups_) {
   context.serve(Service::collective, *this);
 }
 
 void Collectives::check_startable(const Group* group) const {
   context_.check_open();
-  epochs_.check_settled();
-  if (group != nullptr && members_.everyone()->size() != context_.roster().workers) {
+  if (group == nullptr || !group->scoped() || group->id == PUSHMESH_SCOPE_WORKERS) {
+    epochs_.check_settled();
+  }
+  if (group != nullptr && !group->standing() && everyone()->size() != context_.roster().workers) {
     for (const std::int32_t rank : group->ranks) {
-      if (!members_.includes(rank)) {
+      if (!members_.in_epoch(rank)) {
         fail(Code::invalid_argument,
              "the group has worker {}, which is not among the members since the last regroup()",
              rank);
@@ -45,7 +48,8 @@ void Collectives::check_startable(const Group* group) const {
   }
   if (ops_.size() >= max_pending) {
     fail(Code::invalid_argument,
-         "{} collectives, sends and recvs are pending already; wait for one", max_pending);
+         "{} collectives, barriers, sends and recvs are pending already; wait for one",
+         max_pending);
   }
 }
 
@@ -106,10 +110,24 @@ GroupOp& Collectives::prepare(const Arguments& call, const Submission& submissio
                                  : prepare(spare_collectives_.take(*this), call, submission);
 }
 
+GroupOp& Collectives::barrier(Scope scope, const Submission& submission) {
+  context_.check_open();
+  const Role role = context_.self().role;
+  if (scope != Scope::all && (scope == Scope::workers) != (role == Role::worker)) {
+    fail(Code::invalid_argument, "a {} cannot enter a barrier of {}", role_name(role),
+         scope == Scope::workers ? "workers" : "servers");
+  }
+  const std::shared_ptr<const Group>& group = groups_[static_cast<std::uint64_t>(scope)];
+  if (!group) {
+    fail(Code::invalid_argument, "a barrier with servers is only for nodes that started the job");
+  }
+  return submit({.kind = Kind::barrier, .group = group}, submission);
+}
+
 GroupOp& Collectives::launch(GroupOp& op) {
-  if (loading_.empty() && op.loaded()) {
+  if ((loading_.empty() || !op.ordered()) && op.loaded()) {
     op.shielded([&] { op.launch(); });
-  } else if (!op.shielded([&] { loading_.push_back(&op); })) {
+  } else if (op.ordered() && !op.shielded([&] { loading_.push_back(&op); })) {
     op.launch();  // To end it. Its place in the order no longer matters.
   }
   return op;
@@ -149,7 +167,7 @@ void Collectives::describe_host(Description& description) {
   if (host_ < 0) {
     host_ = context_.self().rank;
     for (const std::int32_t rank : everyone()->ranks) {
-      host_ = members_.worker(rank).capabilities().same_host ? std::min(host_, rank) : host_;
+      host_ = members_.at(rank).capabilities().same_host ? std::min(host_, rank) : host_;
     }
     // A lost server is passed over only once the application has said that it expects losses.
     const bool forgiving = context_.roster().elastic || members_.epoch() > 1;
@@ -182,49 +200,62 @@ void Collectives::on_message(Peer& from, std::uint8_t type, Reader& body) {
   if (between_workers && !epochs_.admits(from, message, body)) {
     return;
   }
-  if (message == Message::grant) {
+  if (message == Message::announce) {
+    coordinator_.on_announce(from, body);
+  } else if (message == Message::grant) {
     const Grant grant = read_grant(from, body);
     if (GroupOp* op = find(grant.ours)) {
       op->on_grant(grant);
     } else {
       refuse(grant);
     }
-  } else if (message == Message::loan || message == Message::returned) {
-    const Grant loan = read_grant(from, body);
-    if (GroupOp* op = find(loan.ours); op != nullptr && op->involves(from, loan.theirs)) {
-      op->on_loan(message, loan);
-    }
+  } else if (message == Message::done) {
+    on_done(from, body);
   } else if (message == Message::abort) {
     on_abort(from, read_abort(body));
-  } else if (between_workers) {
-    on_worker_message(from, message, body);
-  } else if (from_worker && message == Message::dispatch) {
+  } else if (message == Message::report) {
+    if (Collective* op = find_waiting(read_ticket(body))) {
+      op->on_report(body.text());
+    }
+  } else if (message == Message::agreed && between_workers) {
+    on_relayed_agreement(from, body);
+  } else if (message == Message::envelope && between_workers) {
+    matcher_.on_envelope(from, body);
+  } else if (message == Message::dispatch && from_worker && !between_workers) {
     on_dispatch(body);
   } else {
     fail_malformed("a collective's message is out of place");
   }
 }
 
-void Collectives::on_worker_message(Peer& from, Message type, Reader& body) {
-  switch (type) {
-    case Message::announce:
-      return coordinator_.on_announce(from, body);
-    case Message::agreed:
-      return on_relayed_agreement(from, body);
-    case Message::envelope:
-      return matcher_.on_envelope(from, body);
-    case Message::done:
-      if (GroupOp* op = find(read_ticket(body)); op != nullptr && op->waiting()) {
-        op->on_done(from, body.sized());
-      }
-      return;
-    case Message::report:
-      if (Collective* op = find_waiting(read_ticket(body))) {
-        op->on_report(body.text());
-      }
-      return;
-    default:
-      fail_malformed("a worker was sent a server's message");
+void Collectives::on_done(const Peer& from, Reader& body) {
+  GroupOp* op = find(read_ticket(body));
+  const Bytes contents = body.sized();
+  if (op != nullptr && op->waiting()) {
+    op->on_done(from, contents);
+  } else if (body.left() != 0) {
+    const std::uint64_t id = body.varint(Group::first_named - 1);
+    const bool current = body.varint() == members_.epoch() || id != PUSHMESH_SCOPE_WORKERS;
+    if (current && groups_[id]) {
+      pass_on(*groups_[id]);
+    }
+  }
+}
+
+/// Gives the release of a withdrawn barrier to the next one, which keeps this member in step.
+void Collectives::pass_on(const Group& group) {
+  Collective* next = nullptr;
+  ops_.for_each([&](const GroupOp* op) {
+    Collective* barrier = find_waiting(op->ticket());
+    if (barrier != nullptr && &barrier->group() == &group &&
+        (next == nullptr || issued_after(next->ticket(), op->ticket()))) {
+      next = barrier;
+    }
+  });
+  if (next != nullptr) {
+    next->pass();
+  } else {
+    ++group.passes;
   }
 }
 
@@ -234,7 +265,8 @@ void Collectives::on_agreed(const Group& group, const Descriptions& calls) {
       return refuse_round(group, calls, trouble);
     }
   }
-  if (Collective* own = find_waiting(calls[group.index_of(context_.self().rank)].ticket)) {
+  if (Collective* own =
+          find_waiting(calls[group.index_of(members_.index_of(context_.self()))].ticket)) {
     own->on_agreed(calls);
   }
 }
@@ -242,14 +274,14 @@ void Collectives::on_agreed(const Group& group, const Descriptions& calls) {
 /// Some members may have had the agreement, and wait for this one's part.
 void Collectives::refuse_round(const Group& group, const Descriptions& calls,
                                const Status& trouble) {
-  const Status cause(Code::remote_error,
-                     fmt::format("{} could not pass it on: {}",
-                                 to_string(context_.member(context_.self())), trouble.message()),
-                     context_.self());
+  const Status cause(
+      Code::remote_error,
+      fmt::format("{} could not pass it on: {}",
+                  to_string(context_.members().member(context_.self())), trouble.message()),
+      context_.self());
   for (int member = 1; member < group.size(); ++member) {
     if (calls[member].present()) {
-      send_abort(members_.worker(group.ranks[member]),
-                 {calls[0].ticket, calls[member].ticket, 0, cause});
+      send_abort(members_.at(group.ranks[member]), {calls[0].ticket, calls[member].ticket, cause});
     }
   }
   if (GroupOp* own = find(calls[0].ticket)) {
@@ -265,9 +297,18 @@ void Collectives::relay(const Group& group, const Descriptions& calls) {
   }
   const std::size_t bound = max_varint_size + group.bound() + bound_of(calls);
   for (int member = 1; member < group.size(); ++member) {
-    Peer& to = members_.worker(group.ranks[member]);
+    Peer& to = members_.at(group.ranks[member]);
     const Ticket ticket = calls[member].ticket;
-    if (ticket != 0 && first.eager) {
+    if (ticket != 0 && group.scoped()) {
+      to.send(Service::collective, Message::done, 4 * max_varint_size, [&](Writer& out) {
+        out.varint(ticket);
+        out.sized({});
+        out.varint(group.id);
+        out.varint(members_.epoch());
+      });
+    } else if (ticket != 0 && first.kind == Kind::barrier) {
+      send_note(to, Message::done, ticket, {});
+    } else if (ticket != 0 && first.eager) {
       send_note(to, Message::done, ticket, reduced_);
     } else if (ticket != 0) {
       to.send_soon(Service::collective, Message::agreed, bound, [&](Writer& out) {
@@ -281,7 +322,7 @@ void Collectives::relay(const Group& group, const Descriptions& calls) {
 
 void Collectives::on_relayed_agreement(Peer& from, Reader& body) {
   const Ticket ticket = read_ticket(body);
-  const auto group = Group::read(body, 1, context_.roster().workers);
+  const auto group = Group::read(body, Group::first_named, context_.roster().workers);
   read_descriptions(body, group->size(), relayed_);
   if (Collective* op = find_waiting(ticket)) {
     if (op->group().ranks != group->ranks || from.id().rank != group->ranks[0] ||
@@ -295,16 +336,16 @@ void Collectives::on_relayed_agreement(Peer& from, Reader& body) {
   for (int member = 0; member < group->size(); ++member) {
     const NodeId peer{Role::worker, group->ranks[member]};
     if (relayed_[member].present() && peer != context_.self()) {
-      send_abort(members_.peer(peer), {ticket, relayed_[member].ticket, 0, given_up(ticket)});
+      send_abort(members_.at(peer), {ticket, relayed_[member].ticket, given_up(ticket)});
     }
   }
 }
 
 void Collectives::on_refused(const Group& group, std::int32_t rank, Ticket ticket,
                              const Status& cause) {
-  if (rank != context_.self().rank) {
+  if (rank != members_.index_of(context_.self())) {
     if (group.has_one_coordinator()) {
-      send_abort(members_.worker(rank), {0, ticket, 0, cause});
+      send_abort(members_.at(rank), {0, ticket, cause});
     }
   } else if (GroupOp* op = find(ticket)) {
     op->fail(cause);
@@ -348,7 +389,7 @@ void Collectives::on_dispatch(Reader& body) {
     return;
   }
   const std::uint64_t last_arrival = body.varint();
-  const auto group = Group::read(body, 1, context_.roster().workers);
+  const auto group = Group::read(body, Group::first_named, context_.roster().workers);
   read_descriptions(body, group->size(), relayed_);
   if (!validate(*group, relayed_).ok()) {
     fail_malformed("a server was summoned to calls that disagree");
@@ -358,7 +399,7 @@ void Collectives::on_dispatch(Reader& body) {
   }
   for (int member = 0; member < group->size(); ++member) {
     if (relayed_[member].present() &&
-        context_.member({Role::worker, group->ranks[member]}).arrival > last_arrival) {
+        context_.members().member({Role::worker, group->ranks[member]}).arrival > last_arrival) {
       return;  // A party has been replaced since, and the others will see that it is gone.
     }
   }
@@ -392,35 +433,38 @@ Status Collectives::given_up(Ticket ticket) const {
       !loss.ok() && !issued_after(ticket, latest)) {
     return loss;
   }
-  return {Code::remote_error, to_string(context_.member(context_.self())) + " has given it up",
+  return {Code::remote_error,
+          to_string(context_.members().member(context_.self())) + " has given it up",
           context_.self()};
 }
 
 void Collectives::refuse(const Grant& grant) {
-  send_abort(*grant.from, {grant.ours, grant.theirs, 0, given_up(grant.ours)});
+  grant.from->rendezvous().decline(grant.region);
+  send_abort(*grant.from, {grant.ours, grant.theirs, given_up(grant.ours)});
 }
 
 void Collectives::on_abort(Peer& from, const Abort& abort) {
-  if (abort.sender != 0 && from.id().role == Role::worker &&
-      (coordinator_.poison(from.id().rank, abort.sender, abort.cause) ||
+  if (abort.sender != 0 &&
+      (coordinator_.poison(members_.index_of(from.id()), abort.sender, abort.cause) ||
        matcher_.drop(from, abort.sender))) {
     return;
   }
   if (abort.receiver != 0) {
     if (GroupOp* op = find(abort.receiver)) {
-      op->on_abort(from, abort);
+      op->fail(abort.cause);
     }
     return;
   }
-  if (const Execution* execution = executor_.running.find(from.id(), abort.sender)) {
-    find(execution->ticket())->on_abort(from, abort);
+  if (const Execution* execution =
+          executor_.running.find(members_.index_of(from.id()), abort.sender)) {
+    find(execution->ticket())->fail(abort.cause);
   }
 }
 
 void Collectives::on_departure(Peer& peer) {
   try {
     const auto [role, rank] = peer.id();
-    if (role == Role::worker && members_.includes(rank) && &members_.worker(rank) == &peer) {
+    if (role == Role::worker && members_.in_epoch(rank) && &members_.at(rank) == &peer) {
       matcher_.drop_all(peer);
       on_absence(rank);
     } else if (role == Role::server && context_.roster().elastic) {
@@ -428,7 +472,11 @@ void Collectives::on_departure(Peer& peer) {
     }
     for (GroupOp* op : ops_.values()) {
       op->on_departure(peer);
+      if (!op->ordered()) {
+        op->on_absence(peer);  // Its coordinator need not be of an epoch.
+      }
     }
+    coordinator_.on_disruption();
     on_room(peer);
   } catch (const std::bad_alloc&) {
     // Some members may have had an outcome or an abort, and the others would wait for theirs.
@@ -442,10 +490,9 @@ void Collectives::on_departure(Peer& peer) {
 }
 
 void Collectives::on_absence(std::int32_t rank) {
-  members_.note_absence(rank);
   coordinator_.on_absence(rank);
   for (GroupOp* op : ops_.values()) {
-    op->on_absence(members_.worker(rank));
+    op->on_absence(members_.at(rank));
   }
 }
 
@@ -458,14 +505,16 @@ void Collectives::on_arrival(Peer& peer) {
 }
 
 void Collectives::end_epoch() {
-  const Status cause = members_.own_absence_status();
+  const Status cause = members_.absence_status(context_.self().rank);
   for (GroupOp* op : ops_.values()) {
     op->fail(cause);
   }
   matcher_.refuse_all(cause);
+  coordinator_.on_disruption();
 }
 
-void Collectives::on_epoch(const EpochMembers& /*members*/) {
+void Collectives::begin_epoch() {
+  groups_.enter_epoch(members_);
   coordinator_.clear();
   host_ = -1;
   stamp_ = 0;

@@ -15,7 +15,8 @@
 
 namespace pushmesh::collective {
 
-/// A node's collectives, sends and recvs, or a server's summation: routes messages to operations.
+/// A node's collectives, barriers, sends and recvs, and a server's summation: routes messages to
+/// operations.
 class Collectives final : public Protocol, Coordinator::Outcomes {
  public:
   /// `context` has assembled.
@@ -25,12 +26,12 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
   GroupOp& submit(const Arguments& call, const Submission& submission);
   /// The same checks, after which Operation::prepared starts it.
   GroupOp& prepare(const Arguments& call, const Submission& submission);
+  GroupOp& barrier(Scope scope, const Submission& submission);
   Epochs& epochs() { return epochs_; }
 
   void on_message(Peer& from, std::uint8_t type, Reader& body) override;
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
-  void on_epoch(const EpochMembers& epoch_members) override;
   void on_room(Peer& peer) override;
   void on_tick() override;
 
@@ -38,6 +39,7 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
 
   /// Fails all operations, and the sends that wait for a recv here.
   void end_epoch();
+  void begin_epoch();
   void on_absence(std::int32_t rank);
 
   // For operations.
@@ -46,7 +48,7 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
   Executor& executor() { return executor_; }
   Coordinator& coordinator() { return coordinator_; }
   TagMatcher& matcher() { return matcher_; }
-  [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return members_.everyone(); }
+  [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return groups_[0]; }
   [[nodiscard]] const Membership& members() const { return members_; }
 
   [[nodiscard]] bool idle() const { return ops_.size() == 0; }
@@ -90,7 +92,8 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
   GroupOp* find(Ticket ticket);
   Collective* find_waiting(Ticket ticket);
   [[nodiscard]] Status given_up(Ticket ticket) const;
-  void on_worker_message(Peer& from, Message type, Reader& body);
+  void on_done(const Peer& from, Reader& body);
+  void pass_on(const Group& group);
   void on_relayed_agreement(Peer& from, Reader& body);
   void on_dispatch(Reader& body);
   void on_abort(Peer& from, const Abort& abort);
@@ -101,7 +104,8 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
   void relay(const Group& group, const Descriptions& calls);
 
   Context& context_;
-  Membership members_;
+  const Membership& members_;
+  StandingGroups groups_;
   Epochs epochs_;
   Executor executor_;
   Coordinator coordinator_;

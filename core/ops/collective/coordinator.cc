@@ -6,8 +6,8 @@
 
 namespace pushmesh::collective {
 
-Coordinator::Coordinator(Context& context, Outcomes& verdicts, const Membership& members)
-    : context_(context), outcomes_(verdicts), members_(members) {}
+Coordinator::Coordinator(Context& context, Outcomes& outcomes, const StandingGroups& groups)
+    : context_(context), outcomes_(outcomes), members_(context.members()), groups_(groups) {}
 
 Coordinator::Table& Coordinator::table_of(const std::shared_ptr<const Group>& group) {
   if (recent_.table != nullptr && recent_.table->group->id == group->id) {
@@ -95,7 +95,7 @@ void Coordinator::open_round(const SeriesRef& of) {
 void Coordinator::announce(const std::shared_ptr<const Group>& group, std::string_view name,
                            const Description& call, const Status& cause) {
   Table& table = table_of(group);
-  const int member = group->index_of(context_.self().rank);
+  const int member = group->index_of(members_.index_of(context_.self()));
   const SeriesRef of = series_of(table, {table.joins[member], call.kind == Kind::join, name});
   Round* round = place_call(of, member);
   if (round != nullptr) {
@@ -109,29 +109,35 @@ void Coordinator::announce(const std::shared_ptr<const Group>& group, std::strin
 
 void Coordinator::on_announce(const Peer& from, Reader& body) {
   const auto id = body.fixed<std::uint64_t>();
-  Table& table = id == 0 ? table_of(members_.everyone())
-                         : table_of(Group::read(body, id, context_.roster().workers));
-  const int member = table.group->index_of(from.id().rank);
+  if (id < Group::first_named && !groups_[id]) {
+    fail_malformed("a barrier was announced to a node that is not in it");
+  }
+  Table& table = id < Group::first_named
+                     ? table_of(groups_[id])
+                     : table_of(Group::read(body, id, context_.roster().workers));
+  const int member = table.group->index_of(members_.index_of(from.id()));
   const std::string_view name = body.text();
-  const auto what = static_cast<Announcement>(body.fixed<std::uint8_t>());
-  if (member < 0 || name.size() > max_name || what > Announcement::skip ||
-      std::ranges::count(table.group->coordinators(), context_.self().rank) == 0) {
+  const auto what = static_cast<CallForm>(body.fixed<std::uint8_t>());
+  if (member < 0 || name.size() > max_name || what > CallForm::skip ||
+      std::ranges::count(table.group->coordinators(), members_.index_of(context_.self())) == 0 ||
+      (table.group->scoped() && (what != CallForm::call || !name.empty()))) {
     fail_malformed("a collective was announced to the wrong node");
   }
-  if (what == Announcement::skip) {
+  if (what == CallForm::skip) {
     const std::uint64_t generation = table.joins[member] + body.varint(max_pending);
     const std::uint64_t count = body.varint(std::uint64_t{1} << 48);
     const SeriesRef of = series_of(table, {generation, false, name});
     skip(of, member, count);
     review(of);
   } else {
-    const bool join = what == Announcement::join;
+    const bool join = what == CallForm::join;
     const SeriesRef of = series_of(table, {table.joins[member], join, join ? "" : name});
     Round* round = place_call(of, member);
     Description& call = round != nullptr ? round->calls[member] : late_call_;
     call.read(body);
     if (!call.present() || call.kind > Kind::join || join != (call.kind == Kind::join) ||
-        (call.eager && call.kind != Kind::allreduce)) {
+        (call.eager && call.kind != Kind::allreduce) ||
+        (table.group->scoped() && call.kind != Kind::barrier)) {
       call.ticket = 0;
       fail_malformed("a collective is not described");
     }
@@ -169,7 +175,7 @@ bool Coordinator::on_call(SeriesRef of, Round* round, int member, Ticket ticket,
     index_.update(*round);
     round->reported = false;
     if (!join && context_.journal().timing()) {
-      context_.journal().note_arrival({Role::worker, rank}, round->since, context_.moment());
+      context_.journal().note_arrival(members_.id_at(rank), round->since, context_.moment());
     }
     waits = !join && !settle(*round);
   }
@@ -204,7 +210,7 @@ void Coordinator::settle_all(Table& table) {
 /// Returns whether the round is over.
 bool Coordinator::settle(Round& round) {
   const Table& table = *round.of.table;
-  if (table.depleted) {
+  if (table.depleted || table.group->scoped()) {
     if (const Status loss = check_members(round); !loss.ok()) {
       end_round(round, loss);
       return true;
@@ -227,13 +233,9 @@ bool Coordinator::settle(Round& round) {
   return true;
 }
 
-/// The series stays, for the caller to review().
-void Coordinator::end_round(Round& round, const Status& outcome) {
-  Table& table = *round.of.table;
+/// It stays as it is until the next call, since no outcome opens a round.
+void Coordinator::unlink(Round& round) {
   Series& series = round.of.series();
-  if (!outcome.ok()) {
-    note_failure(round.of, round.number, outcome);
-  }
   for (Series::Caller& caller : series.callers) {
     caller.next = caller.next == &round ? round.later : caller.next;
   }
@@ -242,13 +244,20 @@ void Coordinator::end_round(Round& round, const Status& outcome) {
     round.earlier->later = round.later;
   }
   index_.remove(round);
-  // No outcome opens a round, so it stays as it is until the next call.
   constexpr std::size_t most_spares = 128;
   if (spare_rounds_.size() >= most_spares) {
     spare_rounds_.pop_back();
   }
-  spare_rounds_.splice(spare_rounds_.begin(), table.rounds, round.place);
+  spare_rounds_.splice(spare_rounds_.begin(), round.of.table->rounds, round.place);
+}
 
+/// The series stays, for the caller to review().
+void Coordinator::end_round(Round& round, const Status& outcome) {
+  const Table& table = *round.of.table;
+  if (!outcome.ok()) {
+    note_failure(round.of, round.number, outcome);
+  }
+  unlink(round);
   if (outcome.ok()) {
     outcomes_.on_agreed(*table.group, round.calls);
     return;
@@ -327,7 +336,7 @@ void Coordinator::review_failed(const SeriesRef& of) {
     return;
   }
   if (Series& series = of.series();
-      !series.listed && !of.join() && (of.table->group->id != 0 || !of.name().empty())) {
+      !series.listed && !of.join() && (!of.table->group->standing() || !of.name().empty())) {
     series.listed = abandoned_.insert(abandoned_.end(), of);
   }
 }
@@ -349,7 +358,7 @@ void Coordinator::skip_oldest() {
       }
       for (const std::int32_t rank : group.coordinators()) {
         if (rank != context_.self().rank) {
-          send_skip(members_.worker(rank), group, of.name(), of.generation() - joins, count);
+          send_skip(members_.at(rank), group, of.name(), of.generation() - joins, count);
         }
       }
       skip(of, member, count);
@@ -395,16 +404,20 @@ Status Coordinator::check_joins(const Round& round) {
 }
 
 Status Coordinator::check_members(const Round& round) const {
+  const Group& group = *round.of.table->group;
+  if (group.scoped() && group.id != PUSHMESH_SCOPE_WORKERS) {
+    return group.disruption(members_);
+  }
   const std::int32_t rank = members_.culprit([&](std::int32_t absentee) {
-    const int member = round.of.table->group->index_of(absentee);
-    const Peer& peer = members_.worker(absentee);
+    const int member = group.index_of(absentee);
+    const Peer& peer = members_.at(absentee);
     return member >= 0 && (expected(round, member) || (peer.gone() && !peer.left_cleanly()));
   });
   if (rank < 0) {
     return {};
   }
-  const Peer& peer = members_.worker(rank);
-  if (!peer.gone() || !members_.absent_by_choice(rank)) {
+  const Peer& peer = members_.at(rank);
+  if (!peer.gone() || !members_.absent_by_choice(rank) || group.scoped()) {
     return members_.absence_status(rank);
   }
   return {Code::peer_lost,
@@ -418,10 +431,43 @@ bool Coordinator::poison(std::int32_t rank, Ticket ticket, const Status& cause) 
   Round* round = find(rank, ticket);
   if (round != nullptr) {
     const SeriesRef of = round->of;
-    end_round(*round, cause);
+    if (const Group& group = *of.table->group; group.scoped()) {
+      withdraw(*round, group.index_of(rank));
+    } else {
+      end_round(*round, cause);
+    }
     review(of);
   }
   return round != nullptr;
+}
+
+/// The member's later calls each move up a round.
+void Coordinator::withdraw(Round& round, int member) {
+  Round* last = &round;
+  for (;; last = last->later) {
+    const Ticket next = last->later != nullptr ? last->later->calls[member].ticket : 0;
+    index_.remove(*last);
+    last->calls[member].ticket = next;
+    last->reported = false;
+    index_.add(*last);
+    if (next == 0) {
+      break;
+    }
+  }
+  Series& series = round.of.series();
+  series.callers[member] = {series.callers[member].calls - 1, last};
+  if (first_present(last->calls) == std::ssize(last->calls)) {
+    --series.opened;
+    unlink(*last);
+  }
+}
+
+void Coordinator::on_disruption() {
+  for (const std::uint64_t id : {PUSHMESH_SCOPE_SERVERS, PUSHMESH_SCOPE_ALL}) {
+    if (const auto found = tables_.find(id); found != tables_.end() && found->second.group) {
+      settle_all(found->second);
+    }
+  }
 }
 
 void Coordinator::on_absence(std::int32_t rank) {

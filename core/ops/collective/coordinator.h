@@ -15,7 +15,6 @@
 #include "engine/context.h"
 #include "ops/collective/description.h"
 #include "ops/collective/group.h"
-#include "ops/collective/membership.h"
 #include "ops/collective/ticket_index.h"
 
 namespace pushmesh::collective {
@@ -43,7 +42,7 @@ class Coordinator {
     ~Outcomes() = default;
   };
 
-  Coordinator(Context& context, Outcomes& verdicts, const Membership& members);
+  Coordinator(Context& context, Outcomes& verdicts, const StandingGroups& groups);
 
   /// This node's own call. Its payload stays valid while it waits. `cause` is ok unless the call
   /// is given up already.
@@ -51,7 +50,8 @@ class Coordinator {
                 const Description& call, const Status& cause);
   void on_announce(const Peer& from, Reader& body);
 
-  /// Fails the round that holds a call, and returns whether there was one.
+  /// Fails the round that holds a call, or takes a barrier of a Scope out of it. Returns whether
+  /// there was one. Here a `rank` is as in Group::ranks.
   bool poison(std::int32_t rank, Ticket ticket, const Status& cause);
   [[nodiscard]] bool holds(std::int32_t rank, Ticket ticket) {
     return find(rank, ticket) != nullptr;
@@ -63,6 +63,8 @@ class Coordinator {
 
   /// A member has gone, or is regrouping.
   void on_absence(std::int32_t rank);
+  /// Membership::disruption() may have changed.
+  void on_disruption();
   /// Forgets the calls of the last epoch.
   void clear();
   void on_tick();
@@ -117,7 +119,7 @@ class Coordinator {
     template <typename Visit>
     void for_each_ticket(const Visit& visit) const {
       for (std::size_t member = 0; member < calls.size(); ++member) {
-        visit(NodeId{Role::worker, of.table->group->ranks[member]}, calls[member].ticket);
+        visit(of.table->group->ranks[member], calls[member].ticket);
       }
     }
 
@@ -167,13 +169,13 @@ class Coordinator {
   [[nodiscard]] bool is_recent(const SeriesRef& of) const {
     return of.table == recent_.table && of.entry == recent_.entry;
   }
+  void withdraw(Round& round, int member);
+  void unlink(Round& round);
   void skip_oldest();
   void skip(const SeriesRef& of, int member, std::uint64_t count);
   [[nodiscard]] static Status check_joins(const Round& round);
   [[nodiscard]] Status check_members(const Round& round) const;
-  Round* find(std::int32_t rank, Ticket ticket) {
-    return index_.find({Role::worker, rank}, ticket);
-  }
+  Round* find(std::int32_t rank, Ticket ticket) { return index_.find(rank, ticket); }
   [[nodiscard]] bool absent(const Table& table, int member) const {
     return table.depleted && members_.absent(table.group->ranks[member]);
   }
@@ -182,7 +184,7 @@ class Coordinator {
   }
 
   // In coordinator_report.cc.
-  [[nodiscard]] static std::vector<NodeId> members(const Round& round, bool called);
+  [[nodiscard]] std::vector<NodeId> members(const Round& round, bool called) const;
   [[nodiscard]] static std::string title(const Round& round);
   [[nodiscard]] std::vector<std::string> lately_abandoned(const Round& round) const;
   [[nodiscard]] std::string others_pending(const Round& round) const;
@@ -192,6 +194,7 @@ class Coordinator {
   Context& context_;
   Outcomes& outcomes_;
   const Membership& members_;
+  const StandingGroups& groups_;
   std::map<std::uint64_t, Table> tables_;
   /// The series of the last call, if it has a table. It stays even if it is in step, for the next.
   SeriesRef recent_;

@@ -14,12 +14,12 @@ constexpr std::size_t most_examined = 256;
 
 }  // namespace
 
-std::vector<NodeId> Coordinator::members(const Round& round, bool called) {
+std::vector<NodeId> Coordinator::members(const Round& round, bool called) const {
   const Group& group = *round.of.table->group;
   std::vector<NodeId> nodes;
   for (int member = 0; member < group.size(); ++member) {
     if (called ? round.calls[member].present() : expected(round, member)) {
-      nodes.push_back({Role::worker, group.ranks[member]});
+      nodes.push_back(members_.id_at(group.ranks[member]));
     }
   }
   return nodes;
@@ -82,7 +82,10 @@ std::string Coordinator::others_pending(const Round& round) const {
 }
 
 std::string Coordinator::awaited(const Round& round) const {
-  return fmt::format("{} to call it{}", to_string(members(round, false)), others_pending(round));
+  const std::string missing = to_string(members(round, false));
+  return round.of.table->group->scoped()
+             ? missing
+             : fmt::format("{} to call it{}", missing, others_pending(round));
 }
 
 std::string Coordinator::awaited_by(std::int32_t rank, Ticket ticket) {
@@ -119,7 +122,7 @@ void Coordinator::report_stalls() {
         const std::string text = awaited(round);
         for (int member = 1; member < group.size(); ++member) {
           if (const Description& call = round.calls[member]; call.present()) {
-            send_note(members_.worker(group.ranks[member]), Message::report, call.ticket,
+            send_note(members_.at(group.ranks[member]), Message::report, call.ticket,
                       as_bytes(text));
           }
         }

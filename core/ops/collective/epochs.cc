@@ -31,13 +31,13 @@ void Regroup::fail(const Status& cause) {
   abort();
 }
 
-Epochs::Epochs(Context& context, Collectives& collectives, Membership& members, Ask ask)
+Epochs::Epochs(Context& context, Collectives& collectives, Ask ask)
     : collectives_(collectives),
-      members_(members),
+      members_(context.members()),
       context_(context),
       ask_(std::move(ask)),
-      stage_(members.epoch() == 0 ? Stage::outside : Stage::settled),
-      spoken_(static_cast<std::size_t>(context_.roster().workers), members.epoch()) {}
+      stage_(members_.epoch() == 0 ? Stage::outside : Stage::settled),
+      spoken_(static_cast<std::size_t>(context_.roster().workers), members_.epoch()) {}
 
 Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submission) {
   context_.check_open();
@@ -60,9 +60,8 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
       call.fail(cut_off_);
     } else if (stage_ == Stage::settled) {
       stage_ = Stage::draining;
-      members_.note_regrouping(context_.self().rank, context_.first_loss());
+      members_.note_regrouping(context_.self().rank, context_.members().first_loss());
       collectives_.end_epoch();
-      context_.announce_regrouping(members_.own_absence_status());
       if (collectives_.idle()) {
         on_idle();
       }
@@ -105,10 +104,9 @@ void Epochs::tell_members(Message type) {
       write_status(out, loss);
     }
   };
-  for (const std::int32_t rank : members_.everyone()->ranks) {
+  for (const std::int32_t rank : members_.epoch_members().ranks) {
     if (rank != context_.self().rank) {
-      members_.worker(rank).send(Service::collective, type, max_varint_size + status_bound(loss),
-                                 fill);
+      members_.at(rank).send(Service::collective, type, max_varint_size + status_bound(loss), fill);
     }
   }
 }
@@ -118,8 +116,8 @@ void Epochs::on_epoch_members(const EpochMembers& epoch_members) {
     return;
   }
   stage_ = Stage::answered;
-  members_.enter(epoch_members_ = epoch_members);
-  context_.announce_epoch(epoch_members_);
+  members_.enter(epoch_members);
+  collectives_.begin_epoch();
   tell_members(Message::epoch);
   for (const Held& held : std::exchange(held_, {})) {
     if (held.from->gone()) {
@@ -139,7 +137,7 @@ void Epochs::on_epoch_members(const EpochMembers& epoch_members) {
 
 void Epochs::conclude() {
   stage_ = Stage::settled;
-  std::exchange(call_, nullptr)->succeed(epoch_members_);
+  std::exchange(call_, nullptr)->succeed(members_.epoch_members());
 }
 
 void Epochs::on_cut_off(const Status& why) {
@@ -165,13 +163,12 @@ bool Epochs::screen(Peer& from, Message type, Reader& body) {
     held_.push_back({&from, type, {rest.begin(), rest.end()}});
     return false;
   }
-  const bool current = spoken_[rank] == members_.epoch() && members_.includes(rank);
+  const bool current = spoken_[rank] == members_.epoch() && members_.in_epoch(rank);
   if (type == Message::regrouping) {
     if (current) {
       body.varint();
       members_.note_regrouping(rank, read_loss(body, from.id(), context_.self()));
       collectives_.on_absence(rank);
-      context_.announce_regrouping(members_.absence_status(rank));
     }
     return false;
   }
@@ -181,7 +178,7 @@ bool Epochs::screen(Peer& from, Message type, Reader& body) {
     return true;
   }
   if (type == Message::envelope) {
-    collectives_.matcher().refuse(from, body, members_.own_absence_status());
+    collectives_.matcher().refuse(from, body, members_.absence_status(context_.self().rank));
   }
   return false;
 }
@@ -191,7 +188,7 @@ std::vector<NodeId> Epochs::lagging() const {
     return {};
   }
   std::vector<NodeId> others;
-  for (const std::int32_t rank : members_.everyone()->ranks) {
+  for (const std::int32_t rank : members_.epoch_members().ranks) {
     if (rank != context_.self().rank && !members_.absent(rank)) {
       others.push_back({Role::worker, rank});
     }

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cluster/messages.h"
-#include "ops/collective/membership.h"
+#include "engine/context.h"
 #include "ops/collective/messages.h"
 #include "pushmesh/collective.h"
 
@@ -52,7 +52,7 @@ class Epochs final : Task {
   /// on_cut_off().
   using Ask = std::function<void(const control::Regroup&)>;
 
-  Epochs(Context& context, Collectives& collectives, Membership& members, Ask ask);
+  Epochs(Context& context, Collectives& collectives, Ask ask);
 
   /// The caller recycles the operation once it has ended.
   Operation& regroup(std::int32_t min_workers, const Submission& submission);
@@ -113,7 +113,6 @@ class Epochs final : Task {
   std::vector<Held> held_;
   Regroup* call_ = nullptr;
   std::int32_t min_workers_ = 0;
-  EpochMembers epoch_members_;
   Status cut_off_;
 };
 

@@ -43,15 +43,15 @@ void Execution::start() {
 
 void Execution::prepare_steps() {
   cause_ = {};
+  told_ = 0;
   parties_.resize(plan_.parties.size());
   for (std::size_t index = 0; index < parties_.size(); ++index) {
     Party& party = parties_[index];
     party.peer = std::cmp_equal(index, plan_.self)
                      ? nullptr
-                     : &executor_.members.peer(plan_.parties[index].node);
+                     : &executor_.members.at(plan_.parties[index].node);
     party.sends.clear();
     party.receives.clear();
-    party.promised.reset();
   }
   while (steps_.size() < plan_.steps.size()) {
     steps_.emplace_back();
@@ -75,9 +75,9 @@ void Execution::prepare_steps() {
     step.execution = this;
     step.index = index;
     step.state = Step::State::waiting;
-    step.target.reset();
-    step.loan.reset();
-    step.transfer.clear();
+    step.grant.reset();
+    step.send.clear();
+    step.recv.clear();
     if (planned.action == Action::send) {
       step.number = static_cast<std::uint32_t>(parties_[planned.party].sends.size());
       parties_[planned.party].sends.push_back(index);
@@ -96,7 +96,7 @@ void Execution::prepare_steps() {
 
 Buffer Execution::locate(const Location& place, std::uint64_t size) const {
   const Buffer& whole = place.space == Location::Space::scratch
-                            ? scratch_[place.unit].buffer()
+                            ? scratch_[place.unit].first.buffer()
                             : spaces_[static_cast<std::size_t>(place.space)];
   if (place.offset > whole.size || size > whole.size - place.offset) {
     fail(Code::internal, "a plan reaches beyond its buffer");
@@ -135,7 +135,7 @@ void Execution::free_unit(int unit) {
   if (charged_[unit]) {
     set_straggling(unit, false);
     charged_[unit] = false;
-    scratch_[unit].reset();
+    scratch_[unit] = {};
     --held_units_[static_cast<std::size_t>(plan_.units[unit].level)];
     executor_.admission.refund(plan_.units[unit].level, cost_of(plan_.units[unit]));
     credit_moved_ = true;
@@ -171,18 +171,20 @@ void Execution::take(int index) {
   Step& step = steps_[index];
   switch (planned.action) {
     case Action::receive:
-      parties_[planned.party].peer->expose(step.recv, locate(planned.place, planned.size));
-      step.state = Step::State::moving;
-      tell(index, Message::grant, step.recv.regions().front());
+      post_receive(index);
       return;
     case Action::send:
-      if (!lend(index)) {
-        start_writing(index);
-      }
+      step.send.add(locate(planned.place, planned.size));
+      // A term is best added where it lies, which saves a copy.
+      rendezvous_of(index).send(step.send, {&*step.grant, 1}, priority_key_.priority,
+                                planned.term && device_ == nullptr);
+      step.state = Step::State::moving;
       return;
     case Action::admit:
       if (const std::uint64_t size = plan_.units[planned.place.unit].size; size != 0) {
-        scratch_[planned.place.unit] = context_.memory().heap_of(device_).allocate(size);
+        scratch_[planned.place.unit] = {
+            context_.memory().heap_of(device_).allocate(size),
+            Charge(context_.memory().budget(), size, Budget::Use::scratch)};
       }
       break;
     case Action::release:
@@ -199,22 +201,21 @@ void Execution::take(int index) {
   complete(index);
 }
 
-void Execution::tell(int index, Message type, const Region& region) {
-  const int party = plan_.steps[index].party;
-  send_grant(*parties_[party].peer,
-             {.theirs = plan_.parties[party].ticket,
-              .ours = ticket_,
-              .number = steps_[index].number,
-              .region = region},
-             type);
-}
-
-void Execution::start_writing(int index) {
+void Execution::post_receive(int index) {
   const Plan::Step& planned = plan_.steps[index];
   Step& step = steps_[index];
-  step.transfer.add(locate(planned.place, planned.size), *step.target);
   step.state = Step::State::moving;
-  parties_[planned.party].peer->start(step.transfer, priority_key_.priority);
+  step.recv.may_borrow = planned.term && device_ == nullptr;
+  try {
+    rendezvous_of(index).post(step.recv, locate(planned.place, planned.size));
+    send_grant(*parties_[planned.party].peer, {.theirs = plan_.parties[planned.party].ticket,
+                                               .ours = ticket_,
+                                               .number = step.number,
+                                               .region = step.recv.grant().front()});
+  } catch (const std::exception&) {
+    rendezvous_of(index).revoke(step.recv);
+    throw;
+  }
 }
 
 void Execution::advance() {
@@ -286,23 +287,52 @@ void Execution::complete(int index) {
   }
 }
 
+/// A transfer that ends short is followed by its party's abort.
 void Execution::on_step_moved(Step& step) {
   const Plan::Step& planned = plan_.steps[step.index];
-  if (step.state != Step::State::moving) {
+  if (step.state != Step::State::moving || step.recv.pending() || step.send.pending()) {
     return;
   }
-  if (planned.action == Action::receive && step.recv.landed() >= planned.size) {
-    paths_ |= step.recv.paths();
-    parties_[planned.party].peer->revoke(step.recv);
-    set_straggling(planned.place.unit, true);
+  paths_ |= step.recv.paths() | step.send.paths();
+  if (cause_.ok() && step.recv.complete() && step.send.complete()) {
+    if (planned.action == Action::receive) {
+      set_straggling(planned.place.unit, true);
+    }
+    if (step.recv.borrowed()) {
+      // One sum for each poll: between two, the peer's grants are answered, so that it never runs
+      // dry, and the result leaves while it is still in the cache.
+      unsettled_.push_back(step.index);
+      context_.revisit(*this);
+      return;
+    }
     complete(step.index);
-  } else if (step.transfer.written() == planned.size && !step.transfer.holds_sources()) {
-    paths_ |= step.transfer.paths();
-    complete(step.index);
-  } else if (cause_.ok()) {
-    return;
   }
   work();
+}
+
+/// Throws peer_lost for a loan that has been taken back.
+const std::byte* Execution::find_term(const Plan::Input& input, std::uint64_t size) {
+  const int index = input.value.step;
+  if (index < 0 || !steps_[index].recv.borrowed()) {
+    return locate(input.value.place, size).data;
+  }
+  const std::byte* term = rendezvous_of(index).view_loan(steps_[index].recv);
+  if (term == nullptr) {
+    const Peer& lender = *parties_[plan_.steps[index].party].peer;
+    throw Error(
+        {Code::peer_lost, lender.name() + " was lost while its part was being added", lender.id()});
+  }
+  return term;
+}
+
+/// A lender that has given this node up has taken its memory back, and the sum is not believed.
+void Execution::return_loans(std::span<const Plan::Input> inputs) {
+  for (const Plan::Input& input : inputs) {
+    if (const int index = input.value.step; index >= 0 && steps_[index].recv.borrowed()) {
+      find_term(input, 0);
+      rendezvous_of(index).return_loan(steps_[index].recv);
+    }
+  }
 }
 
 void Execution::on_grant(const Grant& grant) {
@@ -312,7 +342,7 @@ void Execution::on_grant(const Grant& grant) {
   }
   const Party& party = parties_[index];
   Step& step = steps_[party.sends[grant.number]];
-  if (step.target || grant.region.size < plan_.steps[step.index].size) {
+  if (step.grant || grant.region.size < plan_.steps[step.index].size) {
     fail_malformed("a grant does not fit its transfer");
   }
   if (std::exchange(plan_.parties[index].ticket, grant.theirs) == 0) {
@@ -321,22 +351,20 @@ void Execution::on_grant(const Grant& grant) {
       tell_of_abort(index);
     }
   }
-  step.target = grant.region;
+  if (!cause_.ok()) {
+    grant.from->rendezvous().decline(grant.region);
+    return;
+  }
+  step.grant = grant.region;
   satisfy(step.index);
   work();
-}
-
-bool Execution::involves(const Peer& peer, Ticket ticket) const {
-  const int index = active_ ? party_of(plan_, peer.id()) : -1;
-  return index >= 0 && plan_.parties[index].ticket == ticket;
 }
 
 bool Execution::still_needs(const Party& party) const {
   return std::ranges::any_of(party.receives,
                              [&](int step) { return steps_[step].state != Step::State::done; }) ||
          std::ranges::any_of(party.sends, [&](int step) {
-           return steps_[step].state != Step::State::done &&
-                  steps_[step].transfer.written() < plan_.steps[step].size;
+           return steps_[step].state == Step::State::waiting || !steps_[step].send.complete();
          });
 }
 
@@ -368,65 +396,52 @@ void Execution::on_departure(const Peer& peer) {
   work();
 }
 
-void Execution::on_abort(const Peer& from, const Abort& abort) {
-  const int index = party_of(plan_, from.id());
-  if (index >= 0 && !parties_[index].promised) {
-    parties_[index].promised = abort.written;
-  }
-}
-
+/// If memory runs out in the middle of this, it is called again.
 void Execution::abort(const Status& cause) {
-  if (cause_.ok()) {
-    cause_ = cause;
-    for (int party = 0; std::cmp_less(party, parties_.size()); ++party) {
-      if (party != plan_.self) {
-        tell_of_abort(party);
-      }
+  cause_ = cause_.ok() ? cause : cause_;
+  for (; told_ < parties_.size(); ++told_) {
+    if (parties_[told_].peer != nullptr) {
+      tell_of_abort(static_cast<int>(told_));
+      cancel_transfers(parties_[told_]);
     }
-    if (!unsettled_.empty()) {
-      context_.revisit(*this);  // It may be this very call that failed.
-    }
+  }
+  if (!unsettled_.empty()) {
+    context_.revisit(*this);  // It may be this very call that failed.
   }
   work();
 }
 
 void Execution::tell_of_abort(int party) {
-  Peer& peer = *parties_[party].peer;
-  std::uint64_t written = 0;
-  for (const int send : parties_[party].sends) {
-    peer.stop(steps_[send].transfer);
-    written += steps_[send].transfer.written();
+  send_abort(*parties_[party].peer, {ticket_, plan_.parties[party].ticket, cause_});
+}
+
+void Execution::cancel_transfers(const Party& party) {
+  if (party.sends.empty() && party.receives.empty()) {
+    return;
   }
-  send_abort(peer, {ticket_, plan_.parties[party].ticket, written, cause_});
+  Rendezvous& rendezvous = party.peer->rendezvous();
+  for (const int index : party.sends) {
+    if (Step& step = steps_[index]; step.state == Step::State::waiting && step.grant) {
+      rendezvous.decline(*step.grant);
+    } else {
+      rendezvous.cancel(step.send);
+    }
+  }
+  for (const int index : party.receives) {
+    rendezvous.cancel(steps_[index].recv);
+  }
+  party.peer->flush();
 }
 
 bool Execution::may_be_touched_by(const Party& party) const {
-  if (party.peer == nullptr || party.peer->gone()) {
-    return false;
-  }
-  std::uint64_t landed = 0;
-  bool exposed = false;
-  for (const int receive : party.receives) {
-    const Step& step = steps_[receive];
-    const bool written = step.state == Step::State::done && !step.loan;
-    landed += written ? plan_.steps[receive].size : step.recv.landed();
-    exposed = exposed || step.recv.direct();
-  }
-  return (exposed && (!party.promised || landed < *party.promised)) ||
-         std::ranges::any_of(party.sends, [&](int send) {
-           return steps_[send].transfer.holds_sources() ||
-                  (steps_[send].state == Step::State::lent && !party.promised);
-         });
+  return std::ranges::any_of(party.receives,
+                             [&](int step) { return steps_[step].recv.pending(); }) ||
+         std::ranges::any_of(party.sends, [&](int step) { return steps_[step].send.pending(); });
 }
 
 void Execution::end() {
   active_ = false;
   if (!cause_.ok()) {
-    for (const Party& party : parties_) {
-      for (const int receive : party.receives) {
-        party.peer->revoke(steps_[receive].recv);
-      }
-    }
     for (int unit = 0; std::cmp_less(unit, plan_.units.size()); ++unit) {
       free_unit(unit);
     }

@@ -12,7 +12,6 @@
 #include "engine/sum_clock.h"
 #include "kernels/reduce_pool.h"
 #include "ops/collective/admission.h"
-#include "ops/collective/membership.h"
 #include "ops/collective/plan.h"
 #include "ops/collective/ticket_index.h"
 
@@ -56,7 +55,6 @@ class Execution final : Task, Immovable {
   /// Stops, tells the other parties, and waits for what they have already written.
   void abort(const Status& cause);
 
-  [[nodiscard]] bool involves(const Peer& peer, Ticket ticket) const;
   /// Those that it still has transfers with.
   [[nodiscard]] std::vector<NodeId> awaited() const;
 
@@ -64,10 +62,6 @@ class Execution final : Task, Immovable {
   std::uint32_t take_paths() { return std::exchange(paths_, 0); }
 
   void on_grant(const Grant& grant);
-  void on_loan(const Grant& loan);
-  void on_return(const Grant& loan);
-  /// The owner calls abort() afterwards.
-  void on_abort(const Peer& from, const Abort& abort);
   void on_departure(const Peer& peer);
 
   // For Executor::running.
@@ -76,14 +70,14 @@ class Execution final : Task, Immovable {
   template <typename Visit>
   void for_each_ticket(const Visit& visit) const {
     for (const Plan::Party& party : plan_.parties) {
-      visit(party.node, party.ticket);
+      visit(executor_.members.index_of(party.node), party.ticket);
     }
   }
   IndexEntry index_entry;
 
   // For Admission.
 
-  Admission::Entry admission_entry;
+  bool still_paced = false;  ///< It is paced, and has units left at the level of the job.
   [[nodiscard]] const PriorityKey& priority_key() const { return priority_key_; }
   [[nodiscard]] bool paced() const { return plan_.paced; }
   [[nodiscard]] std::uint64_t round_size() const { return plan_.round_size; }
@@ -102,7 +96,7 @@ class Execution final : Task, Immovable {
 
  private:
   struct Step final : Task {
-    enum class State : std::uint8_t { waiting, moving, lent, done };
+    enum class State : std::uint8_t { waiting, moving, done };
 
     void advance() override { execution->on_step_moved(*this); }
 
@@ -110,9 +104,8 @@ class Execution final : Task, Immovable {
     int index = 0;
     std::uint32_t number = 0;  ///< Among the transfers in its direction with its party.
     State state = State::waiting;
-    std::optional<Region> target;
-    std::optional<Region> loan;  ///< Of a term that stayed with its sender, at both ends.
-    SendRequest transfer{*this};
+    std::optional<Region> grant;  ///< For a send.
+    SendRequest send{*this};
     RecvRequest recv{*this};
     DeviceWork work;
   };
@@ -121,7 +114,6 @@ class Execution final : Task, Immovable {
     PeerRef peer;  ///< Null for this node.
     std::vector<int> sends;
     std::vector<int> receives;
-    std::optional<std::uint64_t> promised;  ///< From its abort: all that it has written to us.
   };
 
   void prepare_steps();
@@ -135,12 +127,14 @@ class Execution final : Task, Immovable {
   void free_unit(int unit);
   void set_straggling(int unit, bool straggling);
   void on_step_moved(Step& step);
-  void start_writing(int index);
-  bool lend(int index);
-  void tell(int index, Message type, const Region& region);
+  Rendezvous& rendezvous_of(int step) {
+    return parties_[plan_.steps[step].party].peer->rendezvous();
+  }
+  void post_receive(int index);
   const std::byte* find_term(const Plan::Input& input, std::uint64_t size);
   void return_loans(std::span<const Plan::Input> inputs);
   void tell_of_abort(int party);
+  void cancel_transfers(const Party& party);
   [[nodiscard]] bool still_needs(const Party& party) const;
   [[nodiscard]] bool may_be_touched_by(const Party& party) const;
   void end();
@@ -153,7 +147,8 @@ class Execution final : Task, Immovable {
   PriorityKey priority_key_;
   bool active_ = false;
   bool working_ = false;
-  Status cause_;  ///< Why it was aborted.
+  Status cause_;          ///< Why it was aborted.
+  std::size_t told_ = 0;  ///< How many parties have heard of that.
   DeviceMemory* device_ = nullptr;
   std::vector<int> unsettled_;  ///< Steps for advance().
   std::uint32_t paths_ = 0;
@@ -161,7 +156,7 @@ class Execution final : Task, Immovable {
   Block staging_;
   std::deque<Step> steps_;
   ReusedVector<Party> parties_;
-  std::vector<Block> scratch_;  ///< By unit.
+  std::vector<std::pair<Block, Charge>> scratch_;  ///< By unit.
   std::vector<bool> charged_;
   std::deque<bool> straggling_;  ///< By unit, at a server: it has some of its terms, but not all.
   std::array<std::size_t, 2> next_unit_{};

@@ -31,10 +31,28 @@ std::uint64_t mix(std::uint64_t hash, Bytes bytes) {
 
 }  // namespace
 
-std::shared_ptr<const Group> Group::everyone(std::int32_t workers) {
-  Group group{.ranks = std::vector<std::int32_t>(static_cast<std::size_t>(workers))};
-  std::iota(group.ranks.begin(), group.ranks.end(), 0);
-  return std::make_shared<const Group>(std::move(group));
+StandingGroups::StandingGroups(const Membership& members) {
+  enter_epoch(members);
+  if (members.member(members.self()).newcomer()) {
+    return;
+  }
+  Group servers{PUSHMESH_SCOPE_SERVERS, std::vector<std::int32_t>(members.roster().servers)};
+  std::iota(servers.ranks.begin(), servers.ranks.end(), members.roster().workers);
+  Group all{PUSHMESH_SCOPE_ALL, members.epoch_members().ranks};
+  all.ranks.insert(all.ranks.end(), servers.ranks.begin(), servers.ranks.end());
+  groups_[PUSHMESH_SCOPE_SERVERS] = std::make_shared<const Group>(std::move(servers));
+  groups_[PUSHMESH_SCOPE_ALL] = std::make_shared<const Group>(std::move(all));
+}
+
+void StandingGroups::enter_epoch(const Membership& members) {
+  for (const std::uint64_t id : {0, int{PUSHMESH_SCOPE_WORKERS}}) {
+    groups_[id] = std::make_shared<const Group>(Group{id, members.epoch_members().ranks});
+  }
+}
+
+Status Group::disruption(const Membership& members) const {
+  return standing() && id > PUSHMESH_SCOPE_WORKERS ? members.disruption(id == PUSHMESH_SCOPE_ALL)
+                                                   : Status();
 }
 
 std::shared_ptr<const Group> Group::create(std::span<const std::int32_t> ranks,
@@ -42,7 +60,7 @@ std::shared_ptr<const Group> Group::create(std::span<const std::int32_t> ranks,
   check_ranks(ranks, workers);
   const std::uint64_t id =
       mix(mix(0xcbf29ce484222325 + ranks.size(), std::as_bytes(ranks)), as_bytes(name));
-  return std::make_shared<const Group>(Group{id | 1, {ranks.begin(), ranks.end()}});
+  return std::make_shared<const Group>(Group{id | first_named, {ranks.begin(), ranks.end()}});
 }
 
 std::shared_ptr<const Group> Group::read(Reader& in, std::uint64_t id, std::int32_t workers) {

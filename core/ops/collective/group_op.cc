@@ -107,7 +107,7 @@ void GroupOp::execute(const Agreement& agreement) {
     const NodeId peer{Role::worker, agreement.group.ranks[member]};
     if (const Description& call = agreement.calls[member];
         call.present() && peer != context().self()) {
-      send_abort(members().peer(peer), {ticket_, call.ticket, 0, cause});
+      send_abort(members().at(peer), {ticket_, call.ticket, cause});
     }
   }
   if (trouble.code() == Code::peer_lost) {
@@ -124,7 +124,7 @@ void GroupOp::execute(const PriorityKey& priority_key) {
   fail(trouble);
   for (const Plan::Party& party : plan().parties) {
     if (party.node != context().self()) {
-      send_abort(members().peer(party.node), {ticket_, party.ticket, 0, cause_for_others()});
+      send_abort(members().at(party.node), {ticket_, party.ticket, cause_for_others()});
     }
   }
 }
@@ -152,13 +152,6 @@ void GroupOp::on_grant(const Grant& grant) {
   } else {
     collectives_.refuse(grant);
   }
-}
-
-void GroupOp::on_abort(const Peer& from, const Abort& abort) {
-  if (stage_ == Stage::running) {
-    execution_.on_abort(from, abort);
-  }
-  fail(abort.cause);
 }
 
 void GroupOp::on_departure(const Peer& peer) {
@@ -197,8 +190,8 @@ Status GroupOp::cause_for_others() const {
   if (!cause_.ok() && code != Code::out_of_memory && code != Code::internal) {
     return cause_;
   }
-  const std::string self = to_string(context().member(context().self()));
-  if (const Status& loss = context().first_loss();
+  const std::string self = to_string(context().members().member(context().self()));
+  if (const Status& loss = context().members().first_loss();
       !loss.ok() && (code == Code::closed || code == Code::cancelled)) {
     return consequence_of(loss, self,
                           code == Code::closed ? "has closed since" : "has cancelled it since");
@@ -223,7 +216,8 @@ void GroupOp::abort() {
     stage_ = Stage::ending;
     withdraw(cause);
     for (const Grant& grant : std::exchange(early_grants_, {})) {
-      send_abort(*grant.from, {ticket_, grant.theirs, 0, cause});
+      grant.from->rendezvous().decline(grant.region);
+      send_abort(*grant.from, {ticket_, grant.theirs, cause});
     }
     advance();
   } else if (stage_ == Stage::ending) {
@@ -232,11 +226,11 @@ void GroupOp::abort() {
 }
 
 void GroupOp::force() {
-  if (stage_ == Stage::loading) {
+  if (stage_ == Stage::loading && ordered()) {
     collectives_.clear_way_for(*this);
   } else if (stage_ == Stage::running) {
     for (const NodeId peer : execution_.awaited()) {
-      give_up_on(members().peer(peer));
+      give_up_on(members().at(peer));
     }
   }
 }
@@ -256,7 +250,9 @@ void GroupOp::advance() {
   if (revisit_due()) {
     return;
   }
-  if (stage_ == Stage::loading) {
+  if (stage_ == Stage::loading && !ordered()) {
+    shielded([&] { launch(); });
+  } else if (stage_ == Stage::loading) {
     collectives_.launch_loaded();
   } else if (stage_ == Stage::ending) {
     stage_ = Stage::ended;

@@ -45,19 +45,13 @@ class GroupOp : public Operation, Task, Execution::Owner {
   /// Whether its input is ready, so that launch() may be called.
   bool loaded() { return !gated() && !input_.copying() && !revisit_due(); }
   void launch();
+  /// Whether it is launched in the order of submission.
+  [[nodiscard]] virtual bool ordered() const { return true; }
 
   /// Ends it because of something that the other parties have yet to hear.
   void fail(const Status& cause);
 
-  [[nodiscard]] bool involves(const Peer& peer, Ticket theirs) const {
-    return execution_.involves(peer, theirs);
-  }
   void on_grant(const Grant& grant);
-  /// For an operation that involves() the sender.
-  void on_loan(Message type, const Grant& loan) {
-    type == Message::loan ? execution_.on_loan(loan) : execution_.on_return(loan);
-  }
-  void on_abort(const Peer& from, const Abort& abort);
   void on_departure(const Peer& peer);
   /// A member of the epoch has gone or is regrouping. One that regroups has finished its part in a
   /// running operation, or has sent an abort.

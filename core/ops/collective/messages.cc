@@ -4,13 +4,14 @@
 
 namespace pushmesh::collective {
 
-void send_grant(Peer& to, const Grant& grant, Message type) {
-  to.send_soon(Service::collective, type, 3 * max_varint_size + sizeof(Region), [&](Writer& out) {
-    out.varint(grant.ours);
-    out.varint(grant.theirs);
-    out.varint(grant.number);
-    out.fixed(grant.region);
-  });
+void send_grant(Peer& to, const Grant& grant) {
+  to.send_soon(Service::collective, Message::grant, 3 * max_varint_size + sizeof(Region),
+               [&](Writer& out) {
+                 out.varint(grant.ours);
+                 out.varint(grant.theirs);
+                 out.varint(grant.number);
+                 out.fixed(grant.region);
+               });
 }
 
 Grant read_grant(Peer& from, Reader& in) {
@@ -18,17 +19,16 @@ Grant read_grant(Peer& from, Reader& in) {
 }
 
 void send_abort(Peer& to, const Abort& abort) {
-  const std::size_t bound = 3 * max_varint_size + status_bound(abort.cause);
+  const std::size_t bound = 2 * max_varint_size + status_bound(abort.cause);
   to.send(Service::collective, Message::abort, bound, [&](Writer& out) {
     out.varint(abort.sender);
     out.varint(abort.receiver);
-    out.varint(abort.written);
     write_status(out, abort.cause);
   });
 }
 
 Abort read_abort(Reader& in) {
-  Abort abort{read_ticket(in), read_ticket(in), in.varint(), read_status(in)};
+  Abort abort{read_ticket(in), read_ticket(in), read_status(in)};
   if (abort.cause.ok()) {
     fail_malformed("an abort has no cause");
   }
@@ -39,7 +39,7 @@ void send_skip(Peer& to, const Group& group, std::string_view name, std::uint64_
                std::uint64_t count) {
   const std::size_t bound = 4 * max_varint_size + group.bound() + name.size();
   to.send_soon(Service::collective, Message::announce, bound, [&](Writer& out) {
-    write_announcement(out, group, name, Announcement::skip);
+    write_announcement(out, group, name, CallForm::skip);
     out.varint(joins_ahead);
     out.varint(count);
   });

@@ -1,35 +1,28 @@
 // The protocol of collectives, send and recv. Numbers are varints unless a type is given.
 //
 // Agreement. A node names each of its operations by a ticket. Each member announces its call to the
-// group's coordinators, which are all members of a small group and the first member of a larger
-// one.
+// group's coordinators: all members of a small group, and the first of a larger one or of a Scope.
 //
-//   announce  member > coordinator    group id (u64), its ranks unless the id is 0, name,
-//   Announcement
-//                              (u8). For a call or a join, its description, and if it is given up
-//                              already, the cause (a status). For a skip, how many joins ahead of
-//                              the member the calls are, and how many it skips; see coordinator.h.
-//   agreed    coordinator > member    the member's ticket, all descriptions.
-//   done      coordinator > member    the member's ticket, the result (sized) of a carried
-//   collective;
-//             or recv > send   the sender's ticket, nothing (sized).
-//   report    coordinator > member    the member's ticket, whom the coordinator is waiting for
-//   (sized). dispatch    member > server  Membership::last_arrival(), the group's ranks, all
-//   descriptions. envelope      send > recv      group id (u64), tag, description.
+//   announce  to a coordinator    group id (u64), its ranks unless it is standing, name,
+//                                 CallForm (u8). For a call or a join, its description, and if
+//                                 it is given up already, the cause (a status). For a skip, how
+//                                 many joins ahead of the member the calls are, and how many it
+//                                 skips; see coordinator.h.
+//   agreed    from a coordinator  the member's ticket, all descriptions.
+//   done      from a coordinator  the member's ticket, and the result (sized) of an eager
+//                                 collective; for a barrier of a Scope also its id and the epoch.
+//             or recv > send      the sender's ticket, nothing (sized).
+//   report    from a coordinator  the member's ticket, whom the coordinator waits for (sized).
+//   dispatch  member > server     Membership::last_arrival(), the group's ranks, all descriptions.
+//   envelope  send > recv         group id (u64), tag, description.
 //
-// Work. From the descriptions every party derives its own part of one plan. Each transfer in it is
-// asked for by its receiver.
+// Work. From the descriptions every party derives its own part of one plan. Each transfer in it
+// starts with its receiver's grant, and is then a matter for transfer/rendezvous.h.
 //
-//   grant     the receiver's ticket, the sender's, the transfer's number between the two, Region.
-//   loan      the sender's ticket, the receiver's, that number, Region. It answers a grant instead
-//             of a write, for a term of a sum that the receiver can read where it lies.
-//   returned  the receiver's ticket, the sender's, that number, and a Region of size 0 if the loan
-//             is over, or the grant's if it could not be mapped and is to be written after all.
-//   abort     this side's ticket, the other's or 0, bytes written to the other, the cause (a status
-//             as in engine/blame.h).
+//   grant  the receiver's ticket, the sender's, the transfer's number between the two, Region.
+//   abort  this side's ticket, the other's or 0, the cause (a status as in engine/blame.h).
 //
-// A party that fails sends abort to all others, and answers a grant that it cannot place with one.
-// So each learns how many bytes are still to land before its buffers are quiet.
+// A party that fails sends abort to all others, so that they cancel their transfers too.
 //
 // Membership; see epochs.h.
 //
@@ -60,11 +53,9 @@ enum class Message : std::uint8_t {
   abort,
   regrouping,
   epoch,
-  loan,
-  returned
 };
 
-enum class Announcement : std::uint8_t { call, join, skip };
+enum class CallForm : std::uint8_t { call, join, skip };
 
 /// Bounds one worker's pending operations, and so what it can make its peers remember.
 inline constexpr std::size_t max_pending = 16384;
@@ -77,7 +68,6 @@ inline constexpr std::size_t max_name = 4096;
 
 inline Ticket read_ticket(Reader& in) { return static_cast<Ticket>(in.varint(UINT32_MAX)); }
 
-/// Also a loan, or its return.
 struct Grant {
   PeerRef from;
   Ticket theirs = 0;
@@ -89,12 +79,11 @@ struct Grant {
 struct Abort {
   Ticket sender = 0;
   Ticket receiver = 0;
-  std::uint64_t written = 0;
   Status cause;
 };
 
 /// `grant` is from the point of view of the node that sends it: `ours` is its own ticket.
-void send_grant(Peer& to, const Grant& grant, Message type = Message::grant);
+void send_grant(Peer& to, const Grant& grant);
 Grant read_grant(Peer& from, Reader& in);
 
 void send_abort(Peer& to, const Abort& abort);
@@ -102,9 +91,9 @@ Abort read_abort(Reader& in);
 
 /// What every announcement starts with.
 inline void write_announcement(Writer& out, const Group& group, std::string_view name,
-                               Announcement what) {
+                               CallForm what) {
   out.fixed(group.id);
-  if (group.id != 0) {
+  if (!group.standing()) {
     group.write_ranks(out);
   }
   out.sized(as_bytes(name));

@@ -23,7 +23,7 @@ void PointToPoint::check(const Arguments& call, const Submission& submission) {
                    anyone ? "anyone" : fmt::format("worker {}", peer), group_->size());
   }
   const std::uint64_t size = checked_bytes(tensor);
-  const bool eager = kind == Kind::send && size <= members().worker(peer).inline_limit() &&
+  const bool eager = kind == Kind::send && size <= members().at(peer).eager_limit() &&
                      collectives_.matcher().posted_to(peer) + size <= max_posted;
   take_tensors(kind == Kind::send ? &tensor : nullptr, kind == Kind::send ? nullptr : &tensor,
                eager ? Operand::Reach::host : Operand::Reach::anywhere);
@@ -62,7 +62,7 @@ void PointToPoint::announce() {
     }
     return;
   }
-  Peer& to = members().worker(peer_);
+  Peer& to = members().at(peer_);
 
   description_.payload = description_.eager ? Bytes(input().data(), input().size()) : Bytes();
   to.send(Service::collective, Message::envelope, 2 * max_varint_size + description_.bound(),
@@ -96,7 +96,7 @@ void PointToPoint::receive(const Envelope& envelope) {
         "{} sent {}, but the buffer of {} is {}", to_string(envelope.from->id()),
         describe(sent.layout()), to_string(context().self()), describe(description_.layout()));
     send_abort(*envelope.from,
-               {ticket(), sent.ticket, 0, {Code::mismatch, problem, context().self()}});
+               {ticket(), sent.ticket, {Code::mismatch, problem, context().self()}});
     fail({Code::mismatch, problem, envelope.from->id()});
     return;
   }
@@ -124,7 +124,7 @@ void PointToPoint::on_done(const Peer& from, Bytes contents) {
 void PointToPoint::withdraw(const Status& cause) {
   if (sends()) {
     refund();
-    send_abort(members().worker(peer_), {ticket(), 0, 0, cause});
+    send_abort(members().at(peer_), {ticket(), 0, cause});
   } else {
     collectives_.matcher().remove(key_);
   }
@@ -141,7 +141,7 @@ void PointToPoint::check_peers() {
     return rank == context().self().rank || members().absent(rank);
   });
   const std::int32_t culprit = members().culprit([&](std::int32_t rank) {
-    return group_->index_of(rank) >= 0 && (nobody_left || !members().worker(rank).left_cleanly());
+    return group_->index_of(rank) >= 0 && (nobody_left || !members().at(rank).left_cleanly());
   });
   if (culprit >= 0) {
     fail(members().absence_status(culprit));
@@ -150,7 +150,7 @@ void PointToPoint::check_peers() {
 
 std::string PointToPoint::awaited_while_waiting() const {
   return fmt::format("{} to {} with tag {}",
-                     peer_ == PUSHMESH_ANY_RANK ? "any worker" : members().worker(peer_).name(),
+                     peer_ == PUSHMESH_ANY_RANK ? "any worker" : members().at(peer_).name(),
                      sends() ? "recv" : "send", tag_);
 }
 
@@ -176,14 +176,14 @@ TagMatcher::Envelopes::node_type TagMatcher::read(Peer& from, Reader& body) {
 }
 
 void TagMatcher::refuse(Peer& from, Reader& body, const Status& cause) {
-  send_abort(from, {0, read(from, body).mapped().description.ticket, 0, cause});
+  send_abort(from, {0, read(from, body).mapped().description.ticket, cause});
 }
 
 void TagMatcher::refuse_all(const Status& cause) {
   unread_.clear();
   index_.clear();
   for (const auto& [key, envelope] : std::exchange(envelopes_, {})) {
-    send_abort(*envelope.from, {0, envelope.description.ticket, 0, cause});
+    send_abort(*envelope.from, {0, envelope.description.ticket, cause});
   }
 }
 
@@ -270,7 +270,7 @@ void TagMatcher::add(PointToPoint& recv, MatchKey& key) {
 void TagMatcher::remove(const MatchKey& recv) { recvs_.erase(recv); }
 
 bool TagMatcher::drop(const Peer& from, Ticket ticket) {
-  const Envelope* envelope = index_.find(from.id(), ticket);
+  const Envelope* envelope = index_.find(from.id().rank, ticket);
   if (envelope == nullptr || envelope->from != &from) {
     return false;
   }

@@ -26,7 +26,7 @@ struct MatchKey {
 struct Envelope {
   template <typename Visit>
   void for_each_ticket(const Visit& visit) const {
-    visit(from->id(), description.ticket);
+    visit(from->id().rank, description.ticket);
   }
 
   PeerRef from;

@@ -22,7 +22,8 @@ struct IndexEntry {
 /// when they are added, and are hashed at the next question.
 ///
 /// An item has an `IndexEntry index_entry`, and `for_each_ticket(visit)` calls `visit(node,
-/// ticket)`. Its tickets do not change while it is in the index, except from 0.
+/// ticket)` with a Membership::index_of(). Its tickets do not change while it is in the index,
+/// except from 0.
 template <typename Item>
 class TicketIndex {
  public:
@@ -53,7 +54,7 @@ class TicketIndex {
       }
     }
     if (!hashed_.empty()) {
-      item.for_each_ticket([&](NodeId node, Ticket ticket) {
+      item.for_each_ticket([&](std::int32_t node, Ticket ticket) {
         if (const auto found = hashed_.find(key_of(node, ticket));
             found != hashed_.end() && found->second == &item) {
           hashed_.erase(found);
@@ -63,7 +64,7 @@ class TicketIndex {
   }
 
   /// Null if there is none.
-  Item* find(NodeId node, Ticket ticket) {
+  Item* find(std::int32_t node, Ticket ticket) {
     for (; !unhashed_.empty(); unhashed_.pop_back()) {
       hash(*unhashed_.back());
       unhashed_.back()->index_entry.state = IndexEntry::State::hashed;
@@ -79,14 +80,12 @@ class TicketIndex {
   }
 
  private:
-  static std::uint64_t key_of(NodeId node, Ticket ticket) {
-    const auto place =
-        2 * static_cast<std::uint64_t>(node.rank) + (node.role == Role::server ? 1 : 0);
-    return place << 32 | ticket;
+  static std::uint64_t key_of(std::int32_t node, Ticket ticket) {
+    return static_cast<std::uint64_t>(node) << 32 | ticket;
   }
 
   void hash(Item& item) {
-    item.for_each_ticket([&](NodeId node, Ticket ticket) {
+    item.for_each_ticket([&](std::int32_t node, Ticket ticket) {
       if (ticket != 0) {
         hashed_.insert_or_assign(key_of(node, ticket), &item);
       }

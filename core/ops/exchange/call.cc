@@ -1,37 +1,21 @@
 #include "ops/exchange/call.h"
 
 #include <algorithm>
-#include <array>
 
-#include "engine/context.h"
-#include "ops/exchange/arguments.h"
 #include "ops/exchange/client.h"
-#include "ops/exchange/push_pull.h"
-#include "wire/tensor_codec.h"
+#include "transfer/preposted.h"
 
 namespace pushmesh::exchange {
 namespace {
 
-/// Decides which of one side's tensors ride in the message. Ask it about each in turn.
-class Allowance {
- public:
-  explicit Allowance(const Peer& server) : room_(server.inline_limit()) {}
-
-  bool carries(const Operand& tensor) {
-    const bool fits = tensor.size() <= room_ && !tensor.on_device();
-    room_ -= fits ? tensor.size() : 0;
-    return fits;
+/// Returns whether they differ from those in `copy`.
+bool copy_keys(std::vector<std::uint64_t>& copy, const std::uint64_t* keys, std::uint64_t count) {
+  const std::span given(keys, keys != nullptr ? count : 0);
+  const bool changed = !std::ranges::equal(copy, given);
+  if (changed) {
+    copy.assign(given.begin(), given.end());
   }
-
- private:
-  std::size_t room_;
-};
-
-void copy_keys(std::vector<std::uint64_t>& copy, const std::uint64_t* keys, std::uint64_t count) {
-  copy.clear();
-  if (keys != nullptr) {
-    copy.assign(keys, keys + count);
-  }
+  return changed;
 }
 
 void copy_meta(std::vector<std::byte>& copy, Bytes meta) {
@@ -46,33 +30,57 @@ void copy_meta(std::vector<std::byte>& copy, Bytes meta) {
 Call::Call(Client& client, PushPull& operation)
     : client_(client), operation_(operation), context_(client.context()) {}
 
-void Call::prepare(const pushmesh_exchange& exchange, const Submission& submission, bool traced) {
-  const NodeId server{Role::server, exchange.server};
-  if (!context_.is_member(server)) {
+void Call::bind(const pushmesh_exchange& exchange) {
+  const NodeId id{Role::server, exchange.server};
+  if (!context_.members().is_member(id)) {
     fail(Code::invalid_argument, "there is no server {}: the job has {} servers", exchange.server,
          context_.roster().servers);
   }
   if (exchange.reserved != 0) {
     fail(Code::invalid_argument, "pushmesh_exchange.reserved must be 0");
   }
-  server_ = &context_.peer(server);
-  push_.assign(checked_tensors(exchange.push, exchange.push_count, "push"), Operand::Use::source,
-               context_.memory(), "push", Operand::Reach::anywhere);
-  pull_.assign(checked_tensors(exchange.pull, exchange.pull_count, "pull"),
-               Operand::Use::destination, context_.memory(), "pull", Operand::Reach::anywhere);
-  copy_keys(push_keys_, exchange.push_keys, exchange.push_count);
-  copy_keys(pull_keys_, exchange.pull_keys, exchange.pull_count);
+  Peer* server = &context_.peer(id);
+  bool changed = !std::exchange(described_, false) || server != server_;
+  server_ = server;
+  changed |= push_.assign(checked_tensors(exchange.push, exchange.push_count, "push"),
+                          Operand::Use::source, context_.memory(), "push");
+  changed |= pull_.assign(checked_tensors(exchange.pull, exchange.pull_count, "pull"),
+                          Operand::Use::destination, context_.memory(), "pull");
+  changed |= copy_keys(push_keys_, exchange.push_keys, exchange.push_count);
+  changed |= copy_keys(pull_keys_, exchange.pull_keys, exchange.pull_count);
   copy_meta(meta_, checked_meta(exchange.meta, exchange.meta_size));
+  if (changed) {
+    describe();
+  }
+  described_ = true;
+}
+
+[[gnu::noinline]] void Call::describe() {
+  schema_.begin(push_.size());
+  codes_.clear();
+  large_keys_.clear();
+  large_ = false;
+  bound_ = fixed_bound;
+  for (const bool pushes : {true, false}) {
+    const Operands& tensors = pushes ? push_ : pull_;
+    const std::vector<std::uint64_t>& keys = pushes ? push_keys_ : pull_keys_;
+    std::size_t room = server_->eager_limit();
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      const Operand& tensor = tensors[index];
+      const std::uint64_t key = keys.empty() ? index : keys[index];
+      const bool fits = tensor.size() <= room && !tensor.on_device();
+      room -= fits ? tensor.size() : 0;
+      schema_.add(key, tensor.tensor());
+      codes_.push_back(2 * row_count(tensor.tensor()) + (fits ? 1 : 0));
+      large_ = large_ || !fits;
+      bound_ += max_varint_size + (pushes && fits ? tensor.size() : 0);
+      bound_ += pushes || fits ? 0 : sizeof(Region);
+      if (pushes && !fits) {
+        large_keys_.push_back(key);
+      }
+    }
+  }
   rows_.resize(pull_.size());
-  flags_ = (submission.allow_short ? flag_allow_short : 0) |
-           (traced || context_.journal().watched() ? flag_traced : 0);
-  priority_ = submission.priority;
-  tag_ = submission.tag;
-  reply_ = {.server = exchange.server,
-            .traced = traced ? 1 : 0,
-            .rows = rows_.data(),
-            .pull_count = rows_.size()};
-  stamp(PUSHMESH_TRACE_REQUEST_START);
 }
 
 void Call::release() {
@@ -82,16 +90,24 @@ void Call::release() {
 
 bool Call::bulky() const {
   constexpr std::size_t modest = 4096;
-  return meta_.capacity() > modest || push_.size() + pull_.size() > modest;
+  return meta_.capacity() + reply_meta_.capacity() > modest || codes_.size() > modest;
 }
 
-void Call::start(bool gated) {
+void Call::start(const Submission& submission, bool traced, bool gated) {
+  priority_ = submission.priority;
+  tag_ = submission.tag;
+  flags_ = (submission.allow_short ? flag_allow_short : 0) |
+           (traced || context_.journal().watched() ? flag_traced : 0) |
+           (priority_ != 0 || tag_ != 0 ? flag_labelled : 0) | (meta_.empty() ? 0 : flag_meta);
+  reply_ = {.server = server_->id().rank,
+            .traced = traced ? 1 : 0,
+            .rows = rows_.data(),
+            .pull_count = rows_.size()};
+  stamp(PUSHMESH_TRACE_REQUEST_START);
   stage_ = Stage::queued;
   id_ = 0;
-  expected_ = 0;
-  awaiting_grant_ = abandoned_ = answered_ = false;
+  abandoned_ = answered_ = false;
   gated_ = gated;
-  transfer_.clear();
   if (!gated) {
     push_.load();
   }
@@ -124,141 +140,142 @@ void Call::end_trace(std::uint64_t now) {
   }
 }
 
-[[gnu::flatten]] std::size_t Call::send(std::uint32_t id, Offers& offers) {
-  large_pushes_.clear();
+void Call::send(std::uint32_t id, ServerState& state) {
   id_ = id;
   stage_ = Stage::sent;
-  std::size_t bound = fixed_bound + meta_.size();
-  Allowance pushed(*server_);
-  Allowance pulled(*server_);
-  for (std::size_t index = 0; index < push_.size(); ++index) {
-    bound += max_varint_size + layout_bound(push_[index].tensor()) + 1;
-    if (pushed.carries(push_[index])) {
-      bound += push_[index].size();
-    } else {
-      large_pushes_.push_back({push_key(index), push_[index].size()});
+  try {
+    const Announcement announcement = large_ ? start_transfers(state) : 0;
+    if (!server_->capabilities().same_host) {
+      note_pushed_keys(state);
+    }
+    const SentSchemas::Name schema = state.schemas.name(schema_);
+    const std::size_t size =
+        server_->send(Service::exchange, Message::request,
+                      bound_ + meta_.size() + (schema.known ? 0 : schema_.bytes().size()),
+                      [&](Writer& out) { write_request(out, schema, announcement); });
+    state.window.charge(CreditWindow::cost(size));
+  } catch (const std::exception&) {
+    server_->disconnect("out of memory");  // It lacks a schema or a grant that we count on.
+    throw;
+  }
+  if (large_keys_.empty()) {
+    stamp(PUSHMESH_TRACE_REQUEST_SENT);
+  }
+}
+
+[[gnu::noinline]] Announcement Call::start_transfers(ServerState& state) {
+  Rendezvous& rendezvous = server_->rendezvous();
+  bulk_.set(context_.activity(), true);
+  const std::uint64_t* code = codes_.data();
+  for (const Operand& push : push_) {
+    if (!eager(*code++)) {
+      send_.add(push.buffer(context_.memory()));
     }
   }
   for (const Operand& pull : pull_) {
-    bound += max_varint_size + layout_bound(pull.tensor()) + 1 + sizeof(Region);
-    if (!pulled.carries(pull)) {
-      server_->expose(recv_, pull.buffer(context_.memory()));
+    if (!eager(*code++)) {
+      rendezvous.post(recv_, pull.buffer(context_.memory()));
     }
   }
-  const std::uint64_t offer = server_->capabilities().same_host ? 0 : use_offer(offers);
-  const std::size_t size = server_->send(Service::exchange, Message::request, bound,
-                                         [&](Writer& out) { write_request(out, offer); });
-  bulk_.set(context_.activity(), !large_pushes_.empty() || !recv_.regions().empty());
-  if (large_pushes_.empty()) {
-    stamp(PUSHMESH_TRACE_REQUEST_SENT);
-  } else if (offer != 0) {
-    start_pushes();
-  } else {
-    awaiting_grant_ = true;
+  if (large_keys_.empty()) {
+    return 0;
   }
-  return size;
+  const auto offers = rendezvous.preposted().offers();
+  const auto own = std::ranges::find_if(offers, [&](const PrepostedBuffers::Offer& offer) {
+    return offer.id != 0 && offer.stamp != 0 && offer.keys == large_keys_ &&
+           PrepostedBuffers::fits(offer, send_) && !state.pushed_since(offer.keys, offer.stamp);
+  });
+  return rendezvous.announce(
+      send_, priority_,
+      own != offers.end() ? own->id : rendezvous.preposted().best_fit(Service::exchange, send_));
 }
 
-std::uint64_t Call::use_offer(Offers& offers) {
-  const std::uint64_t offer = large_pushes_.empty() ? 0 : offers.take(large_pushes_, targets_);
+/// Releases the offers of slots that this request or an earlier one may need.
+[[gnu::noinline]] void Call::note_pushed_keys(ServerState& state) {
+  ++state.requests_sent;
   for (std::size_t index = 0; index < push_.size(); ++index) {
-    offers.note_key(*server_, push_key(index));
+    state.last_push(push_key(index)) = state.requests_sent;
   }
-  offers.note_request();
-  return offer;
+  PrepostedBuffers& preposted = server_->rendezvous().preposted();
+  for (const PrepostedBuffers::Offer& offer : preposted.offers()) {
+    if (offer.id != 0 && offer.stamp != 0 && state.pushed_since(offer.keys, offer.stamp)) {
+      preposted.release(offer.id);
+    }
+  }
 }
 
-void Call::write_request(Writer& out, std::uint64_t offer) const {
-  out.varint(id_);
-  out.fixed(flags_);
-  out.signed_varint(priority_);
-  out.varint(tag_);
-  out.varint(offer);
-  out.varint(push_.size());
-  out.varint(pull_.size());
-  out.sized(meta_);
-  Allowance pushed(*server_);
-  Allowance pulled(*server_);
-  for (std::size_t index = 0; index < push_.size(); ++index) {
-    const Operand& push = push_[index];
-    out.varint(push_key(index));
-    write_layout(out, push.tensor());
-    const bool eager = pushed.carries(push);
-    out.fixed(static_cast<std::uint8_t>(eager));
-    if (eager) {
+[[gnu::always_inline]] inline void Call::write_request(Writer& out, SentSchemas::Name schema,
+                                                       Announcement announcement) const {
+  const auto flags = static_cast<std::uint16_t>(flags_ | (schema.known ? 0 : flag_defines));
+  out.fixed(RequestHeader{id_, schema.number, flags});
+  if (flags >= flag_labelled) {
+    if ((flags & flag_labelled) != 0) {
+      out.signed_varint(priority_);
+      out.varint(tag_);
+    }
+    if (!schema.known) {
+      out.sized(schema_.bytes());
+    }
+    if (!meta_.empty()) {
+      out.sized(meta_);
+    }
+  }
+  const std::uint64_t* code = codes_.data();
+  for (const Operand& push : push_) {
+    out.varint(*code);
+    if (eager(*code++)) {
       out.raw({push.data(), push.size()});
     }
   }
-  auto region = recv_.regions().begin();
-  for (std::size_t index = 0; index < pull_.size(); ++index) {
-    out.varint(pull_keys_.empty() ? index : pull_keys_[index]);
-    write_layout(out, pull_[index].tensor());
-    const bool eager = pulled.carries(pull_[index]);
-    out.fixed(static_cast<std::uint8_t>(eager));
-    if (!eager) {
+  for (const Region* region = recv_.grant().data(); code != std::to_address(codes_.end()); ++code) {
+    out.varint(*code);
+    if (!eager(*code)) {
       out.fixed(*region++);
     }
   }
+  if (!large_keys_.empty()) {
+    out.varint(announcement);
+  }
 }
 
-void Call::on_grant(Reader& body) {
-  if (abandoned_) {
-    return;
-  }
-  if (stage_ != Stage::sent || !awaiting_grant_) {
-    fail_malformed("a grant was not asked for");
-  }
-  awaiting_grant_ = false;
-  targets_.clear();
-  for (const Offers::Push& push : large_pushes_) {
-    if (targets_.emplace_back(body.fixed<Region>()).size < push.size) {
-      fail_malformed("a grant is too small");
-    }
-  }
-  start_pushes();
-}
-
-void Call::start_pushes() {
-  auto target = targets_.begin();
-  Allowance pushed(*server_);
-  for (const Operand& push : push_) {
-    if (!pushed.carries(push)) {
-      transfer_.add(push.buffer(context_.memory()), *target++);
-    }
-  }
-  server_->start(transfer_, priority_);
-}
-
-void Call::on_reply(Reader& body) {
+void Call::on_reply(Code code, Reader body) {
   if (stage_ != Stage::sent) {
     if (abandoned_) {
       return;
     }
     fail_malformed("a request was answered twice");
   }
-  const auto code = static_cast<Code>(body.fixed<std::uint8_t>());
-  expected_ = body.varint();
+  if (code != Code::ok) {
+    on_refusal(code, body);
+  } else {
+    read_answer(body);
+  }
+  stage_ = Stage::settling;
+  if (large_ || timed() || !pull_.plain() || !push_.plain()) {
+    server_->rendezvous().cancel(send_);
+    advance();
+  } else {
+    end();
+  }
+}
+
+[[gnu::noinline]] void Call::on_refusal(Code code, Reader body) {
   if (code > Code::internal) {
     fail_malformed("a reply has an unknown status");
   }
-  if (code != Code::ok) {
-    const std::string_view deed = body.text();
-    const Status loss = read_loss(body, server_->id(), context_.self());
-    operation_.call_failed(
-        loss.ok() ? Status(code, fmt::format("{} {}", server_->name(), deed), server_->id())
-                  : consequence_of(loss, server_->name(), deed));
-  } else if (!abandoned_) {
-    read_answer(body);
-  }
-  server_->stop(transfer_);
-  stage_ = Stage::settling;
-  advance();
+  const std::string_view deed = body.text();
+  const Status loss = read_loss(body, server_->id(), context_.self());
+  operation_.call_failed(
+      loss.ok() ? Status(code, fmt::format("{} {}", server_->name(), deed), server_->id())
+                : consequence_of(loss, server_->name(), deed));
 }
 
-void Call::read_answer(Reader& body) {
-  copy_meta(meta_, body.sized());
-  reply_.meta = meta_.data();
-  reply_.meta_size = meta_.size();
+[[gnu::always_inline]] inline void Call::read_answer(Reader& body) {
+  if (const Bytes meta = body.sized(); !meta.empty()) {
+    copy_meta(reply_meta_, meta);
+    reply_.meta = reply_meta_.data();
+    reply_.meta_size = meta.size();
+  }
   if (timed()) {
     for (int point = PUSHMESH_TRACE_REQUEST_RECEIVED; point <= PUSHMESH_TRACE_RESPONSE_SENT;
          ++point) {
@@ -266,23 +283,23 @@ void Call::read_answer(Reader& body) {
     }
   }
   std::uint64_t written = 0;
-  Allowance pulled(*server_);
-  for (std::size_t index = 0; index < pull_.size(); ++index) {
-    const Operand& pull = pull_[index];
-    std::uint64_t rows = row_count(pull.tensor());
+  const std::uint64_t* code = codes_.data() + push_.size();
+  std::int64_t* filled = rows_.data();
+  for (const Operand& pull : pull_) {
+    std::uint64_t rows = *code / 2;
     std::uint64_t size = pull.size();
     if ((flags_ & flag_allow_short) != 0) {
       rows = body.varint(rows);
       size = bytes_of_rows(pull.tensor(), rows);
     }
-    rows_[index] = static_cast<std::int64_t>(rows);
-    if (pulled.carries(pull)) {
+    *filled++ = static_cast<std::int64_t>(rows);
+    if (eager(*code++)) {
       copy_bytes(pull.data(), body.raw(size).data(), size);
     } else {
       written += size;
     }
   }
-  if (written != expected_) {
+  if (written != recv_.expected()) {
     fail_malformed("a reply does not add up");
   }
   answered_ = true;
@@ -290,7 +307,7 @@ void Call::read_answer(Reader& body) {
 
 void Call::on_server_gone() {
   // A server may answer and leave before this side has seen its link let go of the pushes.
-  if (answered_ && (stage_ > Stage::settling || recv_.landed() >= expected_)) {
+  if (answered_ && (stage_ > Stage::settling || recv_.landed() >= recv_.expected())) {
     advance();
     return;
   }
@@ -304,24 +321,21 @@ void Call::abandon() {
   }
   if (stage_ == Stage::queued) {
     client_.withdraw(*this);
-  } else if (stage_ == Stage::sent && !abandoned_) {
-    server_->stop(transfer_);
-    server_->send(Service::exchange, Message::cancel, fixed_bound, [&](Writer& out) {
-      out.varint(id_);
-      out.varint(transfer_.written());
-    });
+  } else if (large_) {
+    server_->rendezvous().cancel(send_);
+    server_->rendezvous().cancel(recv_);
+  }
+  if (stage_ == Stage::sent) {
+    server_->send(Service::exchange, Message::cancel, fixed_bound,
+                  [&](Writer& out) { out.varint(id_); });
   }
   abandoned_ = true;
   answered_ = false;
-  // Only a server that can reach our memory by itself has to be waited for.
-  if (!recv_.direct() || server_->gone()) {
-    stage_ = Stage::settling;
-    expected_ = 0;
-  }
+  stage_ = Stage::settling;
   advance();
 }
 
-void Call::advance() {
+[[gnu::noinline]] void Call::advance() {
   if (push_.copying()) {
     context_.revisit(*this);
   }
@@ -332,13 +346,14 @@ void Call::advance() {
     client_.send_queued(*server_);
     return;
   }
-  if (!awaiting_grant_ && !transfer_.sending()) {
+  if (!send_.sending()) {
     stamp(PUSHMESH_TRACE_REQUEST_SENT);
   }
-  if (stage_ == Stage::settling && recv_.landed() >= expected_ && !transfer_.holds_sources()) {
+  if (stage_ == Stage::settling && !recv_.pending() && !send_.pending()) {
     stamp(PUSHMESH_TRACE_RESPONSE_RECEIVED);
-    reply_.paths = transfer_.paths() | recv_.paths();
-    server_->revoke(recv_);
+    reply_.paths = send_.paths() | recv_.paths();
+    send_.clear();
+    recv_.clear();
     for (std::size_t index = 0; answered_ && index < pull_.size(); ++index) {
       pull_[index].store(static_cast<std::uint64_t>(rows_[index]));
     }
@@ -351,10 +366,14 @@ void Call::advance() {
     context_.revisit(*this);
     return;
   }
-  stage_ = Stage::ended;
   release();
   bulk_.set(context_.activity(), false);
-  client_.forget(*server_, id_);
+  end();
+}
+
+void Call::end() {
+  stage_ = Stage::ended;
+  client_.forget(id_);
   operation_.call_ended(reply_.paths);
 }
 

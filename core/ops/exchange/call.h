@@ -1,19 +1,17 @@
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
+#include "engine/context.h"
 #include "engine/operand.h"
-#include "engine/operation.h"
-#include "engine/peer.h"
 #include "ops/exchange/messages.h"
-#include "ops/exchange/offers.h"
 #include "pushmesh/worker.h"
 
 namespace pushmesh::exchange {
 
 class Client;
 class PushPull;
+struct ServerState;
 
 /// One request to one server, from the worker's side.
 class Call final : public Task, Immovable {
@@ -21,16 +19,21 @@ class Call final : public Task, Immovable {
   Call(Client& client, PushPull& operation);
   ~Call() = default;
 
-  /// Checks and copies the caller's description. Throws, having sent nothing.
-  void prepare(const pushmesh_exchange& exchange, const Submission& submission, bool traced);
-  /// Frees what prepare() reserved.
+  /// Checks and copies the caller's description. Throws, having sent nothing. What is as it was the
+  /// last time is not worked out again.
+  void bind(const pushmesh_exchange& exchange);
+  /// Whether it can start again without bind(): it reserves nothing, and has its server still.
+  [[nodiscard]] bool stays_bound() const {
+    return push_.plain() && pull_.plain() && !server_->gone();
+  }
+  /// Frees what bind() reserved.
   void release();
+
   /// One that is `gated` takes its place in the order, and touches no tensor before proceed().
-  void start(bool gated);
+  void start(const Submission& submission, bool traced, bool gated);
   void proceed();
 
   [[nodiscard]] Peer& server() const { return *server_; }
-  [[nodiscard]] std::uint32_t id() const { return id_; }
   [[nodiscard]] std::int32_t priority() const { return priority_; }
   [[nodiscard]] bool ended() const { return stage_ == Stage::ended; }
   [[nodiscard]] bool bulky() const;
@@ -42,11 +45,9 @@ class Call final : public Task, Immovable {
 
   /// Whether the request can be sent, as far as this call is concerned.
   bool loaded() { return !gated_ && !push_.copying(); }
-  /// Returns the size of the message.
-  std::size_t send(std::uint32_t id, Offers& offers);
+  void send(std::uint32_t id, ServerState& state);
 
-  void on_grant(Reader& body);
-  void on_reply(Reader& body);
+  void on_reply(Code code, Reader body);
   void on_server_gone();
   void abandon();
   void advance() override;
@@ -55,19 +56,23 @@ class Call final : public Task, Immovable {
   enum class Stage : std::uint8_t {
     queued,    ///< Waiting for credit.
     sent,      ///< Waiting for the reply.
-    settling,  ///< Waiting for the last bytes to land, and for the link to let go.
+    settling,  ///< Waiting for its transfers to end.
     storing,   ///< Copying staged pulls out.
     ended,
   };
 
+  static bool eager(std::uint64_t code) { return (code & 1) != 0; }
   [[nodiscard]] std::uint64_t push_key(std::size_t index) const {
     return push_keys_.empty() ? index : push_keys_[index];
   }
-  std::uint64_t use_offer(Offers& offers);
-  void write_request(Writer& out, std::uint64_t offer) const;
-  void start_pushes();
+  void describe();
+  Announcement start_transfers(ServerState& state);
+  void note_pushed_keys(ServerState& state);
+  void write_request(Writer& out, SentSchemas::Name schema, Announcement announcement) const;
+  void on_refusal(Code code, Reader body);
   void read_answer(Reader& body);
   void stamp(pushmesh_trace_point point);
+  void end();
 
   Client& client_;
   PushPull& operation_;
@@ -75,8 +80,7 @@ class Call final : public Task, Immovable {
   PeerRef server_;
   std::uint32_t id_ = 0;
   Stage stage_ = Stage::ended;
-  std::uint8_t flags_ = 0;
-  bool awaiting_grant_ = false;
+  std::uint16_t flags_ = 0;
   bool gated_ = false;
   bool abandoned_ = false;
   bool answered_ = false;
@@ -87,14 +91,21 @@ class Call final : public Task, Immovable {
   Operands pull_;
   std::vector<std::uint64_t> push_keys_;  ///< Empty for 0, 1, 2...
   std::vector<std::uint64_t> pull_keys_;
-  std::vector<std::byte> meta_;  ///< The request's, and then the reply's.
-  std::vector<std::int64_t> rows_;
-  std::vector<Offers::Push> large_pushes_;
-  std::vector<Region> targets_;  ///< One for each of them.
-  SendRequest transfer_{*this};
+  std::vector<std::byte> meta_;
+
+  // What describe() makes of those.
+  bool described_ = false;
+  bool large_ = false;  ///< Some tensor is not eager.
+  SchemaDefinition schema_;
+  std::vector<std::uint64_t> codes_;  ///< For pushes and then pulls: twice the rows, 1 if eager.
+  std::vector<std::uint64_t> large_keys_;  ///< Of the pushes that are not eager.
+  std::size_t bound_ = 0;
+
+  SendRequest send_{*this};
   RecvRequest recv_{*this};
-  std::uint64_t expected_ = 0;  ///< Pull bytes that must land before the buffers are quiet.
   BulkMark bulk_;
+  std::vector<std::int64_t> rows_;
+  std::vector<std::byte> reply_meta_;
   pushmesh_reply reply_{};
 };
 

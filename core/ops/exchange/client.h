@@ -1,18 +1,35 @@
 #pragma once
 
-#include <deque>
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "base/id_table.h"
-#include "base/recycling.h"
-#include "engine/context.h"
-#include "engine/credits.h"
-#include "ops/exchange/offers.h"
+#include "base/priority_queue.h"
 #include "ops/exchange/push_pull.h"
 
 namespace pushmesh::exchange {
+
+/// What a worker keeps for one server.
+struct ServerState {
+  /// The number of the last request that pushed `key`. Keys share entries, which only makes the
+  /// worker release an offer that it could have used.
+  std::uint64_t& last_push(std::uint64_t key) {
+    return last_pushes[(key * 0x9e3779b97f4a7c15) >> 56];
+  }
+  bool pushed_since(std::span<const std::uint64_t> keys, std::uint64_t request) {
+    return std::ranges::any_of(keys, [&](std::uint64_t key) { return last_push(key) >= request; });
+  }
+
+  CreditWindow window;
+  PriorityQueue<Call, HigherPriority> queued;
+  SentSchemas schemas;
+  std::uint64_t requests_sent = 0;
+  std::array<std::uint64_t, 256> last_pushes{};
+};
 
 /// A worker's side of the exchange: sends calls as credit allows, and routes what comes back.
 class Client final : public Protocol {
@@ -23,7 +40,7 @@ class Client final : public Protocol {
   /// The caller recycles the operation once it has ended.
   PushPull& submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                    bool traced);
-
+  /// The same checks, after which Operation::prepared starts it.
   PushPull& prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                     const std::atomic<bool>& traced);
 
@@ -33,33 +50,18 @@ class Client final : public Protocol {
   void on_room(Peer& peer) override;
 
   // For calls and operations.
-
   [[nodiscard]] Context& context() const { return context_; }
   void enqueue(Call& call);
   void withdraw(Call& call);
   void send_queued(Peer& server);
-  void forget(const Peer& server, std::uint32_t id) {
-    sent_.erase(id);
-    state_of(server).offers.on_call_ended(
-        id);  // Ids are unique, whichever server has the state by now.
-  }
+  void forget(std::uint32_t id) { sent_.erase(id); }
   void take_back(std::unique_ptr<PushPull> operation, bool bulky) noexcept {
     spares_.give(std::move(operation), bulky);
   }
 
  private:
-  struct ServerState {
-    Window window;
-    Offers offers;
-    std::deque<Call*> queued;  ///< Highest priority first, then oldest first.
-  };
-
-  ServerState& state_of(const Peer& server) {
-    return servers_[static_cast<std::size_t>(server.id().rank)];
-  }
-  static bool can_send(const ServerState& state_of, Call& call);
-  static void send(ServerState& state_of, Call& call, std::uint32_t id);
-  Call* find(const Peer& server, Reader& body);
+  ServerState& state_of(const Peer& server) { return servers_[server.id().rank]; }
+  static bool can_send(const ServerState& state, Call& call);
 
   Context& context_;
   std::vector<ServerState> servers_;

@@ -24,70 +24,127 @@ DeviceMemory* receive_device(const Context& context) {
 Intake::Intake(Context& context)
     : context_(context), device_(receive_device(context)), budget_(context.memory().budget()) {}
 
-void Intake::add(Request& request) {
-  if (request.expected == 0 && slots_.empty() && device_ == nullptr) {
-    make_ready(request);
-    return;
+[[gnu::noinline]] void Intake::accept(Request& request, Announcement announcement) {
+  request.holds_memory = true;
+  if (request.large_bytes != 0) {
+    request.worker->rendezvous().accept(request.recv, Service::exchange, announcement,
+                                        request.large_bytes);
+    unread_ += request.recv.charge.bytes();
+    if (request.granted()) {
+      adopt_offer(request);
+    }
   }
-  request.stage = Request::Stage::arriving;
-  request.bound = false;
-  arriving_.insert(std::ranges::upper_bound(arriving_, &request, precedes), &request);
-  stirred_ = true;
+  rebind(request);
 }
 
-void Intake::adopt_blocks(const Request& request) { unread_ += request.charge.bytes(); }
+void Intake::adopt_offer(Request& request) {
+  auto part = request.recv.parts.begin();
+  for (std::size_t index = 0; index < request.pushes.size(); ++index) {
+    Request::Push& push = request.pushes[index];
+    if (push.eager) {
+      continue;
+    }
+    Slot* slot = slots_.find(request.info.worker, request.info.push_keys[index]);
+    if (part == request.recv.parts.end() || push.place.size > part->buffer.size ||
+        (!part->block && (slot == nullptr || slot->buffer.data != part->buffer.data))) {
+      fail_malformed("a request does not fit its offer");
+    }
+    if (!part->block) {
+      push.slot = slot;
+      ++slot->holders;
+    }
+    push.place = part++->buffer.slice(0, push.place.size);
+  }
+  if (part != request.recv.parts.end()) {
+    fail_malformed("a request does not fill its offer");
+  }
+}
+
+void Intake::rebind(Request& request) {
+  remove(request);
+  request.holds_memory = true;
+  request.stage = Request::Stage::arriving;
+  request.bound = false;
+  waiting_.insert(request);
+  if (request.granted() || request.demand != Demand::none) {
+    press(request);
+  }
+  due_ = true;
+}
+
+void Intake::press(Request& request) { pressing_ += std::exchange(request.pressing, true) ? 0 : 1; }
+
+void Intake::remove(Request& request) {
+  waiting_.erase(request);
+  pressing_ -= std::exchange(request.pressing, false) ? 1 : 0;
+}
+
+[[gnu::noinline]] void Intake::want(Request& request, Demand demand) {
+  if (demand > request.demand) {
+    request.demand = demand;
+    if (!request.bound || !request.granted()) {
+      press(request);
+      wake();
+    }
+  }
+}
 
 /// What has been fetched stays until it is received, so most of the room is kept for what is.
 std::uint64_t Intake::prefetch_limit() const {
   return std::min(context_.settings().prefetch, (budget_.limit() - budget_.in_tables()) / 4);
 }
 
-std::uint64_t Intake::room_for_offers() const {
-  if (short_of_room_ && !arriving_.empty()) {
-    return 0;
+[[gnu::noinline]] void Intake::offer_like(const Request& answered, std::uint64_t seen) {
+  // Enough for the requests that a pipeline has in flight.
+  constexpr std::size_t most_from_pool = 8;
+  Peer& worker = *answered.worker;
+  if (worker.capabilities().same_host ||
+      (!slots_.empty() && std::ranges::any_of(waiting_, [&](const Request* request) {
+        return request->worker == &worker && !request->bound;
+      }))) {
+    return;
   }
-  const std::uint64_t prefetch = prefetch_limit();
-  return std::min(prefetch - std::min(unread_, prefetch), budget_.room()) / 2;
-}
-
-bool Intake::waits_for_slots(const Peer& worker) const {
-  return std::ranges::any_of(arriving_, [&](const Request* request) {
-    return request->worker == &worker && !request->bound;
-  });
-}
-
-void Intake::remove(Request& request) {
-  std::erase(arriving_, &request);
-  stir();
+  offer_.clear();
+  bool from_pool = false;
+  bool from_slots = false;
+  for (std::size_t index = 0; index < answered.pushes.size(); ++index) {
+    if (const Request::Push& push = answered.pushes[index]; !push.eager) {
+      // Row counts vary, so a buffer keeps the size of the largest push that it has had.
+      const Buffer pooled{.size = answered.recv.parts[offer_.size()].buffer.size};
+      offer_.push_back(
+          {push.slot != nullptr ? push.slot->buffer : pooled, answered.info.push_keys[index]});
+      (push.slot != nullptr ? from_slots : from_pool) = true;
+    }
+  }
+  if (!from_pool || (!(short_of_room_ && !waiting_.empty()) && unread_ < prefetch_limit() / 2)) {
+    worker.rendezvous().preposted().offer(Service::exchange, offer_, heap(), most_from_pool,
+                                          from_slots ? seen + 1 : 0);
+  }
 }
 
 void Intake::run(std::vector<Refusal>& refusals) {
+  // Behind so many that have found no room, only those that are pressing are looked for.
+  constexpr std::size_t most_passed = 64;
   unbound_.clear();
-  unbound_.reserve(arriving_.size());
-  refusals.reserve(arriving_.size());
-  stirred_ = short_of_room_ = false;
-  const auto forget_ready = [&] {
-    std::erase_if(arriving_, [](const Request* request) {
-      return request->stage != Request::Stage::arriving;
-    });
-  };
-  try {
-    for (Request* request : arriving_) {
-      Status outcome = attempt([&] { advance(*request); });
-      // A worker that is writing has been promised the room, so it hears when it has finished.
-      const bool writing = request->granted && request->recv.landed() < request->expected;
-      if (!outcome.ok() && !writing) {
-        refusals.push_back({request, std::move(outcome)});
-      }
-      if (!request->bound) {
-        unbound_.push_back(request);
-      }
+  unbound_.reserve(waiting_.size());
+  refusals.reserve(waiting_.size());
+  due_ = short_of_room_ = false;
+  std::size_t pressing = pressing_;
+  for (std::size_t index = 0;
+       index < waiting_.size() && (index < most_passed || pressing != 0 || !slots_.empty());) {
+    Request& request = waiting_[index];
+    pressing -= request.pressing ? 1 : 0;
+    if (Status outcome = attempt([&] { advance(request); }); !outcome.ok()) {
+      refusals.push_back({&request, std::move(outcome)});
+    } else if (request.bound && request.granted()) {
+      remove(request);
+      continue;
     }
-  } catch (const std::exception&) {
-    forget_ready();
-    throw;
+    if (!request.bound) {
+      unbound_.push_back(&request);
+    }
+    ++index;
   }
-  forget_ready();
 }
 
 void Intake::advance(Request& request) {
@@ -97,13 +154,21 @@ void Intake::advance(Request& request) {
   if (!request.bound) {
     return;
   }
-  if (device_ != nullptr) {
-    allocate_for_eager(request);
+  for (Request::Push& push : request.pushes) {
+    // Those that came in the message are to be on the device like any other.
+    if (device_ != nullptr && push.eager && push.place.size != 0 && push.slot == nullptr &&
+        !push.on_device) {
+      push.on_device = heap().allocate(push.place.size);
+    }
   }
-  if (!request.granted) {
+  if (!request.granted()) {
     grant(request);
   }
-  if (request.granted && request.recv.landed() >= request.expected) {
+  resume(request);
+}
+
+void Intake::resume(Request& request) {
+  if (request.bound && request.recv.complete()) {
     place(request);
   }
 }
@@ -124,22 +189,27 @@ void Intake::bind(Request& request) {
   bool free = true;
   for (std::size_t index = 0; !slots_.empty() && index < request.pushes.size(); ++index) {
     Request::Push& push = request.pushes[index];
-    Slot* slot = slots_.find(request.info.worker, request.keys[index]);
+    Slot* slot = slots_.find(request.info.worker, request.info.push_keys[index]);
     if (slot == nullptr) {
       continue;
     }
-    const Tensor& tensor = request.tensors[index];
+    const Tensor& tensor = request.info.push[index];
     if (!same_dtype(tensor.dtype, slot->dtype) || push.place.size > slot->buffer.size) {
       fail(Code::mismatch, "the push of key {} is {}, but its registered slot holds {} bytes of {}",
-           request.keys[index], describe(tensor), slot->buffer.size, dtype_name(slot->dtype));
+           request.info.push_keys[index], describe(tensor), slot->buffer.size,
+           dtype_name(slot->dtype));
     }
     if (std::ranges::count(wanted_, slot, &Wanted::slot) != 0) {
       fail(Code::mismatch, "key {} is pushed twice in one request, but has one registered slot",
-           request.keys[index]);
+           request.info.push_keys[index]);
     }
     wanted_.push_back({&push, slot});
+    const auto offered = [&] {
+      return request.worker->rendezvous().preposted().recall_if(
+          [&](const RecvRequest::Part& part) { return part.buffer.data == slot->buffer.data; });
+    };
     free = free && (push.slot != nullptr ||
-                    (slot->holders == 0 && !slot->offered && !must_queue_behind_others(request)));
+                    (slot->holders == 0 && !must_queue_behind_others(request) && !offered()));
   }
   for (const auto& [push, slot] : wanted_) {
     if (free && push->slot == nullptr) {
@@ -154,7 +224,7 @@ void Intake::bind(Request& request) {
 
 void Intake::grant(Request& request) {
   const std::uint64_t needed = request.room_needed();
-  const std::uint64_t room = budget_.room();
+  const std::uint64_t room = request.demand == Demand::none ? budget_.spare_room() : budget_.room();
   if (request.demand == Demand::required) {
     if (needed > room) {
       const std::uint64_t tables = budget_.in_tables();
@@ -169,66 +239,30 @@ void Intake::grant(Request& request) {
     short_of_room_ = short_of_room_ || needed + prefetch_limit() > room;
     return;
   }
-  Charge charge(budget_, needed);
-  try {
-    send_grant(request);
-  } catch (const std::exception&) {
-    request.worker->revoke(request.recv);
-    for (Request::Push& push : request.pushes) {
-      if (!push.eager) {
-        push.block.reset();
-      }
-    }
-    throw;
+  RecvRequest& recv = request.recv;
+  Rendezvous& rendezvous = request.worker->rendezvous();
+  if (!recv.parts.empty()) {
+    throw std::bad_alloc();  // An earlier try failed, and so did its refusal.
   }
-  request.charge = std::move(charge);
+  recv.charge = Charge(budget_, needed);
   unread_ += needed;
-  request.granted = true;
-}
-
-void Intake::send_grant(Request& request) {
   for (Request::Push& push : request.pushes) {
-    if (push.eager) {
-      continue;
-    }
-    if (push.slot != nullptr) {
-      push.place = push.slot->buffer.slice(0, push.place.size);
-    } else {
-      push.block = heap().allocate(push.place.size);
-      push.place = push.block.buffer();
-    }
-  }
-  for (const Request::Push& push : request.pushes) {
     if (!push.eager) {
-      request.worker->expose(request.recv, push.place);
+      Block block = push.slot == nullptr ? heap().allocate(push.place.size) : Block();
+      push.place = (block ? block.buffer() : push.slot->buffer).slice(0, push.place.size);
+      rendezvous.post(recv, push.place, std::move(block));
     }
   }
-  const std::vector<Region>& regions = request.recv.regions();
-  request.worker->send(Service::exchange, Message::grant,
-                       fixed_bound + regions.size() * sizeof(Region), [&](Writer& out) {
-                         out.varint(request.id);
-                         out.raw(std::as_bytes(std::span(regions)));
-                       });
-}
-
-/// Pushes that came in the message are to be on the device like any other.
-void Intake::allocate_for_eager(Request& request) {
-  for (Request::Push& push : request.pushes) {
-    if (push.eager && push.place.size != 0 && push.slot == nullptr && !push.block) {
-      push.block = heap().allocate(push.place.size);
-    }
-  }
+  rendezvous.grant(recv);
 }
 
 /// Moves bytes that have landed elsewhere to their slots or blocks.
 void Intake::place(Request& request) {
   request.paths |= request.recv.paths();
-  request.worker->revoke(request.recv);
-  request.expected = 0;
   for (std::size_t index = 0; index < request.pushes.size(); ++index) {
     Request::Push& push = request.pushes[index];
     const Buffer& final_place = push.slot != nullptr ? push.slot->buffer
-                                : push.block         ? push.block.buffer()
+                                : push.on_device     ? push.on_device.buffer()
                                                      : push.place;
     if (push.place.data != final_place.data && !push.copy.running()) {
       const Buffer target = final_place.slice(0, push.place.size);
@@ -241,8 +275,9 @@ void Intake::place(Request& request) {
       }
       push.place = target;
     }
-    request.tensors[index].data = push.place.data;
-    request.tensors[index].device = push.slot != nullptr ? push.slot->device : device_of(device_);
+    Tensor& tensor = request.schema.tensors()[index];
+    tensor.data = push.place.data;
+    tensor.device = push.slot != nullptr ? push.slot->device : device_of(device_);
   }
   if (request.copying()) {
     return;
@@ -255,40 +290,33 @@ void Intake::place(Request& request) {
   make_ready(request);
 }
 
-void Intake::make_ready(Request& request) {
-  request.stage = Request::Stage::ready;
-  if (request.traced()) {
-    request.trace[0] = clock_ns();
-  }
-  ++context_.activity().events;
-}
-
-void Intake::on_delivery(const Request& request) {
-  if (request.charge.bytes() != 0) {
-    unread_ -= request.charge.bytes();
-    stir();
+[[gnu::noinline]] void Intake::on_delivery(const Request& request) {
+  if (request.recv.charge.bytes() != 0) {
+    unread_ -= request.recv.charge.bytes();
+    wake();
   }
 }
 
-void Intake::free_slots(Request& request) {
+[[gnu::noinline]] void Intake::free_slots(Request& request) {
   for (Request::Push& push : request.pushes) {
     if (push.slot != nullptr) {
       --std::exchange(push.slot, nullptr)->holders;
-      stir();
+      wake();
     }
   }
 }
 
-void Intake::free_blocks(Request& request, bool delivered) {
-  if (request.charge.bytes() == 0 && device_ == nullptr) {
-    return;
+[[gnu::noinline]] void Intake::free_blocks(Request& request, bool delivered) {
+  for (std::size_t index = 0; index < request.pushes.size(); ++index) {
+    request.pushes[index].on_device.reset();
+    request.pushes[index].copier = nullptr;
+    request.schema.tensors()[index].device = device_of(nullptr);
   }
-  for (Request::Push& push : request.pushes) {
-    push.block.reset();
-  }
-  unread_ -= delivered ? 0 : request.charge.bytes();
-  request.charge = {};
-  stir();
+  unread_ -= delivered ? 0 : request.recv.charge.bytes();
+  request.recv.clear();
+  request.paths = 0;
+  request.holds_memory = false;
+  wake();
 }
 
 }  // namespace pushmesh::exchange

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
-#include "engine/context.h"
 #include "ops/exchange/request.h"
-#include "ops/exchange/slots.h"
+#include "transfer/preposted.h"
 
 namespace pushmesh::exchange {
 
@@ -22,25 +20,32 @@ class Intake {
   explicit Intake(Context& context);
 
   Slots& slots() { return slots_; }
-  /// Where pushes without a slot go.
-  [[nodiscard]] Heap& heap() const { return context_.memory().heap_of(device_); }
 
-  /// Takes a new request, or one whose slots must be looked up again.
-  void add(Request& request);
+  /// Takes a new request. Throws if it does not fit the offer that it names.
+  void add(Request& request, Announcement announcement) {
+    if (request.large_bytes == 0 && slots_.empty() && device_ == nullptr) {
+      make_ready(request);
+    } else {
+      accept(request, announcement);
+    }
+  }
+  /// For one that has not been delivered, whose slots must be looked up again.
+  void rebind(Request& request);
   void remove(Request& request);
-
-  /// Counts the blocks that a request has from an offer.
-  void adopt_blocks(const Request& request);
-  /// How much of the pool all offers together may hold.
-  [[nodiscard]] std::uint64_t room_for_offers() const;
-  [[nodiscard]] bool waits_for_slots(const Peer& worker) const;
+  void want(Request& request, Demand demand);
 
   /// Gives room to all that can have it, and appends those that never can.
   void run(std::vector<Refusal>& refusals);
+  /// Takes up a request whose bytes may have landed, or been copied. Throws if it must be refused.
+  void resume(Request& request);
   /// Something has changed that could let a request go on.
-  void stir() { stirred_ = !arriving_.empty(); }
-  [[nodiscard]] bool stirred() const { return stirred_; }
+  void wake() { due_ = !waiting_.empty(); }
+  [[nodiscard]] bool due() const { return due_; }
 
+  /// Offers buffers for a request like `answered`. `seen` requests have come from its worker.
+  void offer_like(const Request& answered, std::uint64_t seen);
+
+  // These are for a request that holds_memory.
   void on_delivery(const Request& request);
   void free_slots(Request& request);
   void free_blocks(Request& request, bool delivered);
@@ -51,25 +56,35 @@ class Intake {
     Slot* slot;
   };
 
+  [[nodiscard]] Heap& heap() const { return context_.memory().heap_of(device_); }
   [[nodiscard]] bool must_queue_behind_others(const Request& request) const;
   [[nodiscard]] std::uint64_t prefetch_limit() const;
+  void accept(Request& request, Announcement announcement);
+  void adopt_offer(Request& request);
+  void press(Request& request);
   void advance(Request& request);
   void bind(Request& request);
   void grant(Request& request);
-  void send_grant(Request& request);
-  void allocate_for_eager(Request& request);
   void place(Request& request);
-  void make_ready(Request& request);
+  void make_ready(Request& request) {
+    request.stage = Request::Stage::ready;
+    if (request.traced()) {
+      request.trace[0] = clock_ns();
+    }
+    ++context_.activity().events;
+  }
 
   Context& context_;
   Slots slots_;
   DeviceMemory* device_;
   Budget& budget_;
-  std::uint64_t unread_ = 0;        ///< Bytes charged to requests that have not been delivered.
-  std::vector<Request*> arriving_;  ///< In order of delivery.
+  std::uint64_t unread_ = 0;  ///< Bytes charged to requests that have not been delivered.
+  RequestQueue waiting_;      ///< For slots or for room.
+  std::size_t pressing_ = 0;  ///< How many of them are.
   std::vector<const Request*> unbound_;
   std::vector<Wanted> wanted_;
-  bool stirred_ = false;
+  std::vector<PrepostedBuffers::Wanted> offer_;
+  bool due_ = false;
   bool short_of_room_ = false;  ///< A request waits for room that later ones must not take.
 };
 

@@ -1,51 +1,102 @@
 // The exchange protocol. Numbers are varints unless a type is given.
 //
-//   request  worker > server  id, flags (u8), priority (signed), tag, the offer used or 0, pushes,
-//                             pulls, meta (sized);
-//                             for each push: key, layout, carried (u8), and its bytes if carried;
-//                             for each pull: key, layout, carried (u8), and a Region if not.
-//   grant    server > worker  id, and a Region for each push that was not carried.
-//   cancel   worker > server  id, push bytes written.
-//   reply    server > worker  id, credit, offer, code (u8), pull bytes written; then a message
-//                             (sized) and the loss behind it (engine/blame.h) if the code is not
-//                             ok, else meta (sized), t2-t5 (u64) if traced, and for each pull its
-//                             rows if short replies are allowed, and its bytes if carried.
+//   request  worker > server  RequestHeader; as its flags say, the priority (signed) and the tag,
+//                             the definition of its schema (sized), and meta (sized);
+//                             for each push, twice its rows, plus 1 and then its bytes if eager;
+//                             for each pull, twice its rows, plus 1 if eager, or else a Region;
+//                             an Announcement, unless all pushes are eager.
+//   cancel   worker > server  id.
+//   reply    server > worker  id (u32), code (u8), credit; then a message (sized) and the loss
+//                             behind it (engine/blame.h) if the code is not ok, else meta (sized),
+//                             t2-t5 (u64) if traced, and for each pull its rows if short replies
+//                             are allowed, and its bytes if eager.
 //   credit   server > worker  credit.
-//   decline  worker > server  the id of an offer.
-//   recall   server > worker  the id of an offer, which the worker declines unless it has used it.
 //
-//   An offer is 0, or: id, exclusive (u8), requests seen, places; for each place: key, Region.
+// Small tensors are eager: they travel in the message. Large pushes stay at the worker until the
+// server has chosen where they go; large pulls need no such trip, since the request is their grant.
+// Every request gets exactly one reply. transfer/rendezvous.h says when buffers are quiet.
 //
-// Small tensors are carried in the message. A large push stays at the worker until the server has
-// chosen where it goes; a large pull needs no such trip, since the request says where. Every
-// request gets exactly one reply, which follows the last write and counts the bytes written, so the
-// worker knows when its buffers are quiet whichever way the request ended.
-//
-// Between hosts the trip for a grant is worth saving, so a reply offers places for another request
-// like the one that it answers. They stay set aside until the worker uses or declines the offer. An
-// exclusive offer holds registered slots, which an earlier request might be waiting for: the worker
-// declines it if it pushes any of its keys in another way, or has done so in a request that the
-// server had not seen.
+// Between hosts the trip for a grant is worth saving, so a server offers pre-posted buffers for
+// another request like the one that it answers. An offer that holds registered slots is stamped
+// with the number of the next request that the server expects. An earlier request might be waiting
+// for those slots, so the worker uses it only if none from that number on has pushed its keys.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
-#include "wire/codec.h"
+#include "base/status.h"
+#include "transfer/schema.h"
 
 namespace pushmesh::exchange {
 
-enum class Message : std::uint8_t { request, grant, cancel, reply, credit, decline, recall };
+enum class Message : std::uint8_t { request, cancel, reply, credit };
 
-inline constexpr std::uint8_t flag_allow_short = 1;
-inline constexpr std::uint8_t flag_traced = 2;
+struct RequestHeader {
+  std::uint32_t id;
+  SchemaNumber schema;
+  std::uint16_t flags;
+};
+
+inline constexpr std::uint16_t flag_allow_short = 1;
+inline constexpr std::uint16_t flag_traced = 2;
+inline constexpr std::uint16_t flag_labelled = 4;  ///< Its priority or its tag is not 0.
+inline constexpr std::uint16_t flag_defines = 8;
+inline constexpr std::uint16_t flag_meta = 16;
 
 inline constexpr std::uint64_t max_tensors = 65536;
 inline constexpr std::uint64_t max_meta = std::uint64_t{16} << 20;
-inline constexpr std::size_t max_offers = 1024;  ///< To one worker.
 /// A server hands out no request of a worker that has yet to read more than this of its replies.
 inline constexpr std::size_t max_unread_replies = std::size_t{64} << 20;
-
-/// Room for all that a message holds besides its tensors, metadata and offer.
+/// Room for all that a message holds besides its tensors, schema and metadata.
 inline constexpr std::size_t fixed_bound = 10 * max_varint_size;
+
+/// Flow control for the requests to one server, which may have to keep them. Both ends keep the
+/// same account; the server's is never above the worker's. No other message takes credit, so none
+/// waits behind requests.
+class CreditWindow {
+ public:
+  static constexpr std::uint64_t size = std::uint64_t{4} << 20;
+
+  /// What a message costs: its bytes, and roughly what its receiver needs to keep track of it.
+  static constexpr std::uint64_t cost(std::uint64_t message_size) { return message_size + 512; }
+
+  /// Any message fits a window that is not full, so none can be too large ever to be sent.
+  [[nodiscard]] bool open() const { return used_ < size; }
+  void charge(std::uint64_t credit) { used_ += credit; }
+  void refund(std::uint64_t credit) {
+    if (credit > used_) {
+      fail_malformed("more credit was returned than was taken");
+    }
+    used_ -= credit;
+  }
+
+ private:
+  std::uint64_t used_ = 0;
+};
+
+// Callers' lists, checked against those limits.
+
+inline std::span<const Tensor> checked_tensors(const Tensor* tensors, std::uint64_t count,
+                                               const char* role) {
+  if (count > max_tensors) {
+    fail(Code::invalid_argument, "{} {} tensors; the limit is {}", count, role, max_tensors);
+  }
+  if (tensors == nullptr && count != 0) {
+    fail(Code::invalid_argument, "{} {} tensors, but the list is null", count, role);
+  }
+  return {tensors, count};
+}
+
+inline Bytes checked_meta(const void* meta, std::uint64_t size) {
+  if (size > max_meta) {
+    fail(Code::invalid_argument, "{} bytes of metadata; the limit is {}, so send it as a tensor",
+         size, max_meta);
+  }
+  if (meta == nullptr && size != 0) {
+    fail(Code::invalid_argument, "{} bytes of metadata, but the pointer is null", size);
+  }
+  return {static_cast<const std::byte*>(meta), size};
+}
 
 }  // namespace pushmesh::exchange

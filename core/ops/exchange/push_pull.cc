@@ -3,23 +3,26 @@
 #include <algorithm>
 
 #include "engine/prepared.h"
-#include "ops/exchange/arguments.h"
 #include "ops/exchange/client.h"
 
 namespace pushmesh::exchange {
 
 PushPull::PushPull(Client& client) : Operation(client.context(), "push_pull"), client_(client) {}
 
-void PushPull::submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
-                      bool traced) {
+void PushPull::bind(std::span<const pushmesh_exchange> exchanges) {
   calls_.resize(exchanges.size());
-  const Peer* lost = nullptr;
   for (std::size_t index = 0; index < exchanges.size(); ++index) {
     std::unique_ptr<Call>& call = calls_[index];
     if (!call) {
       call = std::make_unique<Call>(client_, *this);
     }
-    call->prepare(exchanges[index], submission, traced);
+    call->bind(exchanges[index]);
+  }
+}
+
+void PushPull::start(const Submission& submission, bool traced) {
+  const Peer* lost = nullptr;
+  for (const auto& call : calls_) {
     lost = call->server().gone() ? &call->server() : lost;
   }
   begin(submission);
@@ -29,7 +32,7 @@ void PushPull::submit(std::span<const pushmesh_exchange> exchanges, const Submis
     for (const auto& call : calls_) {
       if (lost == nullptr) {
         ++unfinished_;
-        call->start(gated());
+        call->start(submission, traced, gated());
       } else {
         note_failure(lost->close_status());
         call->release();
@@ -39,10 +42,10 @@ void PushPull::submit(std::span<const pushmesh_exchange> exchanges, const Submis
   call_ended(0);
 }
 
-class PushPull::Arguments final : public Prepared {
+class PushPull::PreparedCalls final : public Prepared {
  public:
-  Arguments(PushPull& operation, std::span<const pushmesh_exchange> exchanges,
-            const Submission& submission, const std::atomic<bool>& traced)
+  PreparedCalls(PushPull& operation, std::span<const pushmesh_exchange> exchanges,
+                const Submission& submission, const std::atomic<bool>& traced)
       : Prepared(submission),
         operation_(operation),
         traced_(traced),
@@ -61,9 +64,13 @@ class PushPull::Arguments final : public Prepared {
   const std::uint64_t* keep_keys(const std::uint64_t* keys, std::uint64_t count) {
     return keys == nullptr ? nullptr : keys_.emplace_back(keys, keys + count).data();
   }
-  void launch(bool /*changed*/) override {
-    operation_.submit(exchanges_, submission(), traced_.load(std::memory_order_relaxed));
+  [[gnu::flatten]] void launch(bool changed) override {
+    if (changed || !std::ranges::all_of(operation_.calls_, &Call::stays_bound)) {
+      bind();
+    }
+    operation_.start(submission(), traced_.load(std::memory_order_relaxed));
   }
+  [[gnu::noinline]] void bind() { operation_.bind(exchanges_); }
 
   PushPull& operation_;
   const std::atomic<bool>& traced_;
@@ -74,10 +81,9 @@ class PushPull::Arguments final : public Prepared {
 
 void PushPull::prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                        const std::atomic<bool>& traced) {
-  for (const pushmesh_exchange& exchange : exchanges) {
-    Call(client_, *this).prepare(exchange, submission, false);
-  }
-  prepared = std::make_unique<Arguments>(*this, exchanges, submission, traced);
+  bind(exchanges);
+  std::ranges::for_each(calls_, &Call::release);
+  prepared = std::make_unique<PreparedCalls>(*this, exchanges, submission, traced);
   forget_outcome();
 }
 

@@ -14,11 +14,11 @@ class PushPull final : public Operation {
  public:
   explicit PushPull(Client& client);
 
-  /// Throws, having sent nothing, if an argument is bad.
-  void submit(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
-              bool traced);
-
-  /// The same checks, after which Operation::prepared starts it.
+  /// Throws if an argument is bad.
+  void bind(std::span<const pushmesh_exchange> exchanges);
+  /// Follows bind(). If it throws, it has sent nothing.
+  void start(const Submission& submission, bool traced);
+  /// Binds it, after which Operation::prepared starts it.
   void prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                const std::atomic<bool>& traced);
 
@@ -36,7 +36,7 @@ class PushPull final : public Operation {
   void call_ended(std::uint32_t paths);
 
  private:
-  class Arguments;
+  class PreparedCalls;
 
   void proceed() override;
   void abort() override;

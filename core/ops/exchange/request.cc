@@ -1,8 +1,7 @@
 #include "ops/exchange/request.h"
 
-#include <limits>
+#include <algorithm>
 
-#include "ops/exchange/messages.h"
 #include "ops/exchange/server.h"
 
 namespace pushmesh::exchange {
@@ -21,79 +20,76 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
 
 }  // namespace
 
-[[gnu::flatten]] void Request::read(Peer& from, Reader body) {
+Announcement Request::read(Peer& from, Reader body, ReceivedSchemas& schemas) {
+  const auto header = body.fixed<RequestHeader>();
   worker = &from;
-  id = static_cast<std::uint32_t>(body.varint(std::numeric_limits<std::uint32_t>::max()));
-  flags = body.fixed<std::uint8_t>();
+  id = header.id;
+  flags = header.flags;
+  const bool labelled = (flags & flag_labelled) != 0;
   info.worker = from.id().rank;
-  info.priority = static_cast<std::int32_t>(body.signed_varint());
-  info.tag = body.varint();
-  offer = body.varint();
+  info.priority = labelled ? static_cast<std::int32_t>(body.signed_varint()) : 0;
+  info.tag = labelled ? body.varint() : 0;
   info.flags = (flags & flag_allow_short) != 0 ? PUSHMESH_OP_ALLOW_SHORT : 0;
-  const std::uint64_t most = std::min<std::uint64_t>(max_tensors, body.left());
-  pushes.resize(info.push_count = body.varint(most));
-  pulls.resize(info.pull_count = body.varint(most));
-  tensors.resize(pushes.size() + pulls.size());
-  keys.resize(tensors.size());
-  info.push = tensors.data();
-  info.push_keys = keys.data();
-  info.pull = tensors.data() + pushes.size();
-  info.pull_keys = keys.data() + pushes.size();
+  if ((flags & flag_defines) != 0) {
+    schemas.define(header.schema, body.sized(), max_tensors, schema);
+  }
+  if ((flags & flag_defines) != 0 || schemas.recall(header.schema, schema)) {
+    pushes.resize(info.push_count = schema.first_count());
+    pulls.resize(info.pull_count = schema.size() - pushes.size());
+    info.push = schema.tensors();
+    info.push_keys = schema.keys();
+    info.pull = info.push + pushes.size();
+    info.pull_keys = info.push_keys + pushes.size();
+  }
 
   const std::size_t room = body.left() + eager_alignment * (pushes.size() + 1);
   if (storage.size() < room) {
     storage.resize(room);
   }
   std::byte* next = storage.data();
-  const Bytes meta = body.sized();
-  info.meta = keep(next, meta);
+  const Bytes meta = (flags & flag_meta) != 0 ? body.sized() : Bytes();
+  info.meta = meta.empty() ? next : keep(next, meta);
   info.meta_size = meta.size();
 
-  expected = paths = 0;
+  large_bytes = 0;
   std::size_t index = 0;
   for (Push& push : pushes) {
-    keys[index] = body.varint();
-    Tensor& tensor = tensors[index++] = push.layout.read(body);
-    push.place = {.size = push.layout.bytes()};
-    push.copier = nullptr;
-    push.eager = body.fixed<std::uint8_t>() != 0;
+    const std::uint64_t code = body.varint();
+    push.place = {.size = schema.set_rows(index, code / 2)};
+    push.eager = code % 2 != 0;
     if (push.eager) {
-      tensor.data = push.place.data = keep(next, body.raw(push.place.size));
+      push.place.data = keep(next, body.raw(push.place.size));
     } else if (push.place.size == 0) {
-      fail_malformed("an empty push is not carried");
+      fail_malformed("an empty push is not eager");
     } else {
-      expected += push.place.size;
+      large_bytes += push.place.size;
     }
+    schema.tensors()[index++].data = push.place.data;
   }
-  granted = expected == 0;
-  large = !granted;
-  std::uint64_t eager_pulls = 0;
+
+  pull_grant.clear();
+  std::uint64_t eager_bytes = 0;
   for (Pull& pull : pulls) {
-    keys[index] = body.varint();
-    tensors[index++] = pull.layout.read(body);
-    const std::uint64_t size = pull.layout.bytes();
-    pull.region.reset();
-    if (body.fixed<std::uint8_t>() != 0) {
-      eager_pulls += size;
-    } else if (pull.region.emplace(body.fixed<Region>()).size < size) {
+    const std::uint64_t code = body.varint();
+    pull = {schema.set_rows(index++, code / 2), code % 2 != 0};
+    if (pull.eager) {
+      eager_bytes += pull.size;
+    } else if (pull_grant.emplace_back(body.fixed<Region>()).size < pull.size) {
       fail_malformed("a pull's region is too small");
     }
-    large = large || pull.region;
   }
-  if (eager_pulls > from.inline_limit()) {
-    fail_malformed("too much is to be carried in a reply");
+  if (eager_bytes > from.eager_limit()) {
+    fail_malformed("too much of a reply is to be eager");
   }
   stage = Stage::arriving;
   demand = Demand::none;
-  bound = abandoned = lent = replied = false;
+  bound = pressing = abandoned = lent = replied = offer_due = false;
+  return large_bytes != 0 ? body.varint() : 0;
 }
 
 bool Request::bulky() const {
-  constexpr std::size_t modest = std::size_t{64} << 10;
-  return storage.size() > modest;
+  return storage.size() > std::size_t{64} << 10 || pulls.size() > 1024;
 }
-
-bool Request::traced() const { return (flags & flag_traced) != 0; }
 
 std::uint64_t Request::room_needed() const {
   std::uint64_t needed = 0;
@@ -101,6 +97,12 @@ std::uint64_t Request::room_needed() const {
     needed += push.eager || push.slot != nullptr ? 0 : push.place.size;
   }
   return needed;
+}
+
+bool Request::overlaps_slots(const std::byte* data, std::uint64_t size) const {
+  return std::ranges::any_of(pushes, [&](const Push& push) {
+    return push.slot != nullptr && overlap(push.slot->buffer, data, size);
+  });
 }
 
 bool Request::copying() {

@@ -1,19 +1,15 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "base/recycling.h"
-#include "engine/operation.h"
-#include "engine/peer.h"
-#include "memory/budget.h"
-#include "memory/heap.h"
+#include "engine/context.h"
+#include "memory/device_memory.h"
+#include "ops/exchange/messages.h"
 #include "ops/exchange/slots.h"
 #include "pushmesh/server.h"
-#include "wire/tensor_codec.h"
 
 namespace pushmesh::exchange {
 
@@ -35,30 +31,32 @@ struct Request final : Task, Immovable {
   };
 
   struct Push {
-    CheckedLayout layout;
     Buffer place;  ///< Where its bytes are, or will land. `data` is null until that is decided.
     bool eager = false;
-    Block block;
     Slot* slot = nullptr;
+    Block on_device;  ///< For one that is eager, if the server receives on a device.
     DeviceWork copy;
     const DeviceMemory* copier = nullptr;  ///< The device that was given `copy`.
   };
 
   struct Pull {
-    CheckedLayout layout;
-    std::optional<Region> region;  ///< None if the reply is to carry it.
+    std::uint64_t size = 0;
+    bool eager = false;
   };
 
   explicit Request(Server& owner) : server(owner) {}
   ~Request() = default;
 
-  /// Reads a request message. Throws if it is malformed.
-  void read(Peer& from, Reader body);
-
+  /// Reads a request message, and returns its announcement, if it has one. Throws if it is
+  /// malformed.
+  Announcement read(Peer& from, Reader body, ReceivedSchemas& schemas);
   [[nodiscard]] bool bulky() const;
-  [[nodiscard]] bool traced() const;
+  [[nodiscard]] bool traced() const { return (flags & flag_traced) != 0; }
+  /// Whether the worker knows where to write, or has nothing to write.
+  [[nodiscard]] bool granted() const { return !recv.awaits_grant(); }
   /// The bytes of the pool that a grant would take, once it is bound.
   [[nodiscard]] std::uint64_t room_needed() const;
+  [[nodiscard]] bool overlaps_slots(const std::byte* data, std::uint64_t size) const;
   /// Whether a copy to a device is still running. If so, the request will be advanced again.
   bool copying();
   void advance() override;
@@ -66,40 +64,43 @@ struct Request final : Task, Immovable {
   Server& server;
   PeerRef worker;
   std::uint32_t id = 0;
-  std::uint8_t flags = 0;
+  std::uint16_t flags = 0;
   Stage stage = Stage::over;
   Demand demand = Demand::none;
-  bool bound = false;       ///< It holds all its slots.
-  bool granted = false;     ///< The worker knows where to write, or has nothing to write.
-  bool abandoned = false;   ///< The worker has cancelled it, or is gone.
-  bool lent = false;        ///< The application has a handle.
-  bool replied = false;     ///< The worker has had its one reply.
-  bool large = false;       ///< Some tensor is not carried.
-  std::uint64_t offer = 0;  ///< The one that it uses, or 0.
+  bool bound = false;         ///< It holds all its slots.
+  bool pressing = false;      ///< It is in the intake's queue, and is demanded or needs no room.
+  bool abandoned = false;     ///< The worker has cancelled it, or is gone.
+  bool lent = false;          ///< The application has a handle.
+  bool replied = false;       ///< The worker has had its one reply.
+  bool offer_due = false;     ///< Its slots are to be offered once the answer has left them.
+  bool holds_memory = false;  ///< It has been through the intake.
   std::uint64_t arrival = 0;
   Time since;               ///< When it came, to within a tick.
   std::uint32_t paths = 0;  ///< A union of the pushmesh_path that its pushes took.
   std::uint64_t credit = 0;
-  std::uint64_t expected = 0;            ///< Push bytes that must land.
-  Charge charge;                         ///< For the blocks of the pushes that are not carried.
+  std::uint64_t large_bytes = 0;         ///< Of the pushes that are not eager.
   std::size_t position = 0;              ///< Among its worker's unanswered requests.
   std::array<std::uint64_t, 4> trace{};  ///< Received, dispatched, response start, response sent.
   Response* response = nullptr;
   std::shared_ptr<Engine> holder;  ///< Keeps the node alive while the application has a handle.
 
   pushmesh_request_info info{};
+  Schema schema;  ///< The pushes, then the pulls.
   ReusedVector<Push> pushes;
   ReusedVector<Pull> pulls;
-  std::vector<Tensor> tensors;  ///< The pushes, then the pulls.
-  std::vector<std::uint64_t> keys;
-  std::vector<std::byte> storage;  ///< The metadata and the carried pushes.
-  RecvRequest recv{*this};
+  std::vector<Region> pull_grant;  ///< For the pulls that are not eager, until it is used.
+  std::vector<std::byte> storage;  ///< The metadata and the eager pushes.
+  RecvRequest recv{*this};         ///< The other pushes, and their memory from the pool.
 };
 
-/// Whether `a` is delivered before `b`, other things being equal.
-inline bool precedes(const Request* a, const Request* b) {
-  return a->info.priority != b->info.priority ? a->info.priority > b->info.priority
-                                              : a->arrival < b->arrival;
-}
+/// The order of delivery, other things being equal.
+struct Precedes {
+  bool operator()(const Request* a, const Request* b) const {
+    return a->info.priority != b->info.priority ? a->info.priority > b->info.priority
+                                                : a->arrival < b->arrival;
+  }
+};
+
+using RequestQueue = PriorityQueue<Request, Precedes>;
 
 }  // namespace pushmesh::exchange

@@ -5,15 +5,14 @@
 
 namespace pushmesh::exchange {
 
-Response::Response(Server& server) : Operation(server.context(), "respond"), server_(server) {}
+Response::Response(Server& server) : Operation(server.context(), verb), server_(server) {}
 
 void Response::submit(Request& request, std::span<const Tensor> tensors, Bytes meta,
                       const Submission& submission) {
   const std::uint64_t start = request.traced() ? clock_ns() : 0;
-  tensors_.assign(tensors, Operand::Use::source, context().memory(), "reply",
-                  Operand::Reach::anywhere);
+  tensors_.assign(tensors, Operand::Use::source, context().memory(), "reply");
   for (std::size_t index = 0; index < std::min(tensors_.size(), request.pulls.size()); ++index) {
-    if (!request.pulls[index].region && tensors_[index].size() <= request.worker->inline_limit()) {
+    if (request.pulls[index].eager && tensors_[index].size() <= request.worker->eager_limit()) {
       tensors_[index].bring_to_host(tensors_[index].size());
     }
   }
@@ -24,7 +23,7 @@ void Response::submit(Request& request, std::span<const Tensor> tensors, Bytes m
   request.response = this;
   request.trace[2] = start;
   priority_ = submission.priority != 0 ? submission.priority : request.info.priority;
-  transfer_.clear();
+  send_.clear();
   stage_ = Stage::loading;
   shielded([&] {
     if (const std::string problem = find_mismatch(); !problem.empty()) {
@@ -68,6 +67,17 @@ std::string Response::find_mismatch() {
   return {};
 }
 
+void Response::start_writing() {
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    if (!request_->pulls[index].eager) {
+      send_.add(tensors_[index].buffer(context().memory()));
+    }
+  }
+  request_->worker->rendezvous().send(send_, request_->pull_grant, priority_);
+  request_->pull_grant.clear();
+  bulk_.set(context().activity(), send_.sending());
+}
+
 void Response::advance() {
   if (tensors_.copying()) {
     context().revisit(*this);
@@ -78,20 +88,16 @@ void Response::advance() {
   }
   if (stage_ == Stage::loading) {
     stage_ = Stage::writing;
-    for (std::size_t index = 0; index < tensors_.size(); ++index) {
-      if (const auto& region = request_->pulls[index].region) {
-        transfer_.add(tensors_[index].buffer(context().memory()), *region);
-      }
+    if (!request_->pull_grant.empty()) {
+      start_writing();
     }
-    request_->worker->start(transfer_, priority_);
-    bulk_.set(context().activity(), transfer_.sending());
   }
-  if (stage_ == Stage::writing && !transfer_.sending()) {
+  if (stage_ == Stage::writing && !send_.sending()) {
     stage_ = Stage::draining;
     send_answer();
   }
-  if (!transfer_.holds_sources()) {
-    note_paths(request_->paths | transfer_.paths());
+  if (!send_.pending()) {
+    note_paths(request_->paths | send_.paths());
     for (const Operand& tensor : tensors_) {
       note_paths(tensor.paths());
     }
@@ -103,38 +109,17 @@ void Response::advance() {
   }
 }
 
-[[gnu::flatten]] void Response::send_answer() {
-  std::size_t bound = meta_.size() + sizeof request_->trace;
-  for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    bound += max_varint_size + (request_->pulls[index].region ? 0 : tensors_[index].size());
-  }
-  if (request_->traced()) {
-    request_->trace[3] = clock_ns();
-  }
-  server_.send_reply(*request_, Code::ok, transfer_.written(), bound,
-                     [&](Writer& out) { write_answer(out); });
-}
-
-void Response::write_answer(Writer& out) const {
-  out.sized(meta_);
-  if (request_->traced()) {
-    out.fixed(request_->trace);
-  }
-  for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    if ((request_->flags & flag_allow_short) != 0) {
-      out.varint(rows_[index]);
-    }
-    if (!request_->pulls[index].region) {
-      out.raw({tensors_[index].data(), tensors_[index].size()});
-    }
-  }
+void Response::send_answer() {
+  server_.send_answer(*request_, meta_, [&](std::size_t index) {
+    return Server::Answer{{tensors_[index].data(), tensors_[index].size()}, rows_[index]};
+  });
 }
 
 void Response::give_up(Code code, std::string_view why) {
   if (stage_ != Stage::draining) {
     stage_ = Stage::draining;
-    request_->worker->stop(transfer_);
-    server_.send_failure(*request_, code, why, transfer_.written());
+    request_->worker->rendezvous().cancel(send_);
+    server_.send_failure(*request_, code, why);
   }
   advance();
 }

@@ -14,6 +14,8 @@ namespace pushmesh::exchange {
 /// A server's answer on its way to the worker.
 class Response final : public Operation, Task {
  public:
+  static constexpr const char* verb = "respond";
+
   explicit Response(Server& server);
 
   /// Throws invalid_argument, and then leaves `request` as it was.
@@ -34,7 +36,7 @@ class Response final : public Operation, Task {
 
   /// Empty if the tensors fit the pulls, in which case `rows_` is filled.
   std::string find_mismatch();
-  void write_answer(Writer& out) const;
+  void start_writing();
   void send_answer();
   /// Writes no more, and tells the worker `why` unless it has had its reply.
   void give_up(Code code, std::string_view why);
@@ -50,7 +52,7 @@ class Response final : public Operation, Task {
   Operands tensors_;
   std::vector<std::uint64_t> rows_;
   std::vector<std::byte> meta_;
-  SendRequest transfer_{*this};
+  SendRequest send_{*this};
   BulkMark bulk_;
 };
 

@@ -10,80 +10,91 @@ using Stage = Request::Stage;
 /// Beyond this many unread notices, only workers hear of their refused requests.
 constexpr std::size_t max_notices = 1024;
 
+[[gnu::noinline]] void send_credit(Peer& worker, std::uint64_t credit) {
+  worker.with_link([&](Link&) {
+    worker.send(Service::exchange, Message::credit, fixed_bound,
+                [&](Writer& out) { out.varint(credit); });
+  });
+}
+
+/// Whether `given` is contiguous host memory with the dtype and shape of `wanted`, or with
+/// `allow_short` fewer rows of it.
+bool fits_plainly(const Tensor& given, const Tensor& wanted, bool allow_short) {
+  if (given.device.type != PUSHMESH_DEVICE_CPU || given.data == nullptr || given.byte_offset != 0 ||
+      !same_dtype(given.dtype, wanted.dtype) || given.ndim != wanted.ndim ||
+      given.shape == nullptr) {
+    return false;
+  }
+  for (int axis = 0; axis < given.ndim; ++axis) {
+    if (given.shape[axis] != wanted.shape[axis] &&
+        (axis != 0 || !allow_short || given.shape[0] < 0 || given.shape[0] > wanted.shape[0])) {
+      return false;
+    }
+  }
+  return given.strides == nullptr || is_contiguous(given);
+}
+
 }  // namespace
 
 Server::Server(Context& context)
     : context_(context),
       intake_(context),
-      reservations_(context, intake_.heap()),
       workers_(static_cast<std::size_t>(context.roster().workers)),
       deserted_at_(context.now()) {
   for (std::int32_t rank = 0; rank < context.roster().workers; ++rank) {
-    const Member& worker = context.member({Role::worker, rank});
+    const Member& worker = context.members().member({Role::worker, rank});
     workers_[rank].expected = !worker.vacant && !worker.newcomer();
-    workers_[rank].present = !worker.vacant;
-    present_ += worker.vacant ? 0 : 1;
     expected_ += workers_[rank].expected ? 1 : 0;
   }
   context.serve(Service::exchange, *this);
 }
 
-void Server::on_message(Peer& from, std::uint8_t type, Reader& body) {
+[[gnu::flatten]] void Server::on_message(Peer& from, std::uint8_t type, Reader& body) {
   if (from.id().role != Role::worker) {
     fail_malformed("a server sent a request");
   }
-  switch (static_cast<Message>(type)) {
-    case Message::request:
-      on_request(from, body);
-      break;
-    case Message::cancel:
-      on_cancel(from, body);
-      break;
-    case Message::decline:
-      reservations_.on_decline(from, body.varint());
-      intake_.stir();
-      break;
-    default:
-      fail_malformed("a server was sent a worker's message");
+  if (static_cast<Message>(type) == Message::request) {
+    on_request(from, body);
+  } else if (static_cast<Message>(type) == Message::cancel) {
+    on_cancel(from, body);
+  } else {
+    fail_malformed("a server was sent a worker's message");
   }
   run_intake();
 }
 
 void Server::on_request(Peer& from, Reader& body) {
+  WorkerState& sender = workers_[from.id().rank];
+  if (!sender.window.open()) {
+    fail_malformed("a message was sent without credit");
+  }
   std::unique_ptr<Request> fresh = spare_requests_.take(*this);
-  fresh->credit = Window::cost(body.left());
-  fresh->read(from, body);
-  WorkerState& sender = peer(*fresh);
-  sender.window.admit(fresh->credit);
-  if (sender.open.size() == sender.open.capacity()) {
-    sender.open.reserve(2 * sender.open.size() + 1);  // So that no failure can leave it unlisted.
-  }
-  if (fresh->offer != 0) {
-    reservations_.redeem(fresh->offer, *fresh);
-    intake_.adopt_blocks(*fresh);
-  }
+  fresh->credit = CreditWindow::cost(body.left());
+  const Announcement announcement = fresh->read(from, body, sender.schemas);
+  fresh->arrival = ++arrivals_;
+  fresh->since = context_.now();
+  fresh->position = sender.open.size();
+  sender.open.push_back(fresh.get());
+  // From here on a failure leaves it listed, and it is dropped with the link.
   Request& request = *fresh.release();
+  sender.window.charge(request.credit);
   ++sender.requests_seen;
   expected_ += std::exchange(sender.expected, true) ? 0 : 1;
-  request.arrival = ++arrivals_;
-  request.since = context_.now();
-  request.position = sender.open.size();
-  sender.open.push_back(&request);
-  sender.inbox.add(request);
-  intake_.add(request);
+  ++undelivered_;
+  sender.inbox.insert(request);
+  intake_.add(request, announcement);
   // One large request suggests that more are coming, which should land while this one is worked on.
-  bulk_.set(context_.activity(), request.large);
+  bulk_.set(context_.activity(), request.large_bytes != 0 || !request.pull_grant.empty());
   ++context_.activity().events;
 }
 
-void Server::on_cancel(Peer& from, Reader& body) {
+[[gnu::noinline]] void Server::on_cancel(Peer& from, Reader& body) {
   const std::uint64_t id = body.varint();
-  const std::uint64_t written = body.varint();
-  const std::vector<Request*>& open = workers_[static_cast<std::size_t>(from.id().rank)].open;
+  const std::vector<Request*>& open = workers_[from.id().rank].open;
   const auto found = std::ranges::find_if(
       open, [&](const Request* request) { return request->id == id && request->worker == &from; });
   if (found != open.end()) {
-    abandon(**found, written);
+    abandon(**found);
   }
 }
 
@@ -91,29 +102,15 @@ void Server::on_departure(Peer& peer) {
   if (peer.id().role != Role::worker) {
     return;
   }
-  WorkerState& worker = workers_[static_cast<std::size_t>(peer.id().rank)];
+  WorkerState& worker = workers_[peer.id().rank];
   expected_ -= std::exchange(worker.expected, false) ? 1 : 0;
-  reservations_.on_departure(peer);
-  const std::vector<Request*> open = worker.open;
-  if (worker.present) {
-    last_loss_ = {};
-    if (!peer.left_cleanly() && context_.roster().elastic) {
-      last_loss_ = peer.close_status();
-      context_.log()(LogLevel::warning, "{} goes on: {}", to_string(context_.self()),
-                     last_loss_.message());
-    } else if (!peer.left_cleanly()) {
-      notices_.push_back(peer.close_status());
-    }
-    worker.present = false;
-    --present_;
-    deserted_at_ = context_.now();
-  }
+  deserted_at_ = context_.now();
   // The intake could refuse and recycle requests of this list.
   running_intake_ = true;
   try {
-    for (Request* request : open) {
+    for (Request* request : std::vector(worker.open)) {
       if (request->worker == &peer) {
-        abandon(*request, 0);
+        abandon(*request);
       }
     }
   } catch (const std::exception&) {
@@ -121,24 +118,33 @@ void Server::on_departure(Peer& peer) {
     throw;
   }
   running_intake_ = false;
+  last_loss_ = {};
+  if (!peer.left_cleanly() && context_.roster().elastic) {
+    last_loss_ = peer.close_status();
+    context_.log()(LogLevel::warning, "{} goes on: {}", to_string(context_.self()),
+                   last_loss_.message());
+  } else if (!peer.left_cleanly()) {
+    notices_.push_back(peer.close_status());
+  }
+  intake_.wake();
   run_intake();
 }
 
 void Server::on_arrival(Peer& peer) {
   if (peer.id().role == Role::worker) {
-    WorkerState& worker = workers_[static_cast<std::size_t>(peer.id().rank)];
-    worker = {.present = true, .open = std::move(worker.open)};
-    ++present_;
+    WorkerState& worker = workers_[peer.id().rank];
+    worker = {.open = std::move(worker.open)};
   }
 }
 
 void Server::on_tick() {
-  context_.activity().events += present_ == 0 && context_.admits() ? 1 : 0;
+  const Membership& members = context_.members();
+  context_.activity().events += members.workers_present() == 0 && members.admits() ? 1 : 0;
+  intake_.wake();  // Tables and sums give room back without telling it.
   run_intake();
 }
 
-/// `written` is how many push bytes will land in all.
-void Server::abandon(Request& request, std::uint64_t written) {
+void Server::abandon(Request& request) {
   request.abandoned = true;
   if (request.stage == Stage::answering) {
     request.response->on_abandoned();
@@ -146,44 +152,44 @@ void Server::abandon(Request& request, std::uint64_t written) {
   }
   send_failure(request, Code::cancelled, "dropped the request");
   if (request.stage != Stage::delivered) {
-    drop(request, written);
+    drop(request);
   }
 }
 
-void Server::drop(Request& request, std::uint64_t written) {
+void Server::drop(Request& request) {
   if (request.stage != Stage::dropping) {
     intake_.remove(request);
+    intake_.wake();
     dequeue(request);
     request.stage = Stage::dropping;
-    dropping_ += request.charge.bytes();
+    dropping_ += request.recv.charge.bytes();
     ++context_.activity().events;
+    if (request.recv.pending()) {
+      request.worker->rendezvous().cancel(request.recv);
+    }
   }
-  request.expected = request.recv.direct() ? written : 0;
   advance(request);
 }
 
 void Server::advance(Request& request) {
-  if (request.recv.landed() < request.expected || request.copying()) {
+  if (request.recv.pending() || request.copying()) {
     return;
   }
   if (request.stage == Stage::dropping) {
-    request.worker->revoke(request.recv);
-    dropping_ -= request.charge.bytes();
+    dropping_ -= request.recv.charge.bytes();
     retire(request);
     recycle(request, false);
     ++context_.activity().events;
+  } else if (const Status outcome = attempt([&] { intake_.resume(request); }); !outcome.ok()) {
+    refuse(request, outcome);
   }
-  intake_.stir();
   run_intake();
 }
 
-void Server::run_intake() {
-  if (!intake_.stirred() || running_intake_) {
-    return;
-  }
+[[gnu::noinline]] void Server::run_due_intake() {
   running_intake_ = true;
   try {
-    while (intake_.stirred()) {
+    while (intake_.due()) {
       intake_.run(refusals_);
       for (const auto& [request, why] : refusals_) {
         refuse(*request, why);
@@ -193,7 +199,7 @@ void Server::run_intake() {
   } catch (const std::exception&) {
     // Memory has run out. What is left to do is found again at the next tick, or sooner.
     refusals_.clear();
-    intake_.stir();
+    intake_.wake();
   }
   running_intake_ = false;
 }
@@ -206,27 +212,30 @@ void Server::refuse(Request& request, const Status& why) {
         request.worker->id());
   }
   send_failure(request, why.code(), fmt::format("refused the request: {}", why.message()));
-  drop(request, 0);
+  drop(request);
 }
 
-const Reservations::Reservation* Server::make_offer(const Request& answered) {
-  const Peer& worker = *answered.worker;
-  if (worker.capabilities().same_host || worker.gone() || intake_.waits_for_slots(worker)) {
-    return nullptr;
+template <typename Matches>
+std::vector<NodeId> Server::recall_offers(const Matches& matches) {
+  std::vector<NodeId> holders;
+  for (NodeId id{Role::worker, 0}; id.rank < context_.roster().workers; ++id.rank) {
+    if (Peer& worker = context_.peer(id); worker.rendezvous().preposted().recall_if(matches)) {
+      holders.push_back(id);
+    }
   }
-  return reservations_.make(answered, intake_.room_for_offers());
+  return holders;
 }
 
-void Server::check_receivable() {
+[[gnu::noinline]] void Server::report_trouble() {
   context_.check_open();
   if (!notices_.empty()) {
     const Status notice = std::move(notices_.front());
     notices_.pop_front();
-    context_.note_loss(notice);
+    context_.members().note_loss(notice);
     throw Error(notice);
   }
-  if (present_ == 0 &&
-      (!context_.admits() ||
+  if (context_.members().workers_present() == 0 &&
+      (!context_.members().admits() ||
        context_.now() >= after(deserted_at_, context_.settings().rejoin_timeout))) {
     if (!last_loss_.ok()) {
       throw Error(std::exchange(last_loss_, {}));
@@ -235,16 +244,9 @@ void Server::check_receivable() {
   }
 }
 
-void Server::want(Request& request, Demand demand) {
-  if (demand > request.demand) {
-    request.demand = demand;
-    intake_.stir();
-  }
-}
-
 Request* Server::choose(const WorkerState& worker, const Selection& selection) {
-  return worker.inbox.choose(selection.tag, [&](Request& awaited) {
-    want(awaited, Demand::if_room);
+  return first_ready(worker, selection.tag, [&](Request& awaited) {
+    intake_.want(awaited, Demand::if_room);
     if (awaited.bound) {
       awaited_.push_back(&awaited);
     }
@@ -253,35 +255,40 @@ Request* Server::choose(const WorkerState& worker, const Selection& selection) {
 
 /// Sees that `missing` of the awaited requests are on their way, or are refused. The others keep
 /// waiting, since they may have the room of these later.
-void Server::insist(std::size_t missing) {
+[[gnu::noinline]] void Server::insist(std::size_t missing) {
   const std::size_t recv =
-      std::erase_if(awaited_, [](const Request* request) { return request->granted; });
+      std::erase_if(awaited_, [](const Request* request) { return request->granted(); });
   if (recv >= missing || awaited_.empty()) {
     return;
   }
-  std::ranges::sort(awaited_, precedes);
+  std::ranges::sort(awaited_, Precedes{});
   awaited_.resize(std::min(awaited_.size(), missing - recv));
   std::uint64_t needed = 0;
   for (const Request* request : awaited_) {
     needed += request->room_needed();
   }
-  const std::uint64_t room = context_.memory().budget().room();
-  if (needed > room && needed - room <= reservations_.pooled() + dropping_) {
-    reservations_.recall_pooled();  // There is news as each of those gives its room back.
+  const Budget& budget = context_.memory().budget();
+  if (const std::uint64_t room = budget.room();
+      needed > room && needed - room <= budget.preposted() + dropping_) {
+    // There is an event as each of those gives its room back.
+    recall_offers([](const RecvRequest::Part& part) { return static_cast<bool>(part.block); });
     return;
   }
   for (Request* request : awaited_) {
-    want(*request, Demand::required);
+    intake_.want(*request, Demand::required);
   }
 }
 
-Request* Server::try_receive(const Selection& selection) {
+[[gnu::flatten]] Request* Server::try_receive(const Selection& selection) {
   check_receivable();
+  if (undelivered_ == 0) {
+    return nullptr;
+  }
   awaited_.clear();
   Request* best = nullptr;
   for (const WorkerState& worker : workers_) {
     Request* ready = choose(worker, selection);
-    if (deliverable(ready) && (best == nullptr || precedes(ready, best))) {
+    if (deliverable(ready) && (best == nullptr || Precedes{}(ready, best))) {
       best = ready;
     }
   }
@@ -330,7 +337,7 @@ std::vector<NodeId> Server::awaited(const Selection& selection) const {
   std::vector<NodeId> workers;
   for (std::size_t rank = 0; rank < workers_.size(); ++rank) {
     if (workers_[rank].expected &&
-        workers_[rank].inbox.choose(selection.tag, [](const Request&) {}) == nullptr) {
+        first_ready(workers_[rank], selection.tag, [](const Request&) {}) == nullptr) {
       workers.push_back({Role::worker, static_cast<std::int32_t>(rank)});
     }
   }
@@ -347,12 +354,16 @@ void Server::on_room(Peer& /*peer*/) {
   if (std::exchange(withholding_, false)) {
     ++context_.activity().events;
   }
+  intake_.wake();
+  run_intake();
 }
 
 void Server::deliver(Request& request) {
   gathering_.reset();
   dequeue(request);
-  intake_.on_delivery(request);
+  if (request.holds_memory) {
+    intake_.on_delivery(request);
+  }
   request.stage = Stage::delivered;
   request.lent = true;
   if (request.traced()) {
@@ -361,15 +372,15 @@ void Server::deliver(Request& request) {
 }
 
 void Server::dequeue(Request& request) {
-  WorkerState& sender = peer(request);
-  sender.inbox.remove(request);
-  if (!sender.inbox.requests().empty()) {
+  WorkerState& sender = state_of(request);
+  sender.inbox.erase(request);
+  --undelivered_;
+  if (!sender.inbox.empty()) {
     ++context_.activity().events;
   }
-  if (sender.window.free(request.credit)) {
-    const std::uint64_t credit = sender.window.take_owed();
-    request.worker->send(Service::exchange, Message::credit, fixed_bound,
-                         [&](Writer& out) { out.varint(credit); });
+  sender.owed += request.credit;
+  if (sender.owed >= CreditWindow::size / 4) {
+    send_credit(*request.worker, sender.take_owed());
   }
 }
 
@@ -377,31 +388,32 @@ void Server::register_buffer(const Tensor& tensor, std::span<const std::int32_t>
                              std::span<const std::uint64_t> keys) {
   context_.check_open();
   for (const std::int32_t rank : workers) {
-    if (!context_.is_member({Role::worker, rank})) {
+    if (!context_.members().is_member({Role::worker, rank})) {
       fail(Code::invalid_argument, "there is no worker {}: the job has {} workers", rank,
            workers_.size());
     }
   }
   intake_.slots().add(tensor, workers, keys, context_.memory());
   for (const WorkerState& worker : workers_) {
-    for (Request* request : worker.inbox.requests()) {
-      intake_.remove(*request);
-      intake_.add(*request);
+    for (Request* request : worker.inbox) {
+      intake_.rebind(*request);
     }
   }
   run_intake();
 }
 
-bool Server::try_unregister_buffer(const Tensor& tensor) {
+std::vector<NodeId> Server::try_unregister_buffer(const Tensor& tensor) {
   context_.check_open();
-  intake_.slots().check_removable(tensor, context_.memory());
-  if (!reservations_.recall(first_byte(tensor))) {
-    return false;
+  const Buffer whole = intake_.slots().check_removable(tensor, context_.memory());
+  std::vector<NodeId> holders = recall_offers([&](const RecvRequest::Part& part) {
+    return !part.block && overlap(whole, part.buffer.data, part.buffer.size);
+  });
+  if (holders.empty()) {
+    intake_.slots().remove(whole.data);
+    intake_.wake();
+    run_intake();
   }
-  intake_.slots().remove(first_byte(tensor));
-  intake_.stir();
-  run_intake();
-  return true;
+  return holders;
 }
 
 void Server::check_answerable(const Request& request) const {
@@ -410,6 +422,37 @@ void Server::check_answerable(const Request& request) const {
     fail(Code::invalid_argument, "this request from {} has been answered already",
          request.worker->name());
   }
+}
+
+[[gnu::flatten]] bool Server::respond_at_once(Request& request, std::span<const Tensor> tensors,
+                                              Bytes meta) {
+  check_answerable(request);
+  Journal& journal = context_.journal();
+  if (tensors.size() != request.pulls.size() || !request.pull_grant.empty() || request.abandoned ||
+      journal.recording()) {
+    return false;
+  }
+  const bool allow_short = (request.flags & flag_allow_short) != 0;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    if (!fits_plainly(tensors[index], request.info.pull[index], allow_short) ||
+        !context_.memory().on_host(first_byte(tensors[index]))) {
+      return false;
+    }
+  }
+  if (request.traced()) {
+    request.trace[2] = clock_ns();
+  }
+  send_answer(request, meta, [&](std::size_t index) {
+    const Tensor& tensor = tensors[index];
+    const std::uint64_t rows = allow_short ? row_count(tensor) : 0;
+    return Answer{
+        {first_byte(tensor), allow_short ? bytes_of_rows(tensor, rows) : request.pulls[index].size},
+        rows};
+  });
+  journal.note_end(Response::verb, {}, Code::ok, context_.now());
+  context_.members().note_success(context_.now());
+  conclude(request);
+  return true;
 }
 
 Response& Server::respond(Request& request, std::span<const Tensor> tensors, Bytes meta,
@@ -427,7 +470,7 @@ void Server::fail_request(Request& request, std::optional<std::string_view> mess
          max_meta);
   }
   // A handler that passes on the error of a loss has not failed by a fault of its own.
-  const Status& loss = context_.first_loss();
+  const Status& loss = context_.members().first_loss();
   if (!message || (!loss.ok() && message->find(loss.message()) != std::string_view::npos)) {
     drop_request(request);
     return;
@@ -436,22 +479,25 @@ void Server::fail_request(Request& request, std::optional<std::string_view> mess
   conclude(request);
 }
 
-void Server::drop_request(Request& request) {
-  send_failure(request, context_.first_loss().ok() ? Code::remote_error : Code::peer_lost,
+[[gnu::noinline]] void Server::drop_request(Request& request) {
+  send_failure(request, context_.members().first_loss().ok() ? Code::remote_error : Code::peer_lost,
                "dropped the request without answering it");
   conclude(request);
 }
 
-void Server::send_failure(Request& request, Code code, std::string_view why,
-                          std::uint64_t written) {
-  const Status loss = code == Code::peer_lost ? context_.first_loss() : Status();
-  send_reply(request, code, written, why.size() + status_bound(loss), [&](Writer& out) {
+void Server::send_failure(Request& request, Code code, std::string_view why) {
+  if (!request.pull_grant.empty()) {
+    request.worker->rendezvous().decline(request.pull_grant.front());
+    request.pull_grant.clear();
+  }
+  const Status loss = code == Code::peer_lost ? context_.members().first_loss() : Status();
+  send_reply(request, code, why.size() + status_bound(loss), [&](Writer& out) {
     out.sized(as_bytes(why));
     write_status(out, loss);
   });
 }
 
-void Server::release(Request& request) {
+[[gnu::flatten]] void Server::release(Request& request) {
   request.lent = false;
   if (request.stage == Stage::delivered) {
     drop_request(request);
@@ -462,6 +508,10 @@ void Server::release(Request& request) {
 }
 
 void Server::conclude(Request& request) {
+  if (request.offer_due) {
+    intake_.offer_like(request, state_of(request).requests_seen);
+    request.worker->flush();
+  }
   retire(request);
   if (!request.lent) {
     recycle(request, true);
@@ -470,16 +520,20 @@ void Server::conclude(Request& request) {
 }
 
 void Server::retire(Request& request) {
-  std::vector<Request*>& open = peer(request).open;
+  std::vector<Request*>& open = state_of(request).open;
   open.back()->position = request.position;
   open[request.position] = open.back();
   open.pop_back();
   request.stage = Stage::over;
-  intake_.free_slots(request);
+  if (request.holds_memory) {
+    intake_.free_slots(request);
+  }
 }
 
 void Server::recycle(Request& request, bool delivered) {
-  intake_.free_blocks(request, delivered);
+  if (request.holds_memory) {
+    intake_.free_blocks(request, delivered);
+  }
   spare_requests_.give(std::unique_ptr<Request>(&request), request.bulky());
 }
 

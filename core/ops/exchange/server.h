@@ -10,11 +10,8 @@
 
 #include "base/recycling.h"
 #include "engine/context.h"
-#include "engine/credits.h"
-#include "ops/exchange/inbox.h"
 #include "ops/exchange/intake.h"
 #include "ops/exchange/messages.h"
-#include "ops/exchange/reservations.h"
 #include "ops/exchange/response.h"
 
 namespace pushmesh::exchange {
@@ -43,10 +40,12 @@ class Server final : public Protocol {
 
   void register_buffer(const Tensor& tensor, std::span<const std::int32_t> workers,
                        std::span<const std::uint64_t> keys);
-  /// Returns false, to be called again, while a worker has yet to give back an offer of its slots.
-  bool try_unregister_buffer(const Tensor& tensor);
-  [[nodiscard]] std::vector<NodeId> recalled_from() const { return reservations_.recalled_from(); }
+  /// Returns the workers that have yet to release an offer of its slots, and is then called again.
+  std::vector<NodeId> try_unregister_buffer(const Tensor& tensor);
 
+  /// Sends an answer that needs no operation: all its tensors are eager, and plainly fit. Returns
+  /// false, having done nothing, for any other.
+  bool respond_at_once(Request& request, std::span<const Tensor> tensors, Bytes meta);
   /// The caller recycles the operation once it has ended.
   Response& respond(Request& request, std::span<const Tensor> tensors, Bytes meta,
                     const Submission& submission);
@@ -71,46 +70,59 @@ class Server final : public Protocol {
     spare_responses_.give(std::move(response), bulky);
   }
 
-  /// Sends the request's one reply, unless it has had it.
-  template <typename Fill>
-  void send_reply(Request& request, Code code, std::uint64_t written, std::size_t bound,
-                  const Fill& fill) {
-    if (std::exchange(request.replied, true)) {
-      return;
+  /// The bytes of one tensor of an answer, and how many rows of its pull they fill.
+  struct Answer {
+    Bytes bytes;
+    std::uint64_t rows;
+  };
+  /// `answer_at(index)` gives one for each pull. Those that are not eager have been written.
+  template <typename AnswerAt>
+  void send_answer(Request& request, Bytes meta, const AnswerAt& answer_at) {
+    std::size_t bound = meta.size() + sizeof request.trace;
+    for (std::size_t index = 0; index < request.pulls.size(); ++index) {
+      const Bytes bytes = answer_at(index).bytes;
+      bound += max_varint_size + (request.pulls[index].eager ? bytes.size() : 0);
+      request.offer_due |=
+          request.large_bytes != 0 && request.overlaps_slots(bytes.data(), bytes.size());
     }
-    const std::uint64_t credit = request.worker->gone() ? 0 : peer(request).window.take_owed();
-    try {
-      const auto* offer = code == Code::ok && request.large ? make_offer(request) : nullptr;
-      bound += fixed_bound + (offer != nullptr ? offer->bound() : 0);
-      request.worker->send(Service::exchange, Message::reply, bound, [&](Writer& out) {
-        out.varint(request.id);
-        out.varint(credit);
-        if (offer != nullptr) {
-          offer->write(out, peer(request).requests_seen);
-        } else {
-          out.varint(0);
+    if (request.large_bytes != 0 && !request.offer_due) {
+      intake_.offer_like(request, state_of(request).requests_seen);
+    }
+    send_reply(request, Code::ok, bound, [&](Writer& out) {
+      out.sized(meta);
+      if (request.traced()) {
+        request.trace[3] = clock_ns();
+        out.fixed(request.trace);
+      }
+      for (std::size_t index = 0; index < request.pulls.size(); ++index) {
+        const auto [bytes, rows] = answer_at(index);
+        if ((request.flags & flag_allow_short) != 0) {
+          out.varint(rows);
         }
-        out.fixed(static_cast<std::uint8_t>(code));
-        out.varint(written);
-        fill(out);
-      });
-    } catch (const std::exception&) {
-      request.worker->disconnect("out of memory");  // It would wait for this reply in vain.
-      throw;
-    }
+        if (request.pulls[index].eager) {
+          out.raw(bytes);
+        }
+      }
+    });
   }
   /// `why` completes a sentence that starts with this server's name.
-  void send_failure(Request& request, Code code, std::string_view why, std::uint64_t written = 0);
+  void send_failure(Request& request, Code code, std::string_view why);
 
  private:
   struct WorkerState {
     /// Batches wait for it. A newcomer may be in regroup(), so not before its first request.
     bool expected = false;
-    bool present = false;
     std::uint64_t requests_seen = 0;
-    ReceiveWindow window;
-    Inbox inbox;
+    CreditWindow window;
+    std::uint64_t owed = 0;  ///< Credit, which rides on replies unless enough gathers to matter.
+    RequestQueue inbox;      ///< Those that have not been delivered.
     std::vector<Request*> open;  ///< All that are not over, in no order; its predecessors' too.
+    ReceivedSchemas schemas;
+
+    std::uint64_t take_owed() {
+      window.refund(owed);
+      return std::exchange(owed, 0);
+    }
   };
 
   /// The application has asked for a batch, and has had nothing since.
@@ -119,34 +131,84 @@ class Server final : public Protocol {
     Time since;
   };
 
-  WorkerState& peer(const Request& request) {
-    return workers_[static_cast<std::size_t>(request.info.worker)];
+  WorkerState& state_of(const Request& request) { return workers_[request.info.worker]; }
+
+  /// Sends the request's one reply, unless it has had it.
+  template <typename Fill>
+  void send_reply(Request& request, Code code, std::size_t bound, const Fill& fill) {
+    if (std::exchange(request.replied, true) || request.worker->gone()) {
+      return;
+    }
+    const std::uint64_t credit = state_of(request).take_owed();
+    try {
+      request.worker->send(Service::exchange, Message::reply, bound + fixed_bound,
+                           [&](Writer& out) {
+                             out.fixed(request.id);
+                             out.fixed(code);
+                             out.varint(credit);
+                             fill(out);
+                           });
+    } catch (const std::exception&) {
+      request.worker->disconnect("out of memory");  // It would wait for this reply in vain.
+      throw;
+    }
   }
+
+  /// The first request of `worker` with `tag` that may be delivered now, or null. On the way it
+  /// calls `awaited(request)` for each that heads its priority but is still arriving.
+  template <typename Awaited>
+  static Request* first_ready(const WorkerState& worker, std::optional<std::uint64_t> tag,
+                              const Awaited& awaited) {
+    const Request* head = nullptr;
+    for (Request* request : worker.inbox) {
+      if ((tag && request->info.tag != *tag) ||
+          (head != nullptr && head->info.priority == request->info.priority)) {
+        continue;
+      }
+      if (request->stage == Request::Stage::ready) {
+        return request;
+      }
+      head = request;
+      awaited(*request);
+    }
+    return nullptr;
+  }
+
   void on_request(Peer& from, Reader& body);
   void on_cancel(Peer& from, Reader& body);
-  void abandon(Request& request, std::uint64_t written);
-  const Reservations::Reservation* make_offer(const Request& answered);
-  void check_receivable();
+  void abandon(Request& request);
+  /// Returns the workers that hold such offers.
+  template <typename Matches>
+  std::vector<NodeId> recall_offers(const Matches& matches);
+  void check_receivable() {
+    if (context_.closed() || !notices_.empty() || context_.members().workers_present() == 0) {
+      report_trouble();
+    }
+  }
+  void report_trouble();
   void drop_request(Request& request);
   void check_answerable(const Request& request) const;
-  void want(Request& request, Demand demand);
   Request* choose(const WorkerState& worker, const Selection& selection);
   void insist(std::size_t missing);
   void refuse(Request& request, const Status& why);
   bool deliverable(const Request* request);
   void deliver(Request& request);
   void dequeue(Request& request);
-  void drop(Request& request, std::uint64_t written);
+  void drop(Request& request);
   void retire(Request& request);
   void recycle(Request& request, bool delivered);
-  void run_intake();
+  void run_intake() {
+    if (intake_.due() && !running_intake_) {
+      run_due_intake();
+    }
+  }
+  void run_due_intake();
   void note_lateness();
 
   Context& context_;
   Intake intake_;
-  Reservations reservations_;
   std::vector<WorkerState> workers_;
-  std::int32_t present_ = 0;
+  std::size_t undelivered_ = 0;  ///< In all inboxes.
   std::int32_t expected_ = 0;
   Time deserted_at_;  ///< When the last worker went.
   Status last_loss_;  ///< Its close status in an elastic job, unless it closed.

@@ -46,7 +46,7 @@ void Server::add_waits(Time now, monitor::Report& report) const {
   const auto [arriving, ready, delivered] = oldest;
   add(delivered, "the application to respond", monitor::Stage::process);
   add(ready, "the application to receive it", monitor::Stage::queue);
-  if (arriving != nullptr && arriving->granted) {
+  if (arriving != nullptr && arriving->granted()) {
     add(arriving, "its tensors", monitor::Stage::network);
   } else {
     add(arriving, "room for its tensors", monitor::Stage::queue);

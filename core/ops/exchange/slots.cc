@@ -39,20 +39,21 @@ void Slots::add(const Tensor& tensor, std::span<const std::int32_t> workers,
   slots_.merge(added);
 }
 
-void Slots::check_removable(const Tensor& tensor, const Memory& memory) const {
-  const std::byte* origin = memory.view(tensor).data;
-  bool found = false;
+Buffer Slots::check_removable(const Tensor& tensor, const Memory& memory) const {
+  Buffer whole{memory.view(tensor).data};
+  const std::byte* origin = whole.data;
   for (const auto& [name, slot] : slots_) {
-    found = found || slot.origin == origin;
+    whole.size += slot.origin == origin ? slot.buffer.size : 0;
     if (slot.origin == origin && slot.holders > 0) {
       fail(Code::invalid_argument,
            "the slot for key {} of worker {} holds a request; receive and answer it first",
            name.second, name.first);
     }
   }
-  if (!found) {
+  if (whole.size == 0) {
     fail(Code::invalid_argument, "{} is not a registered buffer", describe(tensor));
   }
+  return whole;
 }
 
 void Slots::remove(const std::byte* origin) {

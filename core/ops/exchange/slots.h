@@ -19,7 +19,6 @@ struct Slot {
   std::shared_ptr<Segment> borrowed;  ///< Lets links register an application's memory once.
   /// Requests that hold it: one, or two while an answer ends and the next push has already come.
   int holders = 0;
-  bool offered = false;
 };
 
 /// A server's registered receive buffers.
@@ -29,7 +28,8 @@ class Slots {
   void add(const Tensor& tensor, std::span<const std::int32_t> workers,
            std::span<const std::uint64_t> keys, const Memory& memory);
   /// Throws invalid_argument unless `tensor` is registered and no request holds a slot of it.
-  void check_removable(const Tensor& tensor, const Memory& memory) const;
+  /// Returns all that was registered.
+  Buffer check_removable(const Tensor& tensor, const Memory& memory) const;
   void remove(const std::byte* origin);
 
   [[nodiscard]] bool empty() const { return slots_.empty(); }

@@ -8,10 +8,11 @@ namespace pushmesh::store {
 
 Catalog::Catalog(Server& server) : server_(server), replaced_(server.context().self()) {
   const Context& context = server.context();
-  const std::uint32_t arrival = context.member(context.self()).arrival;
+  const std::uint32_t arrival = context.members().member(context.self()).arrival;
   complete_ = arrival == 0;
   for (std::int32_t worker = 0; worker < server.peers(); ++worker) {
-    if (context.member({Role::worker, worker}).arrival < arrival && !server.peer(worker).gone()) {
+    if (context.members().member({Role::worker, worker}).arrival < arrival &&
+        !server.peer(worker).gone()) {
       silent_.insert(worker);
     }
   }
@@ -82,7 +83,7 @@ void Catalog::on_hello(std::int32_t worker, const std::vector<Listing>& tables) 
     fail_malformed("a worker greets a server that is not new to it");
   }
   add_lost(tables);
-  founders_heard_ += server_.context().member({Role::worker, worker}).newcomer() ? 0 : 1;
+  founders_heard_ += server_.context().members().member({Role::worker, worker}).newcomer() ? 0 : 1;
   complete_ = complete_ || founders_heard_ == server_.peers();
   answer_surveys();
 }

@@ -11,7 +11,7 @@ LossAgreement::LossAgreement(Rpc& client) : client_(client) {
 }
 
 void LossAgreement::on_newcomer(std::int32_t server) {
-  const std::uint32_t arrival = client_.context().member({Role::server, server}).arrival;
+  const std::uint32_t arrival = client_.context().members().member({Role::server, server}).arrival;
   if (arrival > generation_) {
     generation_ = arrival;
     newest_ = server;

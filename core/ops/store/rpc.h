@@ -1,20 +1,16 @@
-// Messages of any size between two nodes, in order. The messages, with numbers as varints:
+// Messages of any size between two nodes, in order. Each is a Head, and then:
 //
-//   carried  Head, the payload.
-//   placed   Head, size. The payload is written to the place that the receiver last gave.
-//   dropped  Head. The receiver had no room for the payload.
-//   ask      size. The sender gives back a place that is too small.
-//   place    a Region, which may be empty. It answers each `placed` and each `ask`.
+//   eager      the payload.
+//   announced  its size and an Announcement, as varints.
 //
-// So the sender usually holds a place already, and a large message needs no extra trip. An `ask` is
-// answered at once, if only with a refusal: were it to wait for memory, synchronous pushes that
-// workers make in different orders could wait for each other.
+// The receiver keeps a buffer pre-posted for the next payload, so a large message usually needs no
+// extra trip. An announcement is answered at once, if only with a refusal: were it to wait for
+// memory, synchronous pushes that workers make in different orders could wait for each other.
 #pragma once
 
 #include <functional>
 #include <list>
 #include <memory>
-#include <optional>
 
 #include "engine/context.h"
 #include "ops/store/payload.h"
@@ -25,63 +21,48 @@ class MessageStream final : Task, Immovable {
  public:
   using Deliver = std::function<void(Message)>;
 
-  /// A place of up to `largest_offer` bytes is kept ready for the peer's next payload.
-  MessageStream(Context& context, Peer& peer, std::uint64_t largest_offer, Deliver deliver);
+  MessageStream(Context& context, Peer& peer, Deliver deliver)
+      : context_(context), peer_(peer), deliver_(std::move(deliver)) {}
 
   /// Does nothing if the peer is gone.
   void send(const Head& head, Payload payload, std::int32_t priority);
-
   void on_message(std::uint8_t type, Reader& body);
   void on_departure();
 
  private:
-  enum class Type : std::uint8_t { eager, placed, dropped, ask, place };
+  enum class Type : std::uint8_t { eager, announced };
 
-  struct Outgoing {
-    Head head;
+  struct Outgoing final : Task {
+    Outgoing(MessageStream& owner, Payload bytes) : stream(owner), payload(std::move(bytes)) {}
+    void advance() override;
+
+    MessageStream& stream;
     Payload payload;
-    std::int32_t priority;
-    std::unique_ptr<SendRequest> transfer;
+    SendRequest request{*this};
+    std::list<Outgoing>::iterator place;
   };
-
-  struct Place {
-    explicit Place(Task& owner) : recv(owner) {}
-    RecvRequest recv;
-    Block block;
-    Charge charge;
-  };
-
   struct Incoming {
+    Incoming(Task& owner, const Head& head) : message{head}, request(owner) {}
+
     Message message;
-    std::unique_ptr<Place> place;  ///< Null unless the payload was placed.
-    std::uint64_t size = 0;
+    RecvRequest request;
+    std::uint64_t size = 0;  ///< 0 unless the payload is to come by `request`.
   };
 
+  /// Delivers the messages that have arrived whole.
   void advance() override;
-  void send_eager(const Head& head, const Payload& payload);
-  void send_waiting();
-  void on_placed(const Head& head, std::uint64_t size);
-  void give_place(std::uint64_t capacity);
-  void mark_bulk();
+  void on_announced(Incoming& incoming, std::uint64_t size, Announcement announcement);
+  void mark_bulk() { bulk_.set(context_.activity(), !sending_.empty() || !arriving_.empty()); }
 
   Context& context_;
   Peer& peer_;
-  std::uint64_t largest_offer_;
   Deliver deliver_;
   BulkMark bulk_;
-
-  std::list<Outgoing> waiting_;
   std::list<Outgoing> sending_;
-  std::optional<Region> target_ = Region{};  ///< Empty while an answer is due.
-  bool asked_ = false;
-
   std::list<Incoming> arriving_;
-  std::unique_ptr<Place> offered_;
-  Status refusal_;
-  int small_uses_ = 0;  ///< How many payloads in a row have filled little of their places.
 };
 
-/// A worker's lines to its servers, or a server's to its workers.
+/// A worker's streams to its servers, or a server's to its workers.
 class Rpc : public Protocol {
  public:
   void on_message(Peer& from, std::uint8_t type, Reader& body) final;
@@ -118,7 +99,7 @@ class Rpc : public Protocol {
 
   /// The number of a worker's first change. Counts never go back when a worker is replaced.
   [[nodiscard]] std::uint64_t first_change(std::int32_t worker) const {
-    return std::uint64_t{context_.member({Role::worker, worker}).arrival} << 40;
+    return std::uint64_t{context_.members().member({Role::worker, worker}).arrival} << 40;
   }
 
  private:

@@ -17,7 +17,6 @@ Server::Server(Context& context, const Enter& enter)
       helper_("pushmesh-store", enter, context.settings()) {
   for (std::int32_t rank = 0; rank < peers(); ++rank) {
     fence_.resume(rank, first_change(rank));
-    closed_.push_back(peer(rank).gone());
   }
 }
 
@@ -118,9 +117,6 @@ void Server::pass_on(Request request) {
 }
 
 void Server::on_gone(std::int32_t rank) {
-  if (!context().member({Role::worker, rank}).newcomer()) {
-    closed_[rank] = peer(rank).left_cleanly();
-  }
   advance_tables();
   catalog_.on_gone(rank);
   snapshots_.on_gone(rank);

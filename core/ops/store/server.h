@@ -45,7 +45,7 @@ class Server final : public Rpc {
   /// Whether the worker that started the job with this rank has closed, and nothing more of it
   /// will.
   [[nodiscard]] bool closed(std::int32_t worker) const {
-    return closed_[worker] && (gone(worker) || !peer(worker).gone());
+    return context().members().founder_closed(worker) && (gone(worker) || !peer(worker).gone());
   }
 
   /// These do nothing if the worker is gone, whoever has its rank now.
@@ -65,7 +65,6 @@ class Server final : public Rpc {
   void pass_on(Request request);
   void on_loss_message(std::int32_t rank, const Message& message);
 
-  std::vector<bool> closed_;
   SumClock clock_;
   Catalog catalog_;
   SnapshotFence fence_;

@@ -173,7 +173,7 @@ void Table::on_newcomer(std::int32_t worker) {
 }
 
 bool Table::is_newcomer(std::int32_t worker) const {
-  return server_.context().member({Role::worker, worker}).newcomer();
+  return server_.context().members().member({Role::worker, worker}).newcomer();
 }
 
 void Table::accept(Request request) {

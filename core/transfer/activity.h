@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace pushmesh {
+
+class Endpoint;
 
 /// What the single-threaded protocol code tells the threads that drive it.
 struct Activity {
@@ -16,6 +19,8 @@ struct Activity {
   bool watching = false;
   /// How many things are under way, or likely to come, that move only while someone polls.
   int bulk = 0;
+  /// Those with messages that the next poll must send.
+  std::vector<Endpoint*> unflushed;
 };
 
 /// Counts once towards Activity::bulk while it is set.

@@ -1,0 +1,132 @@
+#include "engine/membership.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/context.h"
+#include "memory/capacity.h"
+
+namespace pushmesh {
+
+void Membership::assemble(Roster roster, NodeId self) {
+  roster_ = std::move(roster);
+  self_ = self;
+  ranks_.resize(roster_.members.size());
+  for (std::int32_t rank = 0; rank < roster_.workers; ++rank) {
+    ranks_[rank].founder_closed = roster_.members[rank].vacant;
+    workers_present_ += roster_.members[rank].vacant ? 0 : 1;
+  }
+  epoch_.ranks.resize(roster_.founders());
+  std::iota(epoch_.ranks.begin(), epoch_.ranks.end(), 0);
+  if (self.role == Role::server) {
+    const auto neighbours = std::ranges::count(std::span(roster_.members).last(roster_.servers),
+                                               member(self).host, &Member::host);
+    context_.memory().budget().set_limit(
+        server_budget(context_.settings().memory_limit, neighbours));
+  } else if (!member(self).newcomer()) {
+    enter({.epoch = roster_.epoch, .ranks = epoch_.ranks});
+  }
+}
+
+Peer& Membership::make_peer(NodeId id) const {
+  return *(ranks_[index_of(id)].holder = std::make_shared<Peer>(context_, member(id)));
+}
+
+std::vector<const Peer*> Membership::known_peers() const {
+  std::vector<const Peer*> peers;
+  for (const Rank& rank : ranks_) {
+    if (rank.holder) {
+      peers.push_back(rank.holder.get());
+    }
+  }
+  return peers;
+}
+
+Peer& Membership::replace(const Member& newcomer) {
+  const std::int32_t index = index_of(newcomer.id);
+  former_.push_back(std::move(ranks_[index].holder));
+  roster_.members[index] = newcomer;
+  workers_present_ += newcomer.id.role == Role::worker ? 1 : 0;
+  return make_peer(newcomer.id);
+}
+
+void Membership::free_former() {
+  std::erase_if(former_, [](const std::shared_ptr<Peer>& peer) { return peer.use_count() <= 1; });
+}
+
+void Membership::note_loss(const Status& failure) noexcept {
+  first_loss_.note(failure, self_, context_.now());
+}
+
+void Membership::note_cut_off() {
+  cut_off_ = true;
+  ++context_.activity().events;
+}
+
+void Membership::note_departure(const Peer& peer) noexcept {
+  const std::int32_t index = index_of(peer.id());
+  const bool worker = peer.id().role == Role::worker;
+  workers_present_ -= worker ? 1 : 0;
+  if (!roster_.members[index].newcomer()) {
+    ranks_[index].founder_closed = peer.left_cleanly();
+    disruption_ = disruption_.ok() ? peer.close_status() : disruption_;
+    if (!worker && server_disruption_.ok()) {
+      server_disruption_ = peer.close_status();
+    }
+  }
+  if (ranks_[index].in_epoch == &peer) {
+    note_absence(index);
+  }
+}
+
+void Membership::note_regrouping(std::int32_t rank, const Status& loss) {
+  ranks_[rank].regrouping = true;
+  ranks_[rank].loss = loss;
+  if (rank != self_.rank) {
+    note_absence(rank);
+  }
+  disruption_ = disruption_.ok() ? absence_status(rank) : disruption_;
+}
+
+void Membership::note_absence(std::int32_t rank) noexcept {
+  if (std::ranges::find(absentees_, rank) == absentees_.end()) {
+    absentees_.push_back(rank);
+  }
+}
+
+void Membership::enter(const EpochMembers& members) {
+  epoch_ = members;
+  first_loss_.clear();
+  for (Rank& rank : ranks_) {
+    rank.in_epoch = nullptr;
+    rank.regrouping = false;
+    rank.loss = {};
+  }
+  absentees_.clear();
+  absentees_.reserve(members.ranks.size());
+  for (const std::int32_t rank : members.ranks) {
+    ranks_[rank].in_epoch = &peer(id_at(rank));
+    last_arrival_ = std::max(last_arrival_, roster_.members[rank].arrival);
+    if (absent(rank)) {
+      absentees_.push_back(rank);
+    }
+  }
+}
+
+bool Membership::absent_by_choice(std::int32_t rank) const {
+  return loss_behind(rank).ok() && (!at(rank).gone() || at(rank).left_by_choice());
+}
+
+Status Membership::absence_status(std::int32_t index) const {
+  const Peer& node = at(index);
+  if (const Status& loss = ranks_[index].loss; !loss.ok()) {
+    return consequence_of(loss, node.name(), "has called regroup() since");
+  }
+  return node.gone()
+             ? node.close_status()
+             : Status(Code::peer_lost,
+                      node.name() + " has called regroup(), and waits for the others to do so",
+                      node.id());
+}
+
+}  // namespace pushmesh

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "engine/blame.h"
+#include "engine/peer.h"
+
+namespace pushmesh {
+
+/// This node's one view of who is in its job: who has each rank, who has gone, and which workers
+/// are in its epoch. A node's *index* is its place in the roster, so a worker's is its rank.
+///
+/// An epoch lasts from assembly or from one regroup to the next, and its members never change: one
+/// that is replaced stays lost, whoever has its rank now.
+class Membership : Immovable {
+ public:
+  explicit Membership(Context& context) : context_(context) {}
+
+  /// Peers exist from here on, and are unlinked at first.
+  void assemble(Roster roster, NodeId self);
+  [[nodiscard]] const Roster& roster() const { return roster_; }
+  [[nodiscard]] NodeId self() const { return self_; }
+  [[nodiscard]] bool is_member(NodeId id) const {
+    return id.rank >= 0 && ((id.role == Role::worker && id.rank < roster_.workers) ||
+                            (id.role == Role::server && id.rank < roster_.servers));
+  }
+  // These take a member.
+  [[nodiscard]] std::int32_t index_of(NodeId id) const {
+    return id.role == Role::worker ? id.rank : roster_.workers + id.rank;
+  }
+  [[nodiscard]] NodeId id_at(std::int32_t index) const { return roster_.members[index].id; }
+  [[nodiscard]] const Member& member(NodeId id) const { return roster_.members[index_of(id)]; }
+  /// Whoever has the rank now.
+  [[nodiscard]] Peer& peer(NodeId id) const {
+    Peer* known = ranks_[index_of(id)].holder.get();
+    return known != nullptr ? *known : make_peer(id);
+  }
+
+  /// Whether newcomers may yet come.
+  [[nodiscard]] bool admits() const { return roster_.elastic && !cut_off_; }
+  [[nodiscard]] std::int32_t workers_present() const { return workers_present_; }
+  /// Whether the worker that started the job with this rank has closed, or there was none.
+  [[nodiscard]] bool founder_closed(std::int32_t rank) const { return ranks_[rank].founder_closed; }
+  /// The first departure of a server that started the job; or with `workers_too`, of any such node,
+  /// or the first regroup. Ok if there has been none.
+  [[nodiscard]] const Status& disruption(bool workers_too) const {
+    return workers_too ? disruption_ : server_disruption_;
+  }
+  /// What this node gives as its reason if it closes, regroups or cancels a collective.
+  [[nodiscard]] const Status& first_loss() const { return first_loss_.cause(); }
+
+  /// 0 for a server, and for a newcomer that has yet to regroup.
+  [[nodiscard]] std::uint32_t epoch() const { return epoch_.epoch; }
+  /// The epoch's workers, or else those that started the job.
+  [[nodiscard]] const EpochMembers& epoch_members() const { return epoch_; }
+  /// No member of the epoch has a greater Member::arrival.
+  [[nodiscard]] std::uint32_t last_arrival() const { return last_arrival_; }
+  [[nodiscard]] bool in_epoch(std::int32_t index) const {
+    return ranks_[index].in_epoch != nullptr;
+  }
+  /// The epoch's member with this index, or else whoever has the rank now.
+  [[nodiscard]] Peer& at(std::int32_t index) const {
+    return in_epoch(index) ? *ranks_[index].in_epoch : peer(id_at(index));
+  }
+  [[nodiscard]] Peer& at(NodeId id) const { return at(index_of(id)); }
+
+  /// Whether a node will call nothing more in this epoch: it is gone, or is regrouping.
+  [[nodiscard]] bool absent(std::int32_t index) const {
+    return index != index_of(self_) && (ranks_[index].regrouping || at(index).gone());
+  }
+  /// The epoch's absent members, in the order in which this node learnt of it.
+  [[nodiscard]] const std::vector<std::int32_t>& absentees() const { return absentees_; }
+  /// Why a node is absent: a peer_lost that names it, or the node whose loss made it leave. It may
+  /// be this worker, when it regroups.
+  [[nodiscard]] Status absence_status(std::int32_t index) const;
+  /// Whether an absent member closed or regrouped with no loss behind it.
+  [[nodiscard]] bool absent_by_choice(std::int32_t rank) const;
+  /// The loss that made a member regroup, if any.
+  [[nodiscard]] const Status& loss_behind(std::int32_t rank) const { return ranks_[rank].loss; }
+
+  /// Which absentee to blame, of those for which `matters(rank)` holds: the first that a loss took
+  /// away, else the first. -1 if there is none.
+  template <typename Matters>
+  [[nodiscard]] std::int32_t culprit(const Matters& matters) const {
+    std::int32_t first = -1;
+    for (const std::int32_t rank : absentees_) {
+      if (matters(rank)) {
+        if (!absent_by_choice(rank)) {
+          return rank;
+        }
+        first = first < 0 ? rank : first;
+      }
+    }
+    return first;
+  }
+
+  /// The application has been given this failure.
+  void note_loss(const Status& failure) noexcept;
+  void note_success(Time began) { first_loss_.note_success(began); }
+  /// The scheduler is gone.
+  void note_cut_off();
+  void note_departure(const Peer& peer) noexcept;
+  /// `rank` may be this worker's.
+  void note_regrouping(std::int32_t rank, const Status& loss);
+  void enter(const EpochMembers& members);
+  /// Gives a rank, whose holder is gone, to `newcomer`.
+  Peer& replace(const Member& newcomer);
+  /// Frees those that have been replaced, and that nothing refers to.
+  void free_former();
+  /// Those that this node has had dealings with.
+  [[nodiscard]] std::vector<const Peer*> known_peers() const;
+
+ private:
+  struct Rank {
+    mutable std::shared_ptr<Peer> holder;  ///< Made on demand.
+    PeerRef in_epoch;
+    bool regrouping = false;
+    bool founder_closed = false;
+    Status loss;
+  };
+
+  Peer& make_peer(NodeId id) const;
+  void note_absence(std::int32_t rank) noexcept;
+
+  Context& context_;
+  Roster roster_;
+  NodeId self_;
+  std::vector<Rank> ranks_;  ///< By index.
+  std::vector<std::shared_ptr<Peer>> former_;
+  std::int32_t workers_present_ = 0;
+  bool cut_off_ = false;
+  Status disruption_;
+  Status server_disruption_;
+  FirstLoss first_loss_;
+  EpochMembers epoch_;
+  std::uint32_t last_arrival_ = 0;
+  std::vector<std::int32_t> absentees_;  ///< Has room for all members.
+};
+
+}  // namespace pushmesh

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/status.h"
+#include "transfer/activity.h"
+#include "transport/link.h"
+#include "wire/codec.h"
+
+namespace pushmesh {
+
+/// Whom a message is for. The numbers are part of the wire format.
+enum class Service : std::uint8_t { endpoint, transfer, exchange, collective, store, count };
+
+/// This end of a link, as messages of any size in order, with heartbeats that show whether the
+/// other end lives. What goes wrong with the link never throws at a sender: the endpoint stops
+/// being connected(), and drops what it is given.
+class Endpoint : protected LinkEvents, Immovable {
+ public:
+  /// Bounds what a peer can make us buffer for one message.
+  static constexpr std::size_t max_message = std::size_t{128} << 20;
+  /// Bounds the messages that wait here for a peer that does not read them. Beyond it, it is lost.
+  static constexpr std::size_t max_backlog = std::size_t{1} << 30;
+
+  /// Those of the link, also after it has gone; empty before it has come.
+  [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
+  /// How many bytes of tensors are better put in a message than sent by rendezvous.
+  [[nodiscard]] std::size_t eager_limit() const { return capabilities_.max_frame / 2; }
+  [[nodiscard]] Activity& activity() const { return activity_; }
+
+  [[nodiscard]] bool linked() const { return link_ != nullptr; }
+  /// Linked, and nothing has gone wrong.
+  [[nodiscard]] bool connected() const { return connected_; }
+  /// Whether a message would have to wait. Protocol::on_room() says when that ends.
+  [[nodiscard]] bool congested() const { return !connected_ || backlog_ != 0; }
+  /// The memory that the waiting messages take.
+  [[nodiscard]] std::size_t backlog() const { return backlog_; }
+
+  /// Sends what `fill(Writer&)` writes, `bound` bytes at most, and returns its size.
+  template <typename Type, typename Fill>
+  std::size_t send(Service service, Type type, std::size_t bound, const Fill& fill) {
+    bound += header_size;
+    std::byte* const frame = batched_ == 0 ? begin_frame(bound) : nullptr;
+    Writer out({frame != nullptr ? frame : begin_slowly(service, bound), bound});
+    out.fixed(Header{service, static_cast<std::uint8_t>(type)});
+    fill(out);
+    frame != nullptr ? end_frame(out.size()) : end_slowly(out.size());
+    return out.size() - header_size;
+  }
+
+  /// Like send(), but the message may wait to share a frame, until the next send() or poll.
+  template <typename Type, typename Fill>
+  void send_soon(Service service, Type type, std::size_t bound, const Fill& fill) {
+    if (bound > eager_limit()) {
+      send(service, type, bound, fill);
+      return;
+    }
+    bound += header_size;
+    Writer out({begin_batched(bound), bound});
+    out.fixed(Header{service, static_cast<std::uint8_t>(type)});
+    fill(out);
+    end_batched(out.size());
+  }
+
+  /// Sends what send_soon() has gathered.
+  void flush();
+
+  /// Gives the peer up at the next poll. `why` completes "the peer was lost: ".
+  void disconnect(std::string why);
+
+  /// Runs `call(Link&)` if it is connected, and disconnects if that throws.
+  template <typename Call>
+  void with_link(const Call& call) {
+    if (connected_) {
+      try {
+        call(*link_);
+      } catch (const std::exception&) {
+        on_failure();
+      }
+    }
+  }
+
+ protected:
+  enum class Control : std::uint8_t { heartbeat, goodbye, fragment, last_fragment, batch };
+  /// Why it is no longer connected.
+  enum class Fault : std::uint8_t { given_up, link_broke, local_error };
+
+  /// It gives the peer up after a silence of `patience`.
+  Endpoint(Activity& activity, Duration patience) : activity_(activity), patience_(patience) {}
+  ~Endpoint() = default;
+
+  /// Each message but those that frame others. Heartbeats come here too, after they are noted.
+  virtual void on_message(Service service, std::uint8_t type, Reader& body) = 0;
+
+  void connect(std::unique_ptr<Link> link);
+  /// Hands the link the frames that had to wait. Returns whether any went.
+  bool send_backlog();
+  /// Sends a heartbeat, or gives the peer up, when that is due.
+  void watch_liveness(Duration elapsed);
+  void note_heard() { heard_ = true; }
+  void note_spoken() { spoken_ = true; }
+  [[nodiscard]] Duration peer_patience() const { return peer_patience_; }
+  void drop_messages();
+
+  std::unique_ptr<Link> link_;
+  bool connected_ = false;
+  bool silenced_ = false;  ///< It has said goodbye, and neither sends nor delivers any more.
+  Fault fault_ = Fault::given_up;
+  std::string fault_text_;
+  std::uint64_t bytes_sent_ = 0;
+  std::uint64_t bytes_received_ = 0;
+
+ private:
+  struct Header {
+    Service service;
+    std::uint8_t type;
+  };
+  static constexpr std::size_t header_size = sizeof(Header);
+  using BatchedSize = std::uint32_t;
+
+  /// Null if the message cannot go straight to the link.
+  std::byte* begin_frame(std::size_t bound) {
+    std::byte* room = nullptr;
+    if (backlog_ == 0 && bound <= capabilities_.max_frame && !silenced_) {
+      with_link([&](Link& link) { room = link.begin_frame(bound); });
+    }
+    return room;
+  }
+  void end_frame(std::size_t size) {
+    with_link([&](Link& link) { link.end_frame(size); });
+    note_sent(size);
+  }
+  void note_sent(std::size_t size) {
+    bytes_sent_ += size;
+    spoken_ = true;
+    ++activity_.traffic;
+    activity_.work_pending = true;
+  }
+  std::byte* begin_slowly(Service service, std::size_t bound);
+  void end_slowly(std::size_t size);
+  [[nodiscard]] bool fits_batch(std::size_t bound) const;
+  std::byte* begin_batched(std::size_t bound);
+  void end_batched(std::size_t size);
+  void queue(std::vector<std::byte> message);
+  void send_heartbeat();
+  void on_failure();
+
+  void on_frame(Bytes frame) final;
+  void dispatch(Bytes message, bool nested);
+  void on_control(Control type, Reader& body);
+
+  Activity& activity_;
+  Capabilities capabilities_;
+  std::size_t backlog_ = 0;
+  std::size_t batched_ = 0;
+  bool flush_due_ = false;  ///< It is in Activity::unflushed.
+
+  // Liveness adds up ticks instead of reading a clock. So traffic costs one store, and time for
+  // which this process was itself stopped is not held against the peer.
+  bool heard_ = false;
+  bool spoken_ = false;
+  Duration unheard_for_{};
+  Duration unspoken_for_{};
+  Duration patience_;
+  Duration peer_patience_{};  ///< Its own setting, which may differ from ours.
+
+  /// Where the message that is being written will go, if not straight to the link.
+  enum class Detour : std::uint8_t { frame, batch, draft } detour_ = Detour::draft;
+  std::vector<std::byte> draft_;
+  std::vector<std::byte> batch_;  ///< Messages, each after its size.
+  std::deque<std::vector<std::byte>> frames_;
+  std::vector<std::byte> fragments_;
+
+  friend void flush_batches(Activity& activity);
+};
+
+/// Sends what all endpoints have gathered.
+void flush_batches(Activity& activity);
+
+}  // namespace pushmesh
