@@ -29,7 +29,7 @@ collective::ReduceOptions check_reduce_options(const pushmesh_reduce_options* gi
 
 /// `complete(call)` adds the arguments whose checks may throw.
 template <typename Complete>
-pushmesh_status submit_call(pushmesh_worker* worker, Arguments call,
+pushmesh_status submit_call(pushmesh_worker* worker, Arguments&& call,
                             const pushmesh_op_options* options, pushmesh_op** op,
                             pushmesh_error** error, const Complete& complete) {
   clear(op);
@@ -48,7 +48,7 @@ pushmesh_status submit_call(pushmesh_worker* worker, Arguments call,
   });
 }
 
-pushmesh_status submit_call(pushmesh_worker* worker, Arguments call,
+pushmesh_status submit_call(pushmesh_worker* worker, Arguments&& call,
                             const pushmesh_reduce_options* reduce,
                             const pushmesh_op_options* options, pushmesh_op** op,
                             pushmesh_error** error) {

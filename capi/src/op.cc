@@ -20,45 +20,68 @@ void cancel(Engine& engine, Operation& operation) {
   engine.wait(forever, [&] { return operation.done(); });
 }
 
-/// The caller holds the lock.
-Status wait(Engine& engine, const Operation& operation, Duration limit) {
-  if (engine.wait(limit, [&] { return operation.done(); })) {
-    return operation.status();
-  }
+[[gnu::noinline]] Status still_waiting(const Operation& operation, Duration limit) {
   return {Code::timeout, fmt::format("{} is still waiting for {} after {:g} s", operation.title(),
                                      operation.delay(), to_seconds(limit))};
 }
 
+/// The caller holds the lock.
+[[gnu::always_inline]] inline Status wait(Engine& engine, const Operation& operation,
+                                          Duration limit) {
+  if (!engine.wait(limit, [&] { return operation.done(); })) [[unlikely]] {
+    return still_waiting(operation, limit);
+  }
+  return operation.status().ok() ? Status() : operation.status();
+}
+
+[[noreturn, gnu::noinline]] void refuse_start(const Operation& operation) {
+  fail(Code::invalid_argument, "{} {}", operation.title(),
+       operation.prepared ? "has been started already; wait for it first"
+                          : "was not prepared, so it cannot be started");
+}
+
 /// With a `limit`, it also waits.
-Status start(pushmesh_op* op, const int64_t* rows, uint64_t count, std::optional<Duration> limit) {
-  Operation& operation = from_handle(require(op, "op"));
-  if (!operation.prepared) {
-    fail(Code::invalid_argument, "{} was not prepared, so it cannot be started", operation.title());
-  }
-  Prepared& prepared = *operation.prepared;
+[[gnu::always_inline]] inline Status launch(Operation& operation, std::span<const int64_t> rows,
+                                            std::optional<Duration> limit, StreamOrder* order,
+                                            std::shared_ptr<StartCondition> condition = nullptr) {
   Engine& engine = *operation.holder;
-  const auto list = require_list(rows, count, "rows");
-  std::optional<StreamOrder> order;
-  std::shared_ptr<StartCondition> condition;
-  if (prepared.stream_flags != 0) {
-    engine.check_not_inherited();
-    condition = order.emplace().begin(prepared.stream_flags, prepared.stream);
-  }
   const Engine::Lock lock(engine, limit ? Engine::CallKind::wait : Engine::CallKind::other);
   engine.context().check_open();
   if (!operation.done()) {
-    fail(Code::invalid_argument, "{} has been started already; wait for it first",
-         operation.title());
+    refuse_start(operation);
   }
-  prepared.start(list, std::move(condition), limit.has_value());
-  if (order) {
+  Prepared& prepared = *operation.prepared;
+  if (order != nullptr) {
+    prepared.start_after(std::move(condition));
+  }
+  prepared.start(rows, limit.has_value());
+  if (order != nullptr) {
     order->end(operation);
   }
   if (limit) {
     return wait(engine, operation, *limit);
   }
-  keep_moving(engine, operation, prepared.submission(), order.has_value());
+  keep_moving(engine, operation, prepared.submission(), order != nullptr);
   return {};
+}
+
+[[gnu::noinline]] Status launch_on_stream(Operation& operation, std::span<const int64_t> rows,
+                                          std::optional<Duration> limit) {
+  operation.holder->check_not_inherited();
+  StreamOrder order;
+  return launch(operation, rows, limit, &order,
+                order.begin(operation.prepared->stream_flags, operation.prepared->stream));
+}
+
+[[gnu::always_inline]] inline Status start(pushmesh_op* op, const int64_t* rows, uint64_t count,
+                                           std::optional<Duration> limit) {
+  Operation& operation = from_handle(require(op, "op"));
+  if (!operation.prepared) {
+    refuse_start(operation);
+  }
+  const auto list = require_list(rows, count, "rows");
+  return operation.prepared->stream_flags == 0 ? launch(operation, list, limit, nullptr)
+                                               : launch_on_stream(operation, list, limit);
 }
 
 }  // namespace
@@ -68,8 +91,9 @@ pushmesh_status pushmesh_op_start(pushmesh_op* op, const int64_t* rows, uint64_t
   return guarded(error, [&] { return start(op, rows, count, std::nullopt); });
 }
 
-pushmesh_status pushmesh_op_start_and_wait(pushmesh_op* op, const int64_t* rows, uint64_t count,
-                                           double timeout, pushmesh_error** error) {
+[[gnu::flatten]] pushmesh_status pushmesh_op_start_and_wait(pushmesh_op* op, const int64_t* rows,
+                                                            uint64_t count, double timeout,
+                                                            pushmesh_error** error) {
   return guarded(error, [&] { return start(op, rows, count, to_timeout(timeout)); });
 }
 

@@ -8,11 +8,13 @@ using exchange::Request;
 
 namespace {
 
+const Submission waiting{.will_wait = true};
+
 Request& from_handle(pushmesh_request* request) {
   return reinterpret_cast<Request&>(require(request, "request"));
 }
 
-pushmesh_request* lend(Request& request, std::shared_ptr<Engine> holder) {
+pushmesh_request* lend(Request& request, std::shared_ptr<Engine>&& holder) {
   request.holder = std::move(holder);
   return reinterpret_cast<pushmesh_request*>(&request);
 }
@@ -46,8 +48,16 @@ class Receiving {
     return engine_.wait(limit_, [&] { return take(service_, selection_); }) ? Status() : give_up();
   }
 
+  Status one(pushmesh_request*& result, std::shared_ptr<Engine>&& holder) {
+    return wait([&](exchange::Server& service, const exchange::Selection& selection) {
+      Request* taken = service.try_receive(selection);
+      result = taken != nullptr ? lend(*taken, std::move(holder)) : nullptr;
+      return taken != nullptr;
+    });
+  }
+
  private:
-  void select(const pushmesh_receive_options& given) {
+  [[gnu::noinline]] void select(const pushmesh_receive_options& given) {
     constexpr std::size_t first_size =
         offsetof(pushmesh_receive_options, min_workers) + sizeof(int32_t);
     const auto options = read_options(&given, first_size, "pushmesh_receive_options");
@@ -64,7 +74,7 @@ class Receiving {
     }
   }
 
-  Status give_up() {
+  [[gnu::noinline]] Status give_up() {
     if (wake_ != nullptr) {
       engine_.wake_at_event(wake_->queue);
     }
@@ -95,17 +105,18 @@ pushmesh_status pushmesh_server_start(const pushmesh_config* config, pushmesh_se
 
 pushmesh_node* pushmesh_server_node(pushmesh_server* server) { return server; }
 
-pushmesh_status pushmesh_server_receive(pushmesh_server* server,
-                                        const pushmesh_receive_options* options, double timeout,
-                                        pushmesh_request** request, pushmesh_error** error) {
-  if (request != nullptr) {
-    *request = nullptr;
-  }
-  return pushmesh_server_respond_and_receive(server, request, nullptr, 0, nullptr, 0, options,
-                                             timeout, nullptr, error);
+[[gnu::flatten]] pushmesh_status pushmesh_server_receive(pushmesh_server* server,
+                                                         const pushmesh_receive_options* options,
+                                                         double timeout, pushmesh_request** request,
+                                                         pushmesh_error** error) {
+  return guarded(error, [&] {
+    pushmesh_request*& result = output(request, "request");
+    const Engine::Lock lock(require(server, "server").engine(), Engine::CallKind::receive);
+    return Receiving(*server, options, timeout).one(result, server->holder());
+  });
 }
 
-pushmesh_status pushmesh_server_respond_and_receive(
+[[gnu::flatten]] pushmesh_status pushmesh_server_respond_and_receive(
     pushmesh_server* server, pushmesh_request** request, const pushmesh_tensor* tensors,
     uint64_t count, const void* meta, uint64_t meta_size, const pushmesh_receive_options* options,
     double timeout, pushmesh_op** op, pushmesh_error** error) {
@@ -115,36 +126,31 @@ pushmesh_status pushmesh_server_respond_and_receive(
     Engine& engine = require(server, "server").engine();
     const Engine::Lock lock(engine, Engine::CallKind::receive);
     Receiving receiving(*server, options, timeout);
-    std::shared_ptr<Engine> holder;  // It passes from one request to the next.
-    if (current != nullptr) {
-      Request& answered = from_handle(current);
-      check_owner(*answered.holder, engine, "request");
-      const auto list = exchange::checked_tensors(tensors, count, "reply");
-      const Bytes text = exchange::checked_meta(meta, meta_size);
-      exchange::Server& service = answered.server;
-      Operation* answer = service.respond_at_once(answered, list, text)
-                              ? nullptr
-                              : &service.respond(answered, list, text, {.will_wait = true});
-      holder = std::move(answered.holder);
-      current = nullptr;
-      service.release(answered);
-      if (answer != nullptr && op != nullptr && !answer->done()) {
+    if (current == nullptr) {
+      return receiving.one(current, server->holder());
+    }
+    Request& answered = from_handle(current);
+    check_owner(*answered.holder, engine, "request");
+    const auto list = exchange::checked_tensors(tensors, count, "reply");
+    const Bytes text = exchange::checked_meta(meta, meta_size);
+    exchange::Server& service = answered.server;
+    Operation* answer = service.respond_at_once(answered, list, text)
+                            ? nullptr
+                            : &service.respond(answered, list, text, waiting);
+    std::shared_ptr<Engine> holder = std::move(answered.holder);  // It passes to the next.
+    current = nullptr;
+    service.release(answered);
+    if (answer != nullptr) {
+      if (op != nullptr && !answer->done()) {
         answer->holder = std::move(holder);
         *op = to_handle(*answer);
         return {};
       }
-      if (answer != nullptr) {
-        if (Status outcome = run_to_end(engine, *answer); !outcome.ok()) {
-          return outcome;
-        }
+      if (Status outcome = run_to_end(engine, *answer); !outcome.ok()) {
+        return outcome;
       }
     }
-    return receiving.wait([&](auto& service, const auto& selection) {
-      if (Request* taken = service.try_receive(selection)) {
-        current = lend(*taken, holder ? std::move(holder) : server->holder());
-      }
-      return current != nullptr;
-    });
+    return receiving.one(current, std::move(holder));
   });
 }
 
@@ -239,8 +245,7 @@ pushmesh_status pushmesh_request_respond(pushmesh_request* request, const pushme
       const Engine::Lock lock(engine, Engine::CallKind::wait);
       return target.server.respond_at_once(target, list, text)
                  ? Status()
-                 : run_to_end(engine,
-                              target.server.respond(target, list, text, {.will_wait = true}));
+                 : run_to_end(engine, target.server.respond(target, list, text, waiting));
     }
     return submit(
         engine, [&] { return target.holder; }, options, op,

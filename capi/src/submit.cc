@@ -71,7 +71,7 @@ void StreamOrder::end(Operation& operation) {
   }
 }
 
-Status run_to_end(Engine& engine, Operation& operation) {
+[[gnu::noinline]] Status run_to_end(Engine& engine, Operation& operation) {
   engine.wait(forever, [&] { return operation.done(); });
   Status status = operation.status();
   operation.recycle();

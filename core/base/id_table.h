@@ -18,7 +18,7 @@ class IdTable {
 
   /// Returns an id other than 0.
   Id insert(T value) {
-    if (2 * (size_ + 1) > entries_.size()) {
+    if (2 * size_ >= mask_) {
       grow();
     }
     ++last_;
@@ -69,11 +69,12 @@ class IdTable {
     T value{};
   };
 
-  Entry& entry_of(Id id) { return entries_[id & (entries_.size() - 1)]; }
+  Entry& entry_of(Id id) { return entries_[id & mask_]; }
 
   /// Ids that differ modulo n also differ modulo 2n, so doubling causes no collision.
-  void grow() {
+  [[gnu::noinline]] void grow() {
     std::vector<Entry> old = std::exchange(entries_, std::vector<Entry>(2 * entries_.size()));
+    mask_ = entries_.size() - 1;
     for (Entry& entry : old) {
       if (entry.id != 0) {
         entry_of(entry.id) = std::move(entry);
@@ -82,6 +83,7 @@ class IdTable {
   }
 
   std::vector<Entry> entries_ = std::vector<Entry>(8);
+  std::size_t mask_ = 7;
   std::size_t size_ = 0;
   Id last_ = 0;
 };

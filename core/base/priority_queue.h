@@ -17,7 +17,7 @@ class PriorityQueue {
     if (empty() || !Before{}(&item, items_.back())) {
       items_.push_back(&item);
     } else {
-      items_.insert(std::upper_bound(begin(), end(), &item, Before{}), &item);
+      insert_within(item);
     }
   }
 
@@ -25,18 +25,8 @@ class PriorityQueue {
   void erase(const T& item) noexcept {
     if (!empty() && &front() == &item) {
       pop_front();
-      return;
-    }
-    const auto [low, high] = std::equal_range(begin(), end(), &item, Before{});
-    const auto found = std::find(low, high, &item);
-    if (found == high) {
-      return;
-    }
-    if (found - begin() < end() - found) {
-      std::move_backward(begin(), found, items_.begin() + (found + 1 - items_.cbegin()));
-      pop_front();
     } else {
-      items_.erase(found);
+      erase_within(item);
     }
   }
 
@@ -62,6 +52,24 @@ class PriorityQueue {
   [[nodiscard]] auto end() const { return items_.cend(); }
 
  private:
+  [[gnu::noinline]] void insert_within(T& item) {
+    items_.insert(std::upper_bound(begin(), end(), &item, Before{}), &item);
+  }
+
+  [[gnu::noinline]] void erase_within(const T& item) noexcept {
+    const auto [low, high] = std::equal_range(begin(), end(), &item, Before{});
+    const auto found = std::find(low, high, &item);
+    if (found == high) {
+      return;
+    }
+    if (found - begin() < end() - found) {
+      std::move_backward(begin(), found, items_.begin() + (found + 1 - items_.cbegin()));
+      pop_front();
+    } else {
+      items_.erase(found);
+    }
+  }
+
   std::vector<T*> items_;
   std::size_t first_ = 0;  ///< Those before it have left.
 };

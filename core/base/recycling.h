@@ -12,7 +12,7 @@ template <typename T>
 class ReusedVector {
  public:
   void resize(std::size_t size) {
-    if (size > items_.size()) {
+    if (size > size_ && size > items_.size()) {
       items_.resize(size);
     }
     size_ = size;
@@ -41,7 +41,7 @@ class ObjectPool {
   template <typename... Args>
   std::unique_ptr<T> take(Args&... args) {
     if (stock_.empty()) {
-      return std::make_unique<T>(args...);
+      return make(args...);
     }
     std::unique_ptr<T> object = std::move(stock_.back());
     stock_.pop_back();
@@ -57,6 +57,12 @@ class ObjectPool {
 
  private:
   static constexpr std::size_t most = 128;
+
+  template <typename... Args>
+  [[gnu::noinline]] static std::unique_ptr<T> make(Args&... args) {
+    return std::make_unique<T>(args...);
+  }
+
   std::vector<std::unique_ptr<T>> stock_;
 };
 

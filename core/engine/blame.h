@@ -30,7 +30,7 @@ class FirstLoss {
       }
     }
   }
-  void clear() { cause_ = {}; }
+  [[gnu::noinline]] void clear() { cause_ = {}; }
 
  private:
   Status cause_;

@@ -227,7 +227,7 @@ bool Context::arm(std::vector<pollfd>& interests) {
   return true;
 }
 
-void Context::disarm(std::span<const pollfd> results) {
+[[gnu::noinline]] void Context::disarm(std::span<const pollfd> results) {
   for (std::size_t index = 0; index < armed_.size(); ++index) {
     armed_[index]->disarm(index < results.size() && results[index].revents != 0);
   }

@@ -23,7 +23,7 @@ class Protocol : Immovable {
  public:
   virtual ~Protocol() = default;
 
-  virtual void on_message(Peer& from, std::uint8_t type, Reader& body) = 0;
+  virtual void on_message(Peer& from, std::uint8_t type, Reader body) = 0;
   /// The peer has gone. Its link is closed, and its transfers have ended. If this runs out of
   /// memory, it is called again at the next poll, and must then do just what is left.
   virtual void on_departure(Peer& peer) = 0;

@@ -38,25 +38,21 @@ bool wait_for(const Signal& signal, int milliseconds) {
 }  // namespace
 
 Engine::Engine(Settings settings, Memory memory)
-    : context_(std::move(settings), std::move(memory)), activity_(context_.activity()) {
+    : context_(std::move(settings), std::move(memory)) {
   background_ = start_thread("pushmesh", [this] { run_background(); });
 }
 
 Engine::~Engine() { stop_background(); }
 
-void Engine::enter() {
-  check_not_inherited();
-  mutex_.lock();
-  if (left_at_ != Time{}) {
-    stays_away_[static_cast<std::size_t>(left_from_)] = Clock::now() - left_at_ >= long_absence;
-    left_at_ = {};
-  }
+void Engine::note_return() {
+  stays_away_[static_cast<std::size_t>(left_from_)] = Clock::now() - left_at_ >= long_absence;
+  left_at_ = {};
 }
 
-void Engine::leave(CallKind call) noexcept {
+void Engine::leave_and_wake(CallKind call) noexcept {
   // Large tensors should move while the application computes, but waking a thread between
   // back-to-back calls would only slow them. What followed this kind of call last time decides.
-  if (activity_.bulk > 0 && call != CallKind::other) {
+  if (context_.activity().bulk > 0 && call != CallKind::other) {
     left_at_ = Clock::now();
     left_from_ = call;
     background_called_ = background_called_ || stays_away_[static_cast<std::size_t>(call)];
@@ -85,26 +81,27 @@ void Engine::wake_at_event(const std::shared_ptr<CompletionQueue>& queue) {
 
 /// Wakes the threads that must look at what has changed.
 void Engine::publish() noexcept {
-  if (listeners_.empty() && followers_ == 0 && sleeper_ == Sleeper::none) [[likely]] {
-    published_events_ = activity_.events;
+  if (!watched()) [[likely]] {
+    published_events_ = context_.activity().events;
   } else {
     wake_others();
   }
 }
 
-void Engine::wake_others() noexcept {
-  if (!listeners_.empty() && published_events_ != activity_.events) {
+[[gnu::noinline]] void Engine::wake_others() noexcept {
+  if (!listeners_.empty() && published_events_ != context_.activity().events) {
     for (const auto& queue : listeners_) {
       queue->wake();
     }
     listeners_.clear();
   }
-  const bool events = std::exchange(published_events_, activity_.events) != activity_.events;
+  const bool events =
+      std::exchange(published_events_, context_.activity().events) != context_.activity().events;
   if (events && followers_ > 0) {
     followers_wake_.notify_all();
   }
   if (sleeper_ != Sleeper::none && !sleeper_woken_ &&
-      (activity_.work_pending || (events && sleeper_ == Sleeper::foreground))) {
+      (context_.activity().work_pending || (events && sleeper_ == Sleeper::foreground))) {
     sleeper_woken_ = true;
     (sleeper_ == Sleeper::foreground ? foreground_signal_ : background_signal_).raise();
   }
@@ -125,11 +122,11 @@ bool Engine::Waiter::expired(Time now) {
   return overdue;
 }
 
-bool Engine::await_event(Waiter& waiter, std::uint64_t events) {
+[[gnu::flatten]] bool Engine::await_event(Waiter& waiter, std::uint64_t events) {
   if (followers_ > 0 || !listeners_.empty()) {
     publish();
   }
-  while (activity_.events == events) {
+  while (context_.activity().events == events) {
     if (waiter.overdue) {
       return false;
     }
@@ -141,13 +138,9 @@ bool Engine::await_event(Waiter& waiter, std::uint64_t events) {
       take_over(waiter);
     }
     const bool moved = context_.poll();
-    const bool brief = waiter.timeout == Duration{};
-    if (++polls_since_clock_ >= polls_per_clock_reading || brief || (!moved && pacer_.crowded())) {
-      polls_since_clock_ = 0;
-      const Time now = context_.run_timers();
-      if (!waiter.expired(now) && !moved && activity_.events == events) {
-        rest(Sleeper::foreground, now, waiter.deadline, context_.settings().spin);
-      }
+    if (++polls_since_clock_ >= polls_per_clock_reading || waiter.timeout == Duration{} ||
+        (!moved && pacer_.crowded())) {
+      check_clock(waiter, moved, events);
     } else if (!moved) {
       relax();
     }
@@ -156,7 +149,15 @@ bool Engine::await_event(Waiter& waiter, std::uint64_t events) {
   return true;
 }
 
-void Engine::follow(Waiter& waiter) {
+[[gnu::noinline]] void Engine::check_clock(Waiter& waiter, bool moved, std::uint64_t events) {
+  polls_since_clock_ = 0;
+  const Time now = context_.run_timers();
+  if (!waiter.expired(now) && !moved && context_.activity().events == events) {
+    rest(Sleeper::foreground, now, waiter.deadline, context_.settings().spin);
+  }
+}
+
+[[gnu::noinline]] void Engine::follow(Waiter& waiter) {
   if (waiter.expired(Clock::now())) {
     return;
   }
@@ -184,15 +185,10 @@ void Engine::take_over(Waiter& waiter) {
   }
 }
 
-void Engine::resign() noexcept {
-  foreground_polling_.store(false, relaxed);
-  if (followers_ > 0) {
-    followers_wake_.notify_all();
-  }
-}
+void Engine::wake_followers() noexcept { followers_wake_.notify_all(); }
 
 void Engine::rest(Sleeper who, Time now, Time deadline, Duration spin) {
-  switch (pacer_.next(now, activity_.traffic, spin, activity_.watching)) {
+  switch (pacer_.next(now, context_.activity().traffic, spin, context_.activity().watching)) {
     case Pacer::Step::spin:
       return;
     case Pacer::Step::yield: {
@@ -206,7 +202,7 @@ void Engine::rest(Sleeper who, Time now, Time deadline, Duration spin) {
     }
     case Pacer::Step::sleep:
       sleep(who, std::min({deadline, context_.next_timer(),
-                           activity_.watching ? now + pacer_.nap(now) : never}));
+                           context_.activity().watching ? now + pacer_.nap(now) : never}));
       return;
   }
 }

@@ -48,13 +48,14 @@ class Engine : Immovable {
     }
   }
 
-  /// Makes progress until `ready()`, which is asked again only after Activity::news has changed.
+  /// Makes progress until `ready()`, which is asked again only after Activity::events has changed.
   /// Returns false if `timeout` passes first. The caller holds a Lock.
   template <typename Ready>
   bool wait(Duration timeout, const Ready& ready) {
     Waiter waiter(*this, timeout);
-    // The count is read first, since ready() may make news itself.
-    for (std::uint64_t events = activity_.events; !ready(); events = activity_.events) {
+    // The count is read first, since ready() may add to it.
+    for (std::uint64_t events = context_.activity().events; !ready();
+         events = context_.activity().events) {
       if (!await_event(waiter, events)) {
         return false;
       }
@@ -65,7 +66,8 @@ class Engine : Immovable {
   /// Has the background thread take over when the caller leaves, rather than a little later.
   void call_background() { background_called_ = true; }
 
-  /// Wakes `queue` at the next news, for an event loop that cannot wait(). The caller holds a Lock.
+  /// Wakes `queue` at the next event, for an event loop that cannot wait(). The caller holds a
+  /// Lock.
   void wake_at_event(const std::shared_ptr<CompletionQueue>& queue);
 
   /// Closes the context in good order and stops the background thread. The caller holds no Lock,
@@ -93,8 +95,28 @@ class Engine : Immovable {
 
   enum class Sleeper : std::uint8_t { none, foreground, background };
 
-  void enter();
-  void leave(CallKind call) noexcept;
+  void enter() {
+    check_not_inherited();
+    mutex_.lock();
+    if (left_at_ != Time{}) [[unlikely]] {
+      note_return();
+    }
+  }
+  void leave(CallKind call) noexcept {
+    if (context_.activity().bulk > 0 || background_called_ || background_parked_ || watched())
+        [[unlikely]] {
+      leave_and_wake(call);
+    } else {
+      published_events_ = context_.activity().events;
+      mutex_.unlock();
+    }
+  }
+  /// Whether any other thread waits to hear what changes.
+  [[nodiscard]] bool watched() const {
+    return followers_ != 0 || sleeper_ != Sleeper::none || !listeners_.empty();
+  }
+  void note_return();
+  void leave_and_wake(CallKind call) noexcept;
   void publish() noexcept;
   void wake_others() noexcept;
   void let_others_in();
@@ -102,7 +124,14 @@ class Engine : Immovable {
   bool await_event(Waiter& waiter, std::uint64_t events);
   void follow(Waiter& waiter);
   void take_over(Waiter& waiter);
-  void resign() noexcept;
+  void resign() noexcept {
+    foreground_polling_.store(false, std::memory_order_relaxed);
+    if (followers_ > 0) [[unlikely]] {
+      wake_followers();
+    }
+  }
+  void wake_followers() noexcept;
+  void check_clock(Waiter& waiter, bool moved, std::uint64_t events);
   void rest(Sleeper who, Time now, Time deadline, Duration spin);
   void sleep(Sleeper who, Time deadline);
 
@@ -112,7 +141,6 @@ class Engine : Immovable {
 
   ForkGuard fork_guard_;
   Context context_;
-  Activity& activity_;
   PollerMutex mutex_;
   std::condition_variable_any followers_wake_;
   int followers_ = 0;

@@ -24,7 +24,8 @@ Journal::Journal(const Settings& settings)
   next_log_.fill(Time::min());
 }
 
-void Journal::begin_run(const char* verb, std::string_view name, Code code) noexcept {
+[[gnu::noinline]] void Journal::begin_run(const char* verb, std::string_view name,
+                                          Code code) noexcept {
   add_to(counts_, *latest_);
   latest_ = latest_ == &runs_.back() ? runs_.data() : latest_ + 1;
   latest_->verb = verb;

@@ -23,23 +23,28 @@ std::string Operation::delay() const {
   return gated() ? "the work that was queued on its CUDA stream" : awaited();
 }
 
-void Operation::begin(const Submission& submission) {
-  if (!name_.empty() || !submission.name.empty()) {
-    name_ = submission.name;
+[[gnu::flatten]] void Operation::begin(const Submission& submission) {
+  if (!name_.empty() || failed() || !submission.name.empty() || submission.start ||
+      submission.queue) [[unlikely]] {
+    take_options(submission);
   }
-  status_ = {};
   cancelled_ = false;
   paths_ = 0;
-  start_ = submission.start;
   timeout_ = submission.timeout.value_or(context_.settings().timeout);
   deadline_ = context_.operations().schedule(timeout_);
   began_ = context_.moment();
   stalled_at_ = context_.now() + stall_warning;
+  context_.operations().add(*this);
+  done_.store(false, std::memory_order_relaxed);
+}
+
+[[gnu::noinline]] void Operation::take_options(const Submission& submission) {
+  name_ = submission.name;
   if (submission.queue) {
     queues_.emplace_back(submission.queue, submission.queue_tag);
   }
-  context_.operations().add(*this);
-  done_.store(false, std::memory_order_relaxed);
+  status_ = {};
+  start_ = submission.start;
 }
 
 void Operation::keep_until_done(std::shared_ptr<void> hold) {
@@ -79,10 +84,9 @@ void Operation::amend_failure(std::string_view words) {
   }
 }
 
-void Operation::tell_journal() {
+[[gnu::noinline]] void Operation::tell_journal() {
   Journal& journal = context_.journal();
   const Code code = status_.code();
-  journal.note_end(verb_, name_, code, context_.now());
   if (journal.recording()) {
     journal.record(verb_, name_, code, began_, context_.moment());
   }
@@ -93,15 +97,25 @@ void Operation::tell_journal() {
   }
 }
 
-void Operation::finish() {
-  tell_journal();
+[[gnu::flatten]] void Operation::finish() {
+  context_.journal().note_end(verb_, name_, status_.code(), context_.now());
+  if (failed() || context_.journal().recording()) [[unlikely]] {
+    tell_journal();
+  }
   context_.operations().remove(*this);
   if (!failed()) {
     context_.members().note_success(began_);
   }
   ++context_.activity().events;
-  start_.reset();
+  if (start_ || !queues_.empty() || !holds_.empty()) [[unlikely]] {
+    tell_others();
+  } else {
+    done_.store(true, std::memory_order_release);
+  }
+}
 
+[[gnu::noinline]] void Operation::tell_others() {
+  start_.reset();
   for (const auto& [queue, tag] : queues_) {
     queue->push({tag, static_cast<pushmesh_status>(status_.code()), 0});
   }
@@ -139,7 +153,8 @@ void Operation::cancel(Code code, std::string_view why) {
 }
 
 /// Some peers may have heard of it and others not, and would pair it with their next calls.
-void Operation::break_off(const Status& cause) {
+void Operation::break_off() {
+  const Status cause = current_failure();
   context_.disconnect_all(fmt::format("this node left its job when a {} could not start: {}",
                                       title(), cause.message()));
   cancel(cause.code(), cause.message());

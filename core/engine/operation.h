@@ -81,7 +81,7 @@ class Operation : Immovable {
       step();
       return true;
     } catch (const std::exception&) {
-      break_off(current_failure());
+      break_off();
       return false;
     }
   }
@@ -132,10 +132,12 @@ class Operation : Immovable {
  private:
   friend class OperationTable;
 
-  void break_off(const Status& cause);
+  void break_off();
   void on_deadline();
   void check_gate();
+  void take_options(const Submission& submission);
   void tell_journal();
+  void tell_others();
 
   Context& context_;
   const char* verb_;

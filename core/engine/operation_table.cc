@@ -7,11 +7,18 @@
 namespace pushmesh {
 
 void OperationTable::add(Operation& operation) {
-  if (operation.gated() && gated_.size() == gated_.capacity()) {
-    gated_.reserve(2 * gated_.size() + 1);  // So that it is in both lists or in neither.
+  if (operation.gated() || pending_.size() == pending_.capacity()) [[unlikely]] {
+    make_room(operation);
   }
   operation.position_ = pending_.size();
   pending_.push_back(&operation);
+}
+
+/// So that it is in both lists or in neither.
+[[gnu::noinline]] void OperationTable::make_room(Operation& operation) {
+  if (pending_.size() == pending_.capacity()) {
+    pending_.reserve(2 * pending_.size() + 1);
+  }
   if (operation.gated()) {
     gated_.push_back(&operation);
     ++context_.activity().traffic;
@@ -23,9 +30,13 @@ void OperationTable::remove(Operation& operation) {
   pending_.back()->position_ = operation.position_;
   pending_[operation.position_] = pending_.back();
   pending_.pop_back();
-  if (!gated_.empty()) {
-    std::erase(gated_, &operation);
+  if (!gated_.empty()) [[unlikely]] {
+    forget_gated(operation);
   }
+}
+
+[[gnu::noinline]] void OperationTable::forget_gated(Operation& operation) {
+  std::erase(gated_, &operation);
 }
 
 Time OperationTable::schedule(Duration delay) {

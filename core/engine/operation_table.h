@@ -38,6 +38,9 @@ class OperationTable : Immovable {
   void close_queues();
 
  private:
+  void make_room(Operation& operation);
+  void forget_gated(Operation& operation);
+
   Context& context_;
   std::vector<Operation*> pending_;
   std::vector<Operation*> gated_;  ///< Those of them that may be gated, oldest first.

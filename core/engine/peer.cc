@@ -43,7 +43,7 @@ void Peer::attach(std::unique_ptr<Link> link) {
   connect(std::move(link));
 }
 
-bool Peer::poll_further() {
+[[gnu::noinline]] bool Peer::poll_further() {
   bool moved = false;
   with_link([&](Link&) {
     moved = send_backlog();
@@ -100,7 +100,13 @@ void Peer::disarm(bool ready) {
   with_link([&](Link& link) { link.disarm(ready); });
 }
 
-void Peer::on_message(Service service, std::uint8_t type, Reader& body) {
+[[gnu::flatten]] void Peer::on_frame(Bytes frame) {
+  receive(frame, [&](Service service, std::uint8_t type, Reader body) {
+    on_message(service, type, body);
+  });
+}
+
+void Peer::on_message(Service service, std::uint8_t type, Reader body) {
   if (service > Service::transfer) {
     context_.protocol(service).on_message(*this, type, body);
   } else {
@@ -108,7 +114,7 @@ void Peer::on_message(Service service, std::uint8_t type, Reader& body) {
   }
 }
 
-[[gnu::noinline]] void Peer::on_own_message(Service service, std::uint8_t type, Reader& body) {
+[[gnu::noinline]] void Peer::on_own_message(Service service, std::uint8_t type, Reader body) {
   if (service == Service::transfer) {
     rendezvous().on_message(static_cast<TransferMessage>(type), body);
     if (rendezvous_->preposted().take_released()) {

@@ -68,8 +68,9 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   bool arm();
   void disarm(bool ready);
 
-  void on_message(Service service, std::uint8_t type, Reader& body) override;
-  void on_own_message(Service service, std::uint8_t type, Reader& body);
+  void on_frame(Bytes frame) override;
+  void on_message(Service service, std::uint8_t type, Reader body) override;
+  void on_own_message(Service service, std::uint8_t type, Reader body);
   std::byte* locate(RegionId id, std::uint64_t offset, std::uint64_t size) override;
   void on_landed(RegionId id, std::uint64_t size) override;
 

@@ -21,18 +21,19 @@ class Prepared : Immovable {
 
   /// Starts the operation, which is not pending, with `rows` as pushmesh_op_start() takes them. If
   /// this throws, nothing was sent.
-  void start(std::span<const std::int64_t> rows, std::shared_ptr<StartCondition> condition,
-             bool will_wait) {
+  void start(std::span<const std::int64_t> rows, bool will_wait) {
     if (submission_.queue) {
       submission_.queue->check_room();
     }
     if (!rows.empty() || shortened_) {
       set_rows(rows);
     }
-    submission_.start.swap(condition);
     submission_.will_wait = will_wait || always_waits_;
-    launch(changed_);
-    changed_ = false;
+    launch();
+  }
+  /// What the next start waits for.
+  void start_after(std::shared_ptr<StartCondition> condition) {
+    submission_.start = std::move(condition);
   }
 
   /// The flags of pushmesh_op_options that order each start with `stream`.
@@ -47,8 +48,10 @@ class Prepared : Immovable {
   /// A copy of an alltoall's splits, which a start may replace.
   std::span<const std::int64_t> keep_splits(std::span<const std::int64_t> splits);
 
-  /// `changed` says that the rows may differ from those of the last launch.
-  virtual void launch(bool changed) = 0;
+  virtual void launch() = 0;
+
+  /// Set whenever a start changes rows or splits.
+  bool changed_ = true;
 
  private:
   /// A number that a start may set.
@@ -67,7 +70,6 @@ class Prepared : Immovable {
   std::vector<Variable> rows_;
   std::vector<Variable> splits_;
   bool shortened_ = false;
-  bool changed_ = true;
 };
 
 }  // namespace pushmesh

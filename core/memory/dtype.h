@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <string>
 #include <string_view>
 
@@ -10,7 +11,7 @@ namespace pushmesh {
 using Dtype = pushmesh_dtype;
 
 inline bool same_dtype(Dtype a, Dtype b) {
-  return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+  return std::bit_cast<std::uint32_t>(a) == std::bit_cast<std::uint32_t>(b);
 }
 
 inline unsigned element_bits(Dtype dtype) { return unsigned{dtype.bits} * dtype.lanes; }

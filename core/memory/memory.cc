@@ -67,6 +67,10 @@ Buffer Memory::view(const Tensor& tensor, bool destination) const {
   return buffer;
 }
 
+bool Memory::devices_agree(const std::byte* data) const {
+  return attempt([&] { devices_->check_on_host(data); }).ok();
+}
+
 Segment* Memory::find(const std::byte* data, std::uint64_t size) const {
   Segment* segment = alloc_heap_->find(data, size);
   segment = segment != nullptr ? segment : heap_->find(data, size);

@@ -47,7 +47,7 @@ class Memory {
 
   /// The same as a question.
   [[nodiscard]] bool on_host(const std::byte* data) const {
-    return !devices_ || attempt([&] { devices_->check_on_host(data); }).ok();
+    return !devices_ || devices_agree(data);
   }
   /// The segment of ours that holds all of these host bytes, or null.
   [[nodiscard]] Segment* find(const std::byte* data, std::uint64_t size) const;
@@ -57,6 +57,7 @@ class Memory {
   void trim(unsigned patience) const;
 
  private:
+  [[nodiscard]] bool devices_agree(const std::byte* data) const;
   [[nodiscard]] Devices& devices_for(pushmesh_device device) const;
 
   std::shared_ptr<Heap> heap_ = std::make_shared<Heap>();

@@ -143,15 +143,7 @@ bool Endpoint::send_backlog() {
   return backlog_ != before;
 }
 
-void Endpoint::on_frame(Bytes frame) {
-  bytes_received_ += frame.size();
-  heard_ = true;
-  if (connected_) {
-    dispatch(frame, false);
-  }
-}
-
-inline void Endpoint::dispatch(Bytes message, bool nested) {
+void Endpoint::dispatch(Bytes message, bool nested) {
   Reader in(message);
   const auto [service, type] = in.fixed<Header>();
   if (service == Service::endpoint) {

@@ -96,7 +96,21 @@ class Endpoint : protected LinkEvents, Immovable {
   ~Endpoint() = default;
 
   /// Each message but those that frame others. Heartbeats come here too, after they are noted.
-  virtual void on_message(Service service, std::uint8_t type, Reader& body) = 0;
+  virtual void on_message(Service service, std::uint8_t type, Reader body) = 0;
+
+  /// For LinkEvents::on_frame(). `deliver` does what on_message() does, without a virtual call.
+  template <typename Deliver>
+  void receive(Bytes frame, const Deliver& deliver) {
+    bytes_received_ += frame.size();
+    heard_ = true;
+    if (frame.size() >= header_size && frame[0] != std::byte{} && connected_ && !silenced_) {
+      ++activity_.traffic;
+      deliver(static_cast<Service>(frame[0]), static_cast<std::uint8_t>(frame[1]),
+              Reader(frame.subspan(header_size)));
+    } else if (connected_) {
+      dispatch(frame, false);
+    }
+  }
 
   void connect(std::unique_ptr<Link> link);
   /// Hands the link the frames that had to wait. Returns whether any went.
@@ -151,7 +165,6 @@ class Endpoint : protected LinkEvents, Immovable {
   void send_heartbeat();
   void on_failure();
 
-  void on_frame(Bytes frame) final;
   void dispatch(Bytes message, bool nested);
   void on_control(Control type, Reader& body);
 

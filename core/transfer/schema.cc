@@ -59,7 +59,9 @@ SentSchemas::Name SentSchemas::look_up(SchemaDefinition& definition) {
   return {definition.number_, known};
 }
 
-void Schema::read(Reader definition, std::size_t most) {
+void Schema::read(Bytes text, std::size_t most) {
+  text_.assign(text.begin(), text.end());
+  Reader definition(text_);
   static std::atomic<std::uint64_t> last_identity{0};
   identity_ = last_identity.fetch_add(1, std::memory_order_relaxed) + 1;
   keys_.clear();
@@ -82,9 +84,15 @@ void Schema::read(Reader definition, std::size_t most) {
   point_at_shapes();
 }
 
-void Schema::copy(const Schema& other) {
+bool Schema::copy(const Schema& other) {
+  identity_ = other.identity_;
+  // Senders mostly define the same ones.
+  if (text_ == other.text_) {
+    return false;
+  }
   *this = other;
   point_at_shapes();
+  return true;
 }
 
 void Schema::point_at_shapes() {
@@ -106,7 +114,7 @@ std::uint64_t Schema::resize(std::size_t index, std::uint64_t rows) {
 
 void ReceivedSchemas::define(SchemaNumber number, Bytes definition, std::size_t most,
                              Schema& schema) {
-  schema.read(Reader(definition), most);
+  schema.read(definition, most);
   if (number == max_schemas) {
     return;
   }

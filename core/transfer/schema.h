@@ -65,15 +65,9 @@ class SentSchemas {
 class Schema {
  public:
   /// Throws if it is malformed, or has more than `most` tensors in a list.
-  void read(Reader definition, std::size_t most);
+  void read(Bytes text, std::size_t most);
   /// Returns false, having done nothing, if it is a copy of `other` already.
-  bool assign(const Schema& other) {
-    const bool differs = identity_ != other.identity_;
-    if (differs) {
-      copy(other);
-    }
-    return differs;
-  }
+  bool assign(const Schema& other) { return identity_ != other.identity_ && copy(other); }
 
   /// Sets the first dimension of a tensor, and returns its size. Throws if that is out of range.
   std::uint64_t set_rows(std::size_t index, std::uint64_t rows) {
@@ -92,11 +86,12 @@ class Schema {
     std::uint64_t bytes = 0;
   };
 
-  void copy(const Schema& other);
+  bool copy(const Schema& other);
   void point_at_shapes();
   std::uint64_t resize(std::size_t index, std::uint64_t rows);
 
   std::uint64_t identity_ = 0;  ///< Differs for each definition that this process has read.
+  std::vector<std::byte> text_;
   std::size_t first_count_ = 0;
   std::vector<std::uint64_t> keys_;
   std::vector<Tensor> tensors_;

@@ -31,6 +31,9 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) {
   if (size >= word && size <= 2 * word) {
     std::memcpy(to, from, word);
     std::memcpy(to + size - word, from + size - word, word);
+  } else if (size >= 2 && size <= 4) {
+    std::memcpy(to, from, 2);
+    std::memcpy(to + size - 2, from + size - 2, 2);
   } else if (size > vector_copy) {
     copy_block(to, from, size);
   } else if (size != 0) {
@@ -128,6 +131,20 @@ class Reader {
     }
     next_ += size;
     return {next_ - size, size};
+  }
+
+  /// Reads `expected`, which is short, if that is what comes next.
+  bool skip(Bytes expected) {
+    if (expected.size() > left()) {
+      return false;
+    }
+    for (std::size_t index = 0; index < expected.size(); ++index) {
+      if (next_[index] != expected[index]) {
+        return false;
+      }
+    }
+    next_ += expected.size();
+    return true;
   }
 
   Bytes sized() { return raw(varint()); }

@@ -99,7 +99,8 @@ typedef struct pushmesh_op_options {
  * has failed or was cancelled can be started again.
  *
  * Errors: PUSHMESH_INVALID_ARGUMENT, also if `op` has not ended; PUSHMESH_OUT_OF_MEMORY,
- * PUSHMESH_CLOSED. After these nothing was sent. Waiting gives the operation's own errors.
+ * PUSHMESH_CLOSED. After these nothing was sent, and the last status, reply and result stand.
+ * Waiting gives the operation's own errors.
  */
 pushmesh_status pushmesh_op_start(pushmesh_op* op, const int64_t* rows, uint64_t count,
                                   pushmesh_error** error);

@@ -74,7 +74,12 @@ void Collective::check(Arguments call, const Submission& submission) {
   }
 }
 
+bool Collective::stays_checked(const Arguments& call) const {
+  return plain() && (call.group || group_ == collectives_.everyone());
+}
+
 void Collective::submit(const Submission& submission) {
+  collectives_.describe_host(description_);
   reported_.clear();
   // One that follows others that are pending is likely to be followed itself, and shares a frame.
   open(description_.kind, submission,
@@ -145,7 +150,6 @@ void Collective::describe_call(const Arguments& call) {
   }
   own.on_device = device_ != nullptr;
   own.payload = own.eager ? Bytes(input().data(), input().size()) : Bytes();
-  collectives_.describe_host(own);
 }
 
 void Collective::describe_splits(std::span<const std::int64_t> splits) {

@@ -16,6 +16,8 @@ class Collective final : public GroupOp {
 
   /// Throws, having sent nothing, if an argument is bad.
   void check(Arguments call, const Submission& submission);
+  /// Whether the last check(), of this same call, still holds and has reserved nothing.
+  [[nodiscard]] bool stays_checked(const Arguments& call) const;
   /// Follows check().
   void submit(const Submission& submission);
 

@@ -69,7 +69,7 @@ class Collectives::PreparedCall final : public Prepared {
   }
 
  private:
-  void launch(bool /*changed*/) override {
+  void launch() override {
     collectives_.check_startable(call_.group.get());
     job_.check(call_, submission());
     job_.submit(submission());
@@ -193,7 +193,7 @@ Collective* Collectives::find_waiting(Ticket ticket) {
   return op != nullptr && op->waiting() ? op->as_collective() : nullptr;
 }
 
-void Collectives::on_message(Peer& from, std::uint8_t type, Reader& body) {
+void Collectives::on_message(Peer& from, std::uint8_t type, Reader body) {
   const auto message = static_cast<Message>(type);
   const bool from_worker = from.id().role == Role::worker;
   const bool between_workers = from_worker && context_.self().role == Role::worker;

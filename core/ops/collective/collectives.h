@@ -29,7 +29,7 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
   GroupOp& barrier(Scope scope, const Submission& submission);
   Epochs& epochs() { return epochs_; }
 
-  void on_message(Peer& from, std::uint8_t type, Reader& body) override;
+  void on_message(Peer& from, std::uint8_t type, Reader body) override;
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
   void on_room(Peer& peer) override;

@@ -93,6 +93,10 @@ class GroupOp : public Operation, Task, Execution::Owner {
   [[nodiscard]] Status cause_for_others() const;
 
   [[nodiscard]] const Membership& members() const;
+  /// Whether its tensors are all Operand::plain().
+  [[nodiscard]] bool plain() const {
+    return (!has_input_ || input_.plain()) && (!output_rows_ || in_place_ || output_.plain());
+  }
   Plan& plan() { return execution_.plan(); }
   Operand& input() { return input_; }
   Operand& output() { return in_place_ ? input_ : output_; }

@@ -42,6 +42,8 @@ class PointToPoint final : public GroupOp {
 
   /// Throws if an argument is bad.
   void check(const Arguments& call, const Submission& submission);
+  /// Whether a send is eager depends on those that are pending.
+  [[nodiscard]] static bool stays_checked(const Arguments& /*call*/) { return false; }
   /// Follows check().
   void submit(const Submission& submission);
 

@@ -30,7 +30,7 @@ void copy_meta(std::vector<std::byte>& copy, Bytes meta) {
 Call::Call(Client& client, PushPull& operation)
     : client_(client), operation_(operation), context_(client.context()) {}
 
-void Call::bind(const pushmesh_exchange& exchange) {
+void Call::bind(const pushmesh_exchange& exchange, const Submission& submission) {
   const NodeId id{Role::server, exchange.server};
   if (!context_.members().is_member(id)) {
     fail(Code::invalid_argument, "there is no server {}: the job has {} servers", exchange.server,
@@ -40,7 +40,8 @@ void Call::bind(const pushmesh_exchange& exchange) {
     fail(Code::invalid_argument, "pushmesh_exchange.reserved must be 0");
   }
   Peer* server = &context_.peer(id);
-  bool changed = !std::exchange(described_, false) || server != server_;
+  bool changed = !std::exchange(described_, false) || server != server_ ||
+                 submission.allow_short != ((flags_ & flag_allow_short) != 0);
   server_ = server;
   changed |= push_.assign(checked_tensors(exchange.push, exchange.push_count, "push"),
                           Operand::Use::source, context_.memory(), "push");
@@ -49,18 +50,29 @@ void Call::bind(const pushmesh_exchange& exchange) {
   changed |= copy_keys(push_keys_, exchange.push_keys, exchange.push_count);
   changed |= copy_keys(pull_keys_, exchange.pull_keys, exchange.pull_count);
   copy_meta(meta_, checked_meta(exchange.meta, exchange.meta_size));
+  priority_ = submission.priority;
+  tag_ = submission.tag;
+  flags_ = (flags_ & flag_traced) | (submission.allow_short ? flag_allow_short : 0) |
+           (priority_ != 0 || tag_ != 0 ? flag_labelled : 0) | (meta_.empty() ? 0 : flag_meta);
   if (changed) {
     describe();
   }
+  locate_eager();
   described_ = true;
 }
 
 [[gnu::noinline]] void Call::describe() {
-  schema_.begin(push_.size());
-  codes_.clear();
-  large_keys_.clear();
+  state_ = &client_.state_of(*server_);
+  plain_ = push_.plain() && pull_.plain();
   large_ = false;
   bound_ = fixed_bound;
+  schema_.begin(push_.size());
+  eager_.clear();
+  large_keys_.clear();
+  eager_pushes_.clear();
+  eager_pulls_.clear();
+  row_codes_.resize((push_.size() + pull_.size()) * max_varint_size);
+  Writer codes(row_codes_);
   for (const bool pushes : {true, false}) {
     const Operands& tensors = pushes ? push_ : pull_;
     const std::vector<std::uint64_t>& keys = pushes ? push_keys_ : pull_keys_;
@@ -68,19 +80,42 @@ void Call::bind(const pushmesh_exchange& exchange) {
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       const Operand& tensor = tensors[index];
       const std::uint64_t key = keys.empty() ? index : keys[index];
-      const bool fits = tensor.size() <= room && !tensor.on_device();
-      room -= fits ? tensor.size() : 0;
+      const bool eager = tensor.size() <= room && !tensor.on_device();
       schema_.add(key, tensor.tensor());
-      codes_.push_back(2 * row_count(tensor.tensor()) + (fits ? 1 : 0));
-      large_ = large_ || !fits;
-      bound_ += max_varint_size + (pushes && fits ? tensor.size() : 0);
-      bound_ += pushes || fits ? 0 : sizeof(Region);
-      if (pushes && !fits) {
+      codes.varint(2 * row_count(tensor.tensor()) + (eager ? 1 : 0));
+      eager_.push_back(eager);
+      large_ = large_ || !eager;
+      if (eager) {
+        room -= tensor.size();
+        bound_ += pushes ? tensor.size() : 0;
+        (pushes ? eager_pushes_ : eager_pulls_).emplace_back(tensor.data(), tensor.size());
+      } else if (pushes) {
         large_keys_.push_back(key);
+      } else {
+        bound_ += sizeof(Region);
       }
     }
   }
+  row_codes_.resize(codes.size());
+  bound_ += codes.size();
   rows_.resize(pull_.size());
+  reply_.server = server_->id().rank;
+  reply_.rows = rows_.data();
+  reply_.pull_count = rows_.size();
+  rows_known_ = false;
+}
+
+/// The addresses of tensors can differ where nothing else does.
+void Call::locate_eager() {
+  const auto locate = [&](const Operands& tensors, std::size_t first, auto* place) {
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      if (!large_ || eager_[first + index]) {
+        *place++ = {tensors[index].data(), tensors[index].size()};
+      }
+    }
+  };
+  locate(push_, 0, eager_pushes_.data());
+  locate(pull_, push_.size(), eager_pulls_.data());
 }
 
 void Call::release() {
@@ -90,23 +125,35 @@ void Call::release() {
 
 bool Call::bulky() const {
   constexpr std::size_t modest = 4096;
-  return meta_.capacity() + reply_meta_.capacity() > modest || codes_.size() > modest;
+  return meta_.capacity() + reply_meta_.capacity() > modest || eager_.size() > modest;
 }
 
-void Call::start(const Submission& submission, bool traced, bool gated) {
-  priority_ = submission.priority;
-  tag_ = submission.tag;
-  flags_ = (submission.allow_short ? flag_allow_short : 0) |
-           (traced || context_.journal().watched() ? flag_traced : 0) |
-           (priority_ != 0 || tag_ != 0 ? flag_labelled : 0) | (meta_.empty() ? 0 : flag_meta);
-  reply_ = {.server = server_->id().rank,
-            .traced = traced ? 1 : 0,
-            .rows = rows_.data(),
-            .pull_count = rows_.size()};
+void Call::start(bool traced, bool gated) {
+  reply_.meta = nullptr;
+  reply_.meta_size = 0;
+  reply_.paths = 0;
+  abandoned_ = answered_ = gated_ = false;
+  if (traced || timed() || context_.journal().watched()) [[unlikely]] {
+    begin_trace(traced);
+  }
+  if (plain_ && !gated && state_->queued.empty() && state_->window.open() && !server_->congested())
+      [[likely]] {
+    send(client_.remember(*this));
+  } else {
+    queue(gated);
+  }
+}
+
+[[gnu::noinline]] void Call::begin_trace(bool traced) {
+  flags_ = (flags_ & ~flag_traced) | (traced || context_.journal().watched() ? flag_traced : 0);
+  reply_.traced = traced ? 1 : 0;
+  std::ranges::fill(reply_.trace, 0);
   stamp(PUSHMESH_TRACE_REQUEST_START);
+}
+
+[[gnu::noinline]] void Call::queue(bool gated) {
   stage_ = Stage::queued;
   id_ = 0;
-  abandoned_ = answered_ = false;
   gated_ = gated;
   if (!gated) {
     push_.load();
@@ -114,7 +161,8 @@ void Call::start(const Submission& submission, bool traced, bool gated) {
   if (push_.copying()) {
     context_.revisit(*this);
   }
-  client_.enqueue(*this);
+  state_->queued.insert(*this);
+  client_.send_queued(*server_);
 }
 
 void Call::proceed() {
@@ -140,25 +188,39 @@ void Call::end_trace(std::uint64_t now) {
   }
 }
 
-void Call::send(std::uint32_t id, ServerState& state) {
+void Call::send(std::uint32_t id) {
   id_ = id;
   stage_ = Stage::sent;
   try {
-    const Announcement announcement = large_ ? start_transfers(state) : 0;
+    const Announcement announcement = large_ ? start_transfers(*state_) : 0;
     if (!server_->capabilities().same_host) {
-      note_pushed_keys(state);
+      note_pushed_keys(*state_);
     }
-    const SentSchemas::Name schema = state.schemas.name(schema_);
+    const SentSchemas::Name schema = state_->schemas.name(schema_);
+    const auto flags = static_cast<std::uint16_t>(flags_ | (schema.known ? 0 : flag_defines));
+    const std::size_t bound =
+        bound_ + (flags < flag_defines ? 0 : meta_.size() + schema_.bytes().size());
     const std::size_t size =
-        server_->send(Service::exchange, Message::request,
-                      bound_ + meta_.size() + (schema.known ? 0 : schema_.bytes().size()),
-                      [&](Writer& out) { write_request(out, schema, announcement); });
-    state.window.charge(CreditWindow::cost(size));
+        server_->send(Service::exchange, Message::request, bound, [&](Writer& out) {
+          out.fixed(RequestHeader{id, schema.number, flags});
+          if (flags >= flag_labelled) {
+            out = write_options(out, !schema.known);
+          }
+          out.raw(row_codes_);
+          for (const std::span<std::byte> push : eager_pushes_) {
+            out.raw(push);
+          }
+          if (large_) {
+            out.raw(std::as_bytes(recv_.grant()));
+            out.varint(announcement);
+          }
+        });
+    state_->window.charge(CreditWindow::cost(size));
   } catch (const std::exception&) {
     server_->disconnect("out of memory");  // It lacks a schema or a grant that we count on.
     throw;
   }
-  if (large_keys_.empty()) {
+  if (timed() && large_keys_.empty()) {
     stamp(PUSHMESH_TRACE_REQUEST_SENT);
   }
 }
@@ -166,14 +228,14 @@ void Call::send(std::uint32_t id, ServerState& state) {
 [[gnu::noinline]] Announcement Call::start_transfers(ServerState& state) {
   Rendezvous& rendezvous = server_->rendezvous();
   bulk_.set(context_.activity(), true);
-  const std::uint64_t* code = codes_.data();
+  auto eager = eager_.begin();
   for (const Operand& push : push_) {
-    if (!eager(*code++)) {
+    if (!*eager++) {
       send_.add(push.buffer(context_.memory()));
     }
   }
   for (const Operand& pull : pull_) {
-    if (!eager(*code++)) {
+    if (!*eager++) {
       rendezvous.post(recv_, pull.buffer(context_.memory()));
     }
   }
@@ -204,77 +266,63 @@ void Call::send(std::uint32_t id, ServerState& state) {
   }
 }
 
-[[gnu::always_inline]] inline void Call::write_request(Writer& out, SentSchemas::Name schema,
-                                                       Announcement announcement) const {
-  const auto flags = static_cast<std::uint16_t>(flags_ | (schema.known ? 0 : flag_defines));
-  out.fixed(RequestHeader{id_, schema.number, flags});
-  if (flags >= flag_labelled) {
-    if ((flags & flag_labelled) != 0) {
-      out.signed_varint(priority_);
-      out.varint(tag_);
-    }
-    if (!schema.known) {
-      out.sized(schema_.bytes());
-    }
-    if (!meta_.empty()) {
-      out.sized(meta_);
-    }
+[[gnu::noinline]] Writer Call::write_options(Writer out, bool defines) const {
+  if ((flags_ & flag_labelled) != 0) {
+    out.signed_varint(priority_);
+    out.varint(tag_);
   }
-  const std::uint64_t* code = codes_.data();
-  for (const Operand& push : push_) {
-    out.varint(*code);
-    if (eager(*code++)) {
-      out.raw({push.data(), push.size()});
-    }
+  if (defines) {
+    out.sized(schema_.bytes());
   }
-  for (const Region* region = recv_.grant().data(); code != std::to_address(codes_.end()); ++code) {
-    out.varint(*code);
-    if (!eager(*code)) {
-      out.fixed(*region++);
-    }
+  if (!meta_.empty()) {
+    out.sized(meta_);
   }
-  if (!large_keys_.empty()) {
-    out.varint(announcement);
-  }
+  return out;
 }
 
-void Call::on_reply(Code code, Reader body) {
+void Call::on_reply(const ReplyHeader& header, Reader body) {
+  if (header.code != Code::ok || header.flags != 0 || stage_ != Stage::sent || !rows_known_) {
+    on_other_reply(header, body);
+    return;
+  }
+  for (const std::span<std::byte> pull : eager_pulls_) {
+    copy_bytes(pull.data(), body.raw(pull.size()).data(), pull.size());
+  }
+  answered_ = true;
+  end();
+}
+
+[[gnu::noinline]] void Call::on_other_reply(ReplyHeader header, Reader body) {
   if (stage_ != Stage::sent) {
     if (abandoned_) {
       return;
     }
     fail_malformed("a request was answered twice");
   }
-  if (code != Code::ok) {
-    on_refusal(code, body);
-  } else {
-    read_answer(body);
-  }
-  stage_ = Stage::settling;
-  if (large_ || timed() || !pull_.plain() || !push_.plain()) {
-    server_->rendezvous().cancel(send_);
-    advance();
-  } else {
-    end();
-  }
-}
-
-[[gnu::noinline]] void Call::on_refusal(Code code, Reader body) {
-  if (code > Code::internal) {
+  if (header.code > Code::internal) {
     fail_malformed("a reply has an unknown status");
   }
-  const std::string_view deed = body.text();
-  const Status loss = read_loss(body, server_->id(), context_.self());
-  operation_.call_failed(
-      loss.ok() ? Status(code, fmt::format("{} {}", server_->name(), deed), server_->id())
-                : consequence_of(loss, server_->name(), deed));
+  if (header.code == Code::ok) {
+    read_answer(header, body);
+  } else {
+    const std::string_view deed = body.text();
+    const Status loss = read_loss(body, server_->id(), context_.self());
+    operation_.call_failed(
+        loss.ok() ? Status(header.code, fmt::format("{} {}", server_->name(), deed), server_->id())
+                  : consequence_of(loss, server_->name(), deed));
+  }
+  stage_ = Stage::settling;
+  if (large_) {
+    server_->rendezvous().cancel(send_);
+  }
+  advance();
 }
 
-[[gnu::always_inline]] inline void Call::read_answer(Reader& body) {
-  if (const Bytes meta = body.sized(); !meta.empty()) {
-    copy_meta(reply_meta_, meta);
+void Call::read_answer(const ReplyHeader& header, Reader& body) {
+  if ((header.flags & flag_meta) != 0) {
+    copy_meta(reply_meta_, body.sized());
     reply_.meta = reply_meta_.data();
-    reply_.meta_size = meta.size();
+    reply_.meta_size = reply_meta_.size();
   }
   if (timed()) {
     for (int point = PUSHMESH_TRACE_REQUEST_RECEIVED; point <= PUSHMESH_TRACE_RESPONSE_SENT;
@@ -282,18 +330,16 @@ void Call::on_reply(Code code, Reader body) {
       reply_.trace[point] = body.fixed<std::uint64_t>();
     }
   }
+  const bool may_be_short = (flags_ & flag_allow_short) != 0;
+  rows_known_ = plain_ && !large_ && !may_be_short;
   std::uint64_t written = 0;
-  const std::uint64_t* code = codes_.data() + push_.size();
-  std::int64_t* filled = rows_.data();
-  for (const Operand& pull : pull_) {
-    std::uint64_t rows = *code / 2;
-    std::uint64_t size = pull.size();
-    if ((flags_ & flag_allow_short) != 0) {
-      rows = body.varint(rows);
-      size = bytes_of_rows(pull.tensor(), rows);
-    }
-    *filled++ = static_cast<std::int64_t>(rows);
-    if (eager(*code++)) {
+  for (std::size_t index = 0; index < pull_.size(); ++index) {
+    const Operand& pull = pull_[index];
+    const std::uint64_t most = row_count(pull.tensor());
+    const std::uint64_t rows = may_be_short ? body.varint(most) : most;
+    const std::uint64_t size = rows == most ? pull.size() : bytes_of_rows(pull.tensor(), rows);
+    rows_[index] = static_cast<std::int64_t>(rows);
+    if (eager_[push_.size() + index]) {
       copy_bytes(pull.data(), body.raw(size).data(), size);
     } else {
       written += size;

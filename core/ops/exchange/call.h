@@ -21,16 +21,14 @@ class Call final : public Task, Immovable {
 
   /// Checks and copies the caller's description. Throws, having sent nothing. What is as it was the
   /// last time is not worked out again.
-  void bind(const pushmesh_exchange& exchange);
+  void bind(const pushmesh_exchange& exchange, const Submission& submission);
   /// Whether it can start again without bind(): it reserves nothing, and has its server still.
-  [[nodiscard]] bool stays_bound() const {
-    return push_.plain() && pull_.plain() && !server_->gone();
-  }
+  [[nodiscard]] bool stays_bound() const { return plain_ && !server_->gone(); }
   /// Frees what bind() reserved.
   void release();
 
   /// One that is `gated` takes its place in the order, and touches no tensor before proceed().
-  void start(const Submission& submission, bool traced, bool gated);
+  void start(bool traced, bool gated);
   void proceed();
 
   [[nodiscard]] Peer& server() const { return *server_; }
@@ -45,9 +43,9 @@ class Call final : public Task, Immovable {
 
   /// Whether the request can be sent, as far as this call is concerned.
   bool loaded() { return !gated_ && !push_.copying(); }
-  void send(std::uint32_t id, ServerState& state);
+  void send(std::uint32_t id);
 
-  void on_reply(Code code, Reader body);
+  void on_reply(const ReplyHeader& header, Reader body);
   void on_server_gone();
   void abandon();
   void advance() override;
@@ -61,16 +59,18 @@ class Call final : public Task, Immovable {
     ended,
   };
 
-  static bool eager(std::uint64_t code) { return (code & 1) != 0; }
   [[nodiscard]] std::uint64_t push_key(std::size_t index) const {
     return push_keys_.empty() ? index : push_keys_[index];
   }
   void describe();
+  void locate_eager();
+  void begin_trace(bool traced);
+  void queue(bool gated);
   Announcement start_transfers(ServerState& state);
   void note_pushed_keys(ServerState& state);
-  void write_request(Writer& out, SentSchemas::Name schema, Announcement announcement) const;
-  void on_refusal(Code code, Reader body);
-  void read_answer(Reader& body);
+  [[nodiscard]] Writer write_options(Writer out, bool defines) const;
+  void on_other_reply(ReplyHeader header, Reader body);
+  void read_answer(const ReplyHeader& header, Reader& body);
   void stamp(pushmesh_trace_point point);
   void end();
 
@@ -78,6 +78,7 @@ class Call final : public Task, Immovable {
   PushPull& operation_;
   Context& context_;
   PeerRef server_;
+  ServerState* state_ = nullptr;
   std::uint32_t id_ = 0;
   Stage stage_ = Stage::ended;
   std::uint16_t flags_ = 0;
@@ -95,9 +96,13 @@ class Call final : public Task, Immovable {
 
   // What describe() makes of those.
   bool described_ = false;
+  bool plain_ = false;  ///< Every tensor is.
   bool large_ = false;  ///< Some tensor is not eager.
   SchemaDefinition schema_;
-  std::vector<std::uint64_t> codes_;  ///< For pushes and then pulls: twice the rows, 1 if eager.
+  std::vector<bool> eager_;           ///< For pushes and then pulls.
+  std::vector<std::byte> row_codes_;  ///< As a request has them.
+  std::vector<std::span<std::byte>> eager_pushes_;
+  std::vector<std::span<std::byte>> eager_pulls_;
   std::vector<std::uint64_t> large_keys_;  ///< Of the pushes that are not eager.
   std::size_t bound_ = 0;
 
@@ -105,6 +110,7 @@ class Call final : public Task, Immovable {
   RecvRequest recv_{*this};
   BulkMark bulk_;
   std::vector<std::int64_t> rows_;
+  bool rows_known_ = false;  ///< They are a full reply's, and all tensors are plain and eager.
   std::vector<std::byte> reply_meta_;
   pushmesh_reply reply_{};
 };

@@ -11,7 +11,7 @@ Client::Client(Context& context)
                                           const Submission& submission, bool traced) {
   context_.check_open();
   std::unique_ptr<PushPull> operation = spares_.take(*this);
-  operation->bind(exchanges);
+  operation->bind(exchanges, submission);
   operation->start(submission, traced);
   return *operation.release();
 }
@@ -24,21 +24,6 @@ PushPull& Client::prepare(std::span<const pushmesh_exchange> exchanges,
   return *operation.release();
 }
 
-bool Client::can_send(const ServerState& state, Call& call) {
-  // While the link is congested calls wait here, where an urgent one can still pass them.
-  return state.window.open() && !call.server().congested() && call.loaded();
-}
-
-void Client::enqueue(Call& call) {
-  ServerState& to = state_of(call.server());
-  if (to.queued.empty() && can_send(to, call)) {
-    call.send(sent_.insert(&call), to);
-    return;
-  }
-  to.queued.insert(call);
-  send_queued(call.server());
-}
-
 void Client::withdraw(Call& call) {
   state_of(call.server()).queued.erase(call);
   if (!context_.closed()) {
@@ -48,31 +33,31 @@ void Client::withdraw(Call& call) {
 
 [[gnu::noinline]] void Client::send_queued(Peer& server) {
   ServerState& to = state_of(server);
-  while (!to.queued.empty() && can_send(to, to.queued.front())) {
+  // While the link is congested calls wait here, where an urgent one can still pass them.
+  while (!to.queued.empty() && to.window.open() && !server.congested() &&
+         to.queued.front().loaded()) {
     // In this order it is in just one of the two, whatever throws.
     Call& call = to.queued.front();
     const std::uint32_t id = sent_.insert(&call);
     to.queued.pop_front();
-    call.send(id, to);
+    call.send(id);
   }
 }
 
-[[gnu::flatten]] void Client::on_message(Peer& from, std::uint8_t type, Reader& body) {
+[[gnu::flatten]] void Client::on_message(Peer& from, std::uint8_t type, Reader body) {
   if (from.id().role != Role::server) {
     fail_malformed("a worker answered a request");
   }
   ServerState& state = state_of(from);
-  Reader in = body;
   if (static_cast<Message>(type) == Message::reply) {
+    const auto header = body.fixed<ReplyHeader>();
+    state.window.refund(header.credit);
     // It finds none that has been cancelled and forgotten.
-    Call* const* call = sent_.find(in.fixed<std::uint32_t>());
-    const auto code = in.fixed<Code>();
-    state.window.refund(in.varint());
-    if (call != nullptr && &(*call)->server() == &from) {
-      (*call)->on_reply(code, in);
+    if (Call* const* call = sent_.find(header.id); call != nullptr && &(*call)->server() == &from) {
+      (*call)->on_reply(header, body);
     }
   } else if (static_cast<Message>(type) == Message::credit) {
-    state.window.refund(in.varint());
+    state.window.refund(body.fixed<std::uint32_t>());
   } else {
     fail_malformed("a worker was sent a server's message");
   }

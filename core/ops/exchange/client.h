@@ -44,14 +44,15 @@ class Client final : public Protocol {
   PushPull& prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                     const std::atomic<bool>& traced);
 
-  void on_message(Peer& from, std::uint8_t type, Reader& body) override;
+  void on_message(Peer& from, std::uint8_t type, Reader body) override;
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
   void on_room(Peer& peer) override;
 
   // For calls and operations.
   [[nodiscard]] Context& context() const { return context_; }
-  void enqueue(Call& call);
+  ServerState& state_of(const Peer& server) { return servers_[server.id().rank]; }
+  std::uint32_t remember(Call& call) { return sent_.insert(&call); }
   void withdraw(Call& call);
   void send_queued(Peer& server);
   void forget(std::uint32_t id) { sent_.erase(id); }
@@ -60,9 +61,6 @@ class Client final : public Protocol {
   }
 
  private:
-  ServerState& state_of(const Peer& server) { return servers_[server.id().rank]; }
-  static bool can_send(const ServerState& state, Call& call);
-
   Context& context_;
   std::vector<ServerState> servers_;
   IdTable<Call*> sent_;

@@ -315,7 +315,7 @@ void Intake::place(Request& request) {
   unread_ -= delivered ? 0 : request.recv.charge.bytes();
   request.recv.clear();
   request.paths = 0;
-  request.holds_memory = false;
+  request.holds_memory = request.repeatable = false;
   wake();
 }
 

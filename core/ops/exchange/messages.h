@@ -1,16 +1,16 @@
 // The exchange protocol. Numbers are varints unless a type is given.
 //
 //   request  worker > server  RequestHeader; as its flags say, the priority (signed) and the tag,
-//                             the definition of its schema (sized), and meta (sized);
-//                             for each push, twice its rows, plus 1 and then its bytes if eager;
-//                             for each pull, twice its rows, plus 1 if eager, or else a Region;
-//                             an Announcement, unless all pushes are eager.
+//                             the definition of its schema (sized), and meta (sized); for each
+//                             push and pull twice its rows, plus 1 if it is eager; the bytes of the
+//                             eager pushes; a Region for each other pull; and unless all are eager,
+//                             an Announcement, which is 0 if the pushes are.
 //   cancel   worker > server  id.
-//   reply    server > worker  id (u32), code (u8), credit; then a message (sized) and the loss
-//                             behind it (engine/blame.h) if the code is not ok, else meta (sized),
-//                             t2-t5 (u64) if traced, and for each pull its rows if short replies
-//                             are allowed, and its bytes if eager.
-//   credit   server > worker  credit.
+//   reply    server > worker  ReplyHeader. If its code is not ok, a message (sized) and the loss
+//                             behind it (engine/blame.h). Otherwise, as its flags say, meta (sized)
+//                             and t2-t5 (u64); and for each pull its rows if short replies are
+//                             allowed, and its bytes if it is eager.
+//   credit   server > worker  credit (u32).
 //
 // Small tensors are eager: they travel in the message. Large pushes stay at the worker until the
 // server has chosen where they go; large pulls need no such trip, since the request is their grant.
@@ -36,6 +36,14 @@ struct RequestHeader {
   std::uint32_t id;
   SchemaNumber schema;
   std::uint16_t flags;
+};
+
+struct ReplyHeader {
+  std::uint32_t id;
+  std::uint32_t credit;
+  Code code;
+  std::uint8_t flags;  ///< The request's flag_allow_short and flag_traced, and flag_meta.
+  std::uint16_t unused;
 };
 
 inline constexpr std::uint16_t flag_allow_short = 1;

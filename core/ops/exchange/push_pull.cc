@@ -9,37 +9,39 @@ namespace pushmesh::exchange {
 
 PushPull::PushPull(Client& client) : Operation(client.context(), "push_pull"), client_(client) {}
 
-void PushPull::bind(std::span<const pushmesh_exchange> exchanges) {
+void PushPull::bind(std::span<const pushmesh_exchange> exchanges, const Submission& submission) {
+  lost_ = nullptr;
   calls_.resize(exchanges.size());
   for (std::size_t index = 0; index < exchanges.size(); ++index) {
     std::unique_ptr<Call>& call = calls_[index];
     if (!call) {
       call = std::make_unique<Call>(client_, *this);
     }
-    call->bind(exchanges[index]);
+    call->bind(exchanges[index], submission);
+    lost_ = call->server().gone() ? &call->server() : lost_;
   }
 }
 
 void PushPull::start(const Submission& submission, bool traced) {
-  const Peer* lost = nullptr;
-  for (const auto& call : calls_) {
-    lost = call->server().gone() ? &call->server() : lost;
-  }
   begin(submission);
   // One extra, so that the operation cannot end while its calls are being started.
   unfinished_ = 1;
   shielded([&] {
+    if (lost_ != nullptr) [[unlikely]] {
+      refuse();
+      return;
+    }
     for (const auto& call : calls_) {
-      if (lost == nullptr) {
-        ++unfinished_;
-        call->start(submission, traced, gated());
-      } else {
-        note_failure(lost->close_status());
-        call->release();
-      }
+      ++unfinished_;
+      call->start(traced, gated());
     }
   });
   call_ended(0);
+}
+
+[[gnu::noinline]] void PushPull::refuse() {
+  note_failure(lost_->close_status());
+  std::ranges::for_each(calls_, &Call::release);
 }
 
 class PushPull::PreparedCalls final : public Prepared {
@@ -64,13 +66,17 @@ class PushPull::PreparedCalls final : public Prepared {
   const std::uint64_t* keep_keys(const std::uint64_t* keys, std::uint64_t count) {
     return keys == nullptr ? nullptr : keys_.emplace_back(keys, keys + count).data();
   }
-  [[gnu::flatten]] void launch(bool changed) override {
-    if (changed || !std::ranges::all_of(operation_.calls_, &Call::stays_bound)) {
+  [[gnu::flatten]] void launch() override {
+    if (changed_ || !std::ranges::all_of(operation_.calls_, &Call::stays_bound)) {
       bind();
     }
     operation_.start(submission(), traced_.load(std::memory_order_relaxed));
   }
-  [[gnu::noinline]] void bind() { operation_.bind(exchanges_); }
+  [[gnu::noinline]] void bind() {
+    changed_ = true;
+    operation_.bind(exchanges_, submission());
+    changed_ = false;
+  }
 
   PushPull& operation_;
   const std::atomic<bool>& traced_;
@@ -81,7 +87,7 @@ class PushPull::PreparedCalls final : public Prepared {
 
 void PushPull::prepare(std::span<const pushmesh_exchange> exchanges, const Submission& submission,
                        const std::atomic<bool>& traced) {
-  bind(exchanges);
+  bind(exchanges, submission);
   std::ranges::for_each(calls_, &Call::release);
   prepared = std::make_unique<PreparedCalls>(*this, exchanges, submission, traced);
   forget_outcome();
@@ -123,12 +129,16 @@ void PushPull::call_ended(std::uint32_t paths) {
     return;
   }
   if (calls_.size() != 0 && calls_[0]->timed()) {
-    const std::uint64_t now = clock_ns();
-    for (const auto& call : calls_) {
-      call->end_trace(now);
-    }
+    end_traces();
   }
   finish();
+}
+
+[[gnu::noinline]] void PushPull::end_traces() {
+  const std::uint64_t now = clock_ns();
+  for (const auto& call : calls_) {
+    call->end_trace(now);
+  }
 }
 
 void PushPull::abort() {

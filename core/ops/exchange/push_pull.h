@@ -15,7 +15,7 @@ class PushPull final : public Operation {
   explicit PushPull(Client& client);
 
   /// Throws if an argument is bad.
-  void bind(std::span<const pushmesh_exchange> exchanges);
+  void bind(std::span<const pushmesh_exchange> exchanges, const Submission& submission);
   /// Follows bind(). If it throws, it has sent nothing.
   void start(const Submission& submission, bool traced);
   /// Binds it, after which Operation::prepared starts it.
@@ -38,12 +38,15 @@ class PushPull final : public Operation {
  private:
   class PreparedCalls;
 
+  void refuse();
+  void end_traces();
   void proceed() override;
   void abort() override;
   void force() override;
 
   Client& client_;
   ReusedVector<std::unique_ptr<Call>> calls_;
+  const Peer* lost_ = nullptr;  ///< A server that bind() has found gone.
   std::size_t unfinished_ = 0;
 };
 

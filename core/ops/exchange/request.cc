@@ -20,6 +20,8 @@ std::byte* keep(std::byte*& next, Bytes bytes) {
 
 }  // namespace
 
+[[gnu::noinline]] Request::~Request() = default;
+
 Announcement Request::read(Peer& from, Reader body, ReceivedSchemas& schemas) {
   const auto header = body.fixed<RequestHeader>();
   worker = &from;
@@ -30,17 +32,30 @@ Announcement Request::read(Peer& from, Reader body, ReceivedSchemas& schemas) {
   info.priority = labelled ? static_cast<std::int32_t>(body.signed_varint()) : 0;
   info.tag = labelled ? body.varint() : 0;
   info.flags = (flags & flag_allow_short) != 0 ? PUSHMESH_OP_ALLOW_SHORT : 0;
+  stage = Stage::arriving;
+  demand = Demand::none;
+  bound = pressing = abandoned = lent = replied = offer_due = false;
+  const bool changed = (flags & flag_defines) != 0 || schemas.recall(header.schema, schema);
+  if (changed || !repeatable || (flags & flag_meta) != 0 || !body.skip(row_codes)) {
+    return read_anew(body, schemas, header.schema);
+  }
+  for (const Push& push : pushes) {
+    copy_bytes(push.place.data, body.raw(push.place.size).data(), push.place.size);
+  }
+  return 0;
+}
+
+[[gnu::noinline]] Announcement Request::read_anew(Reader body, ReceivedSchemas& schemas,
+                                                  SchemaNumber number) {
   if ((flags & flag_defines) != 0) {
-    schemas.define(header.schema, body.sized(), max_tensors, schema);
+    schemas.define(number, body.sized(), max_tensors, schema);
   }
-  if ((flags & flag_defines) != 0 || schemas.recall(header.schema, schema)) {
-    pushes.resize(info.push_count = schema.first_count());
-    pulls.resize(info.pull_count = schema.size() - pushes.size());
-    info.push = schema.tensors();
-    info.push_keys = schema.keys();
-    info.pull = info.push + pushes.size();
-    info.pull_keys = info.push_keys + pushes.size();
-  }
+  pushes.resize(info.push_count = schema.first_count());
+  pulls.resize(info.pull_count = schema.size() - pushes.size());
+  info.push = schema.tensors();
+  info.push_keys = schema.keys();
+  info.pull = info.push + pushes.size();
+  info.pull_keys = info.push_keys + pushes.size();
 
   const std::size_t room = body.left() + eager_alignment * (pushes.size() + 1);
   if (storage.size() < room) {
@@ -48,15 +63,28 @@ Announcement Request::read(Peer& from, Reader body, ReceivedSchemas& schemas) {
   }
   std::byte* next = storage.data();
   const Bytes meta = (flags & flag_meta) != 0 ? body.sized() : Bytes();
-  info.meta = meta.empty() ? next : keep(next, meta);
+  info.meta = keep(next, meta);
   info.meta_size = meta.size();
 
-  large_bytes = 0;
+  row_codes.resize(schema.size() * max_varint_size);
+  Writer codes(row_codes);
   std::size_t index = 0;
-  for (Push& push : pushes) {
+  const auto read_size = [&](bool& eager) {
     const std::uint64_t code = body.varint();
-    push.place = {.size = schema.set_rows(index, code / 2)};
-    push.eager = code % 2 != 0;
+    codes.varint(code);
+    eager = code % 2 != 0;
+    return schema.set_rows(index++, code / 2);
+  };
+  for (Push& push : pushes) {
+    push.place = {.size = read_size(push.eager)};
+  }
+  for (Pull& pull : pulls) {
+    pull.size = read_size(pull.eager);
+  }
+  row_codes.resize(codes.size());
+
+  large_bytes = eager_pull_bytes = index = 0;
+  for (Push& push : pushes) {
     if (push.eager) {
       push.place.data = keep(next, body.raw(push.place.size));
     } else if (push.place.size == 0) {
@@ -66,25 +94,20 @@ Announcement Request::read(Peer& from, Reader body, ReceivedSchemas& schemas) {
     }
     schema.tensors()[index++].data = push.place.data;
   }
-
   pull_grant.clear();
-  std::uint64_t eager_bytes = 0;
-  for (Pull& pull : pulls) {
-    const std::uint64_t code = body.varint();
-    pull = {schema.set_rows(index++, code / 2), code % 2 != 0};
+  for (const Pull& pull : pulls) {
     if (pull.eager) {
-      eager_bytes += pull.size;
+      eager_pull_bytes += pull.size;
     } else if (pull_grant.emplace_back(body.fixed<Region>()).size < pull.size) {
       fail_malformed("a pull's region is too small");
     }
   }
-  if (eager_bytes > from.eager_limit()) {
+  if (eager_pull_bytes > worker->eager_limit()) {
     fail_malformed("too much of a reply is to be eager");
   }
-  stage = Stage::arriving;
-  demand = Demand::none;
-  bound = pressing = abandoned = lent = replied = offer_due = false;
-  return large_bytes != 0 ? body.varint() : 0;
+  large = large_bytes != 0 || !pull_grant.empty();
+  repeatable = !large && meta.empty();
+  return large ? body.varint() : 0;
 }
 
 bool Request::bulky() const {

@@ -45,11 +45,12 @@ struct Request final : Task, Immovable {
   };
 
   explicit Request(Server& owner) : server(owner) {}
-  ~Request() = default;
+  ~Request();
 
   /// Reads a request message, and returns its announcement, if it has one. Throws if it is
   /// malformed.
   Announcement read(Peer& from, Reader body, ReceivedSchemas& schemas);
+  Announcement read_anew(Reader body, ReceivedSchemas& schemas, SchemaNumber number);
   [[nodiscard]] bool bulky() const;
   [[nodiscard]] bool traced() const { return (flags & flag_traced) != 0; }
   /// Whether the worker knows where to write, or has nothing to write.
@@ -74,11 +75,15 @@ struct Request final : Task, Immovable {
   bool replied = false;       ///< The worker has had its one reply.
   bool offer_due = false;     ///< Its slots are to be offered once the answer has left them.
   bool holds_memory = false;  ///< It has been through the intake.
+  bool large = false;         ///< Some tensor is not eager.
+  /// A next message with its schema and `row_codes` differs only in the bytes of its pushes.
+  bool repeatable = false;
   std::uint64_t arrival = 0;
   Time since;               ///< When it came, to within a tick.
   std::uint32_t paths = 0;  ///< A union of the pushmesh_path that its pushes took.
   std::uint64_t credit = 0;
-  std::uint64_t large_bytes = 0;         ///< Of the pushes that are not eager.
+  std::uint64_t large_bytes = 0;  ///< Of the pushes that are not eager.
+  std::uint64_t eager_pull_bytes = 0;
   std::size_t position = 0;              ///< Among its worker's unanswered requests.
   std::array<std::uint64_t, 4> trace{};  ///< Received, dispatched, response start, response sent.
   Response* response = nullptr;
@@ -86,6 +91,7 @@ struct Request final : Task, Immovable {
 
   pushmesh_request_info info{};
   Schema schema;  ///< The pushes, then the pulls.
+  std::vector<std::byte> row_codes;
   ReusedVector<Push> pushes;
   ReusedVector<Pull> pulls;
   std::vector<Region> pull_grant;  ///< For the pulls that are not eager, until it is used.

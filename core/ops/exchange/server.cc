@@ -10,10 +10,10 @@ using Stage = Request::Stage;
 /// Beyond this many unread notices, only workers hear of their refused requests.
 constexpr std::size_t max_notices = 1024;
 
-[[gnu::noinline]] void send_credit(Peer& worker, std::uint64_t credit) {
+[[gnu::noinline]] void send_credit(Peer& worker, std::uint32_t credit) {
   worker.with_link([&](Link&) {
     worker.send(Service::exchange, Message::credit, fixed_bound,
-                [&](Writer& out) { out.varint(credit); });
+                [&](Writer& out) { out.fixed(credit); });
   });
 }
 
@@ -49,7 +49,7 @@ Server::Server(Context& context)
   context.serve(Service::exchange, *this);
 }
 
-[[gnu::flatten]] void Server::on_message(Peer& from, std::uint8_t type, Reader& body) {
+[[gnu::flatten]] void Server::on_message(Peer& from, std::uint8_t type, Reader body) {
   if (from.id().role != Role::worker) {
     fail_malformed("a server sent a request");
   }
@@ -63,7 +63,7 @@ Server::Server(Context& context)
   run_intake();
 }
 
-void Server::on_request(Peer& from, Reader& body) {
+void Server::on_request(Peer& from, Reader body) {
   WorkerState& sender = workers_[from.id().rank];
   if (!sender.window.open()) {
     fail_malformed("a message was sent without credit");
@@ -81,14 +81,15 @@ void Server::on_request(Peer& from, Reader& body) {
   ++sender.requests_seen;
   expected_ += std::exchange(sender.expected, true) ? 0 : 1;
   ++undelivered_;
+  latest_ = &request;
   sender.inbox.insert(request);
   intake_.add(request, announcement);
   // One large request suggests that more are coming, which should land while this one is worked on.
-  bulk_.set(context_.activity(), request.large_bytes != 0 || !request.pull_grant.empty());
+  bulk_.set(context_.activity(), request.large);
   ++context_.activity().events;
 }
 
-[[gnu::noinline]] void Server::on_cancel(Peer& from, Reader& body) {
+[[gnu::noinline]] void Server::on_cancel(Peer& from, Reader body) {
   const std::uint64_t id = body.varint();
   const std::vector<Request*>& open = workers_[from.id().rank].open;
   const auto found = std::ranges::find_if(
@@ -279,11 +280,17 @@ Request* Server::choose(const WorkerState& worker, const Selection& selection) {
   }
 }
 
-[[gnu::flatten]] Request* Server::try_receive(const Selection& selection) {
-  check_receivable();
-  if (undelivered_ == 0) {
-    return nullptr;
+[[gnu::flatten]] Request* Server::take_first(const Selection& selection) {
+  Request* only = undelivered_ == 1 ? latest_ : nullptr;
+  if (only == nullptr || only->stage != Stage::ready || only->holds_memory ||
+      only->worker->backlog() != 0 || (selection.tag && only->info.tag != *selection.tag)) {
+    return search_inboxes(selection);
   }
+  deliver(*only);
+  return only;
+}
+
+[[gnu::noinline]] Request* Server::search_inboxes(const Selection& selection) {
   awaited_.clear();
   Request* best = nullptr;
   for (const WorkerState& worker : workers_) {
@@ -375,6 +382,7 @@ void Server::dequeue(Request& request) {
   WorkerState& sender = state_of(request);
   sender.inbox.erase(request);
   --undelivered_;
+  latest_ = latest_ == &request ? nullptr : latest_;
   if (!sender.inbox.empty()) {
     ++context_.activity().events;
   }
@@ -491,7 +499,7 @@ void Server::send_failure(Request& request, Code code, std::string_view why) {
     request.pull_grant.clear();
   }
   const Status loss = code == Code::peer_lost ? context_.members().first_loss() : Status();
-  send_reply(request, code, why.size() + status_bound(loss), [&](Writer& out) {
+  send_reply(request, code, 0, why.size() + status_bound(loss), [&](Writer& out) {
     out.sized(as_bytes(why));
     write_status(out, loss);
   });
@@ -508,7 +516,7 @@ void Server::send_failure(Request& request, Code code, std::string_view why) {
 }
 
 void Server::conclude(Request& request) {
-  if (request.offer_due) {
+  if (request.offer_due) [[unlikely]] {
     intake_.offer_like(request, state_of(request).requests_seen);
     request.worker->flush();
   }

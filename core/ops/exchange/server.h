@@ -31,7 +31,10 @@ class Server final : public Protocol {
 
   // These two do not wait: they give null or none if nothing is ready, and throw what receive and
   // get_batch are to report. The caller releases each request.
-  Request* try_receive(const Selection& selection);
+  Request* try_receive(const Selection& selection) {
+    check_receivable();
+    return undelivered_ == 0 ? nullptr : take_first(selection);
+  }
   /// The list lasts until the next call.
   std::span<Request* const> try_batch(const Selection& selection);
 
@@ -53,7 +56,7 @@ class Server final : public Protocol {
   void fail_request(Request& request, std::optional<std::string_view> message);
   void release(Request& request);
 
-  void on_message(Peer& from, std::uint8_t type, Reader& body) override;
+  void on_message(Peer& from, std::uint8_t type, Reader body) override;
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
   void on_tick() override;
@@ -78,25 +81,28 @@ class Server final : public Protocol {
   /// `answer_at(index)` gives one for each pull. Those that are not eager have been written.
   template <typename AnswerAt>
   void send_answer(Request& request, Bytes meta, const AnswerAt& answer_at) {
-    std::size_t bound = meta.size() + sizeof request.trace;
-    for (std::size_t index = 0; index < request.pulls.size(); ++index) {
+    for (std::size_t index = 0; request.large_bytes != 0 && index < request.pulls.size(); ++index) {
       const Bytes bytes = answer_at(index).bytes;
-      bound += max_varint_size + (request.pulls[index].eager ? bytes.size() : 0);
-      request.offer_due |=
-          request.large_bytes != 0 && request.overlaps_slots(bytes.data(), bytes.size());
+      request.offer_due |= request.overlaps_slots(bytes.data(), bytes.size());
     }
     if (request.large_bytes != 0 && !request.offer_due) {
       intake_.offer_like(request, state_of(request).requests_seen);
     }
-    send_reply(request, Code::ok, bound, [&](Writer& out) {
-      out.sized(meta);
-      if (request.traced()) {
+    const unsigned flags =
+        (request.flags & (flag_allow_short | flag_traced)) | (meta.empty() ? 0 : flag_meta);
+    const std::size_t bound = meta.size() + sizeof request.trace + request.eager_pull_bytes +
+                              request.pulls.size() * max_varint_size;
+    send_reply(request, Code::ok, flags, bound, [&](Writer& out) {
+      if (!meta.empty()) {
+        out.sized(meta);
+      }
+      if ((flags & flag_traced) != 0) {
         request.trace[3] = clock_ns();
         out.fixed(request.trace);
       }
       for (std::size_t index = 0; index < request.pulls.size(); ++index) {
         const auto [bytes, rows] = answer_at(index);
-        if ((request.flags & flag_allow_short) != 0) {
+        if ((flags & flag_allow_short) != 0) {
           out.varint(rows);
         }
         if (request.pulls[index].eager) {
@@ -119,9 +125,9 @@ class Server final : public Protocol {
     std::vector<Request*> open;  ///< All that are not over, in no order; its predecessors' too.
     ReceivedSchemas schemas;
 
-    std::uint64_t take_owed() {
+    std::uint32_t take_owed() {
       window.refund(owed);
-      return std::exchange(owed, 0);
+      return static_cast<std::uint32_t>(std::exchange(owed, 0));
     }
   };
 
@@ -135,17 +141,17 @@ class Server final : public Protocol {
 
   /// Sends the request's one reply, unless it has had it.
   template <typename Fill>
-  void send_reply(Request& request, Code code, std::size_t bound, const Fill& fill) {
+  void send_reply(Request& request, Code code, unsigned flags, std::size_t bound,
+                  const Fill& fill) {
     if (std::exchange(request.replied, true) || request.worker->gone()) {
       return;
     }
-    const std::uint64_t credit = state_of(request).take_owed();
+    const ReplyHeader header{request.id, state_of(request).take_owed(), code,
+                             static_cast<std::uint8_t>(flags)};
     try {
       request.worker->send(Service::exchange, Message::reply, bound + fixed_bound,
                            [&](Writer& out) {
-                             out.fixed(request.id);
-                             out.fixed(code);
-                             out.varint(credit);
+                             out.fixed(header);
                              fill(out);
                            });
     } catch (const std::exception&) {
@@ -174,8 +180,8 @@ class Server final : public Protocol {
     return nullptr;
   }
 
-  void on_request(Peer& from, Reader& body);
-  void on_cancel(Peer& from, Reader& body);
+  void on_request(Peer& from, Reader body);
+  void on_cancel(Peer& from, Reader body);
   void abandon(Request& request);
   /// Returns the workers that hold such offers.
   template <typename Matches>
@@ -186,6 +192,8 @@ class Server final : public Protocol {
     }
   }
   void report_trouble();
+  Request* take_first(const Selection& selection);
+  Request* search_inboxes(const Selection& selection);
   void drop_request(Request& request);
   void check_answerable(const Request& request) const;
   Request* choose(const WorkerState& worker, const Selection& selection);
@@ -209,6 +217,7 @@ class Server final : public Protocol {
   Intake intake_;
   std::vector<WorkerState> workers_;
   std::size_t undelivered_ = 0;  ///< In all inboxes.
+  Request* latest_ = nullptr;    ///< The last to arrive, while it is one of those.
   std::int32_t expected_ = 0;
   Time deserted_at_;  ///< When the last worker went.
   Status last_loss_;  ///< Its close status in an elastic job, unless it closed.

@@ -142,7 +142,7 @@ void Rpc::on_arrival(Peer& peer) {
   }
 }
 
-void Rpc::on_message(Peer& from, std::uint8_t type, Reader& body) {
+void Rpc::on_message(Peer& from, std::uint8_t type, Reader body) {
   if (from.id().role != peer_role_) {
     fail_malformed("a store message is out of place");
   }

@@ -65,7 +65,7 @@ class MessageStream final : Task, Immovable {
 /// A worker's streams to its servers, or a server's to its workers.
 class Rpc : public Protocol {
  public:
-  void on_message(Peer& from, std::uint8_t type, Reader& body) final;
+  void on_message(Peer& from, std::uint8_t type, Reader body) final;
   void on_departure(Peer& peer) final;
   void on_arrival(Peer& peer) final;
 

@@ -12,27 +12,26 @@ constexpr std::size_t max_bytes = std::size_t{256} << 10;
 
 }  // namespace
 
-void Receiver::receive(LinkEvents& events) {
+[[gnu::noinline]] void Receiver::receive_more(LinkEvents& events) {
   std::size_t bytes = 0;
   for (int count = 0; count < max_records && bytes < max_bytes; ++count) {
+    if (ring_.report_due()) {
+      report();
+    }
     const Record record = ring_.peek();
     if (record.payload == nullptr) {
       return;
     }
     if (record.kind == Kind::frame) {
-      if (record.size == 0 || record.size > max_frame) {
-        fail_malformed("a frame has an impossible size");
-      }
-      events.on_frame({record.payload, record.size});
-      ring_.pop(record);
+      deliver(record, events);
     } else if (record.kind == Kind::padding) {
       ring_.pop(record);
     } else {
       bytes += handle_transfer(record, events);
     }
-    if (ring_.report_due()) {
-      report();
-    }
+  }
+  if (ring_.report_due()) {
+    report();
   }
 }
 

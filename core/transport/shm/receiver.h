@@ -15,10 +15,31 @@ class Receiver {
 
   [[nodiscard]] bool has_record() const { return ring_.peek().payload != nullptr; }
 
-  /// Handles a bounded number of records.
-  void receive(LinkEvents& events);
+  /// Handles a bounded number of records, and returns whether there were any.
+  bool receive(LinkEvents& events) {
+    const Record record = ring_.peek();
+    if (record.payload == nullptr) {
+      return false;
+    }
+    // The first frame is handed over with no more ado, since somebody may be waiting for just that.
+    if (record.kind == Kind::frame) {
+      deliver(record, events);
+    }
+    if (ring_.report_due() || ring_.peek().payload != nullptr) {
+      receive_more(events);
+    }
+    return true;
+  }
 
  private:
+  void deliver(const Record& frame, LinkEvents& events) {
+    if (frame.size == 0 || frame.size > max_frame) {
+      fail_malformed("a frame has an impossible size");
+    }
+    events.on_frame({frame.payload, frame.size});
+    ring_.pop(frame);
+  }
+  void receive_more(LinkEvents& events);
   std::size_t handle_transfer(const Record& record, LinkEvents& events);
 
   // Each returns the bytes that it accounts for.

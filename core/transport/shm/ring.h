@@ -31,16 +31,10 @@ class RingWriter {
 
   /// Room for a payload, with `spare` more bytes free behind its record; null if the ring is full.
   std::byte* reserve(std::size_t size, std::size_t spare = 0) {
-    const std::size_t to_end = ring_size - head_ % ring_size;
-    const std::size_t padding = record_size(size) > to_end ? to_end : 0;
-    const std::uint64_t end = head_ + padding + record_size(size) + spare;
-    if (end - consumed_ > ring_size && end - refresh() > ring_size) {
-      return nullptr;
-    }
-    if (padding != 0) {
-      publish(Kind::padding, padding - sizeof(Header));
-    }
-    return at(head_) + sizeof(Header);
+    const std::size_t needed = record_size(size);
+    const bool plain =
+        head_ % ring_size + needed <= ring_size && head_ + needed + spare - consumed_ <= ring_size;
+    return plain || make_room(needed, spare) ? at(head_) + sizeof(Header) : nullptr;
   }
 
   void publish(Kind kind, std::size_t size) {
@@ -68,6 +62,19 @@ class RingWriter {
   }
 
  private:
+  [[gnu::noinline]] bool make_room(std::size_t needed, std::size_t spare) {
+    const std::size_t to_end = ring_size - head_ % ring_size;
+    const std::size_t padding = needed > to_end ? to_end : 0;
+    const std::uint64_t end = head_ + padding + needed + spare;
+    if (end - consumed_ > ring_size && end - refresh() > ring_size) {
+      return false;
+    }
+    if (padding != 0) {
+      publish(Kind::padding, padding - sizeof(Header));
+    }
+    return true;
+  }
+
   std::byte* at(std::uint64_t position) { return &direction_.ring[position % ring_size]; }
 
   Direction& direction_;

@@ -22,21 +22,14 @@ class Sender {
       : direction_(direction), ring_(direction), channel_(channel) {}
 
   std::byte* begin_frame(std::size_t size) {
-    room_ = ring_.reserve(size);
-    if (room_ == nullptr) {
+    std::byte* room = ring_.reserve(size);
+    if (room == nullptr) [[unlikely]] {
       refuse();
-      return nullptr;
     }
-    // The peer is polling the record's first line, and would take it back between our stores. So a
-    // small frame is put together here, and goes over in one burst.
-    drafting_ = size <= draft_.size();
-    return drafting_ ? draft_.data() : room_;
+    return room;
   }
 
   void end_frame(std::size_t size) {
-    if (drafting_) {
-      std::memcpy(room_, draft_.data(), size);
-    }
     ring_.publish(Kind::frame, size);
     channel_.wake_peer(on_record);
   }
@@ -79,9 +72,6 @@ class Sender {
   void refuse();
 
   Direction& direction_;
-  std::byte* room_ = nullptr;
-  bool drafting_ = false;
-  std::array<std::byte, 512> draft_{};
   RingWriter ring_;
   SideChannel& channel_;
   std::optional<std::uint64_t> refused_at_;  ///< The peer's position when something was refused.

@@ -60,8 +60,7 @@ class ShmLink final : public Link {
     // Read first, so that all that the peer did before it went is seen below.
     const bool gone = channel_.peer_gone();
     const bool reclaimed = sender_.waiting() && sender_.reclaim();
-    if (receiver_.has_record()) {
-      receiver_.receive(events);
+    if (receiver_.receive(events)) {
       return true;
     }
     if (gone && !reclaimed) {

@@ -16,7 +16,7 @@ constexpr int max_notes = 1 << 16;
 
 }  // namespace
 
-void SideChannel::ring_doorbell() {
+[[gnu::noinline]] void SideChannel::ring_doorbell() {
   // One byte for each sleep. If the socket is full, the peer wakes anyway.
   if (peer_.armed.exchange(0) != 0) {
     send_note(socket(), Topic::doorbell);
