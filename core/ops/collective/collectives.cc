@@ -58,7 +58,7 @@ class Collectives::PreparedCall final : public Prepared {
  public:
   PreparedCall(Collectives& collectives, Op& op, const Arguments& call,
                const Submission& submission)
-      : Prepared(submission), collectives_(collectives), job_(op), call_(call) {
+      : Prepared(submission), collectives_(collectives), op_(op), call_(call) {
     if (call.input != nullptr) {
       call_.input = keep({call.input, 1});
     }
@@ -71,13 +71,17 @@ class Collectives::PreparedCall final : public Prepared {
  private:
   void launch() override {
     collectives_.check_startable(call_.group.get());
-    job_.check(call_, submission());
-    job_.submit(submission());
-    collectives_.launch(job_);
+    if (changed_ || !op_.stays_checked(call_)) {
+      changed_ = true;
+      op_.check(call_, submission());
+      changed_ = false;
+    }
+    op_.submit(submission());
+    collectives_.launch(op_);
   }
 
   Collectives& collectives_;
-  Op& job_;
+  Op& op_;
   Arguments call_;
 };
 
