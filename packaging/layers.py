@@ -38,7 +38,7 @@ TRANSPORT_USERS = {
 }
 # The list of transports includes each, and RDMA sets its links up over TCP's sockets.
 TRANSPORT_EXCEPTIONS = re.compile(
-    r"transport\.cc \w+/\w+_transport\.h|rdma/\w+\.cc tcp/(sockets|tcp_transport)\.h"
+    r"transport\.cc \w+/\w+_transport\.h|rdma/\w+\.cc tcp/tcp_transport\.h"
 )
 # Where code may not have what, and why.
 FORBIDDEN_WORDS = (

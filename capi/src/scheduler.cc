@@ -1,9 +1,9 @@
 #include "cluster/scheduler.h"
 
-#include "base/pinning.h"
+#include "base/threads.h"
 #include "cluster/observer.h"
 #include "handles.h"
-#include "monitor/formats.h"
+#include "monitor/overview.h"
 
 using namespace pushmesh;
 using namespace pushmesh::capi;

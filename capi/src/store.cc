@@ -1,6 +1,6 @@
 #include <cstddef>
 
-#include "ops/store/operations.h"
+#include "ops/store/client.h"
 #include "submit.h"
 
 using namespace pushmesh;

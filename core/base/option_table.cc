@@ -1,6 +1,4 @@
 // Every option. A new one is a field of Settings and a row here; then run `make options-page`.
-#include "base/option_table.h"
-
 #include <sched.h>
 
 #include <algorithm>
@@ -9,6 +7,8 @@
 
 #include "base/launchers.h"
 #include "base/network.h"
+#include "base/options.h"
+#include "base/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 

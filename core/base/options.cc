@@ -4,7 +4,7 @@
 
 #include "base/launchers.h"
 #include "base/network.h"
-#include "base/option_table.h"
+#include "base/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 

@@ -37,4 +37,12 @@ class Options {
   std::map<std::string, std::string, std::less<>> values_;
 };
 
+struct OptionRow {
+  OptionInfo info;
+  /// Stores a value, which has no surrounding spaces, or throws invalid_argument.
+  void (*store)(Settings& settings, std::string_view value);
+};
+
+std::span<const OptionRow> option_rows();
+
 }  // namespace pushmesh

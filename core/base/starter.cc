@@ -1,11 +1,11 @@
-#include "base/starter.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <vector>
+
+#include "base/launchers.h"
 
 namespace pushmesh {
 namespace {

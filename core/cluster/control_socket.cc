@@ -14,7 +14,7 @@
 
 #include "base/process.h"
 #include "base/token_file.h"
-#include "cluster/token_probe.h"
+#include "cluster/keys.h"
 
 namespace pushmesh::control {
 namespace {

@@ -16,7 +16,6 @@
 #include "cluster/keys.h"
 #include "cluster/listener.h"
 #include "cluster/messages.h"
-#include "cluster/unauthenticated.h"
 
 namespace pushmesh::control {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "cluster/listener.h"
-#include "monitor/formats.h"
+#include "monitor/overview.h"
 
 namespace pushmesh::control {
 namespace {

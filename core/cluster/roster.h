@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstdint>
 #include <map>
 #include <string>
@@ -23,7 +25,12 @@ struct Member {
 };
 
 /// "worker 3 (gpu-7, pid 4121)".
-std::string to_string(const Member& member);
+inline std::string to_string(const Member& member) {
+  if (member.vacant) {
+    return to_string(member.id);
+  }
+  return fmt::format("{} ({}, pid {})", to_string(member.id), member.host, member.pid);
+}
 
 /// A team's address table.
 struct Roster {

@@ -9,9 +9,9 @@
 #include "base/interfaces.h"
 #include "base/threads.h"
 #include "cluster/advertisement.h"
-#include "cluster/beacon.h"
 #include "cluster/control_socket.h"
 #include "cluster/job_monitor.h"
+#include "cluster/locator.h"
 #include "cluster/scheduler_protocol.h"
 
 namespace pushmesh {

@@ -98,7 +98,7 @@ class SchedulerProtocol {
   void give_up(const Connection& connection);
   std::string abandon_assembly(const std::string& cause);
 
-  // Mending, in survival.cc.
+  // Mending.
   void admit(TeamState& state, const Connection& from, const Join& join);
   void on_regroup(const Connection& from, const Regroup& request);
   bool all_heard(TeamState& state);

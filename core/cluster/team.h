@@ -53,7 +53,7 @@ class Team {
   /// "worker 2 and server 0 are missing".
   [[nodiscard]] std::string missing() const;
 
-  // After assembly, in team_changes.cc.
+  // After assembly.
 
   [[nodiscard]] bool has_vacancy_for(NodeId id) const;
   [[nodiscard]] bool takes_newcomers() const { return elastic_; }

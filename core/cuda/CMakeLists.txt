@@ -20,6 +20,6 @@ add_custom_command(
   COMMAND_EXPAND_LISTS VERBATIM)
 
 pushmesh_layer(cuda
-  SOURCES primary_context.cc deferred_free.cc driver.cc gpu.cc gpus.cc recorded_uses.cc streams.cc ${image}.c
+  SOURCES primary_context.cc deferred_free.cc driver.cc gpu.cc gpus.cc streams.cc ${image}.c
   USES pushmesh_kernels ${CMAKE_DL_LIBS})
 target_include_directories(pushmesh_cuda SYSTEM PRIVATE ${PUSHMESH_CUDA_INCLUDE})

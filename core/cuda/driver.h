@@ -26,7 +26,6 @@
   X(cuEventCreate)                 \
   X(cuEventQuery)                  \
   X(cuEventRecord)                 \
-  X(cuEventSynchronize)            \
   X(cuFlushGPUDirectRDMAWrites)    \
   X(cuGetErrorName)                \
   X(cuGetErrorString)              \

@@ -6,10 +6,9 @@
 #include <random>
 
 #include "cuda/deferred_free.h"
-#include "cuda/recorded_uses.h"
 #include "kernels/combine.h"
 #include "kernels/element.h"
-#include "memory/capacity.h"
+#include "memory/budget.h"
 
 namespace pushmesh::cuda {
 namespace {
@@ -183,13 +182,13 @@ DeviceWork Gpu::start(StreamKind kind, const Enqueue& enqueue) {
   return {*this, std::bit_cast<Ticket>(event)};
 }
 
-bool Gpu::collect(Ticket ticket, bool block) {
+bool Gpu::collect(Ticket ticket) {
   auto* event = std::bit_cast<CUevent>(ticket);
   if (event == nullptr) {
     return true;
   }
   const PrimaryContext::Scope scope(context_);
-  const CUresult result = block ? driver().cuEventSynchronize(event) : driver().cuEventQuery(event);
+  const CUresult result = driver().cuEventQuery(event);
   if (result == CUDA_ERROR_NOT_READY) {
     return false;
   }

@@ -42,7 +42,7 @@ class Gpu final : public DeviceMemory {
     std::shared_ptr<Segment> segment;
   };
 
-  bool collect(Ticket ticket, bool block) override;
+  bool collect(Ticket ticket) override;
   /// Runs `enqueue(CUstream)`, which returns a CUresult.
   template <typename Enqueue>
   DeviceWork start(StreamKind kind, const Enqueue& enqueue);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <memory>
 
 // kernels.cu, compiled.
 extern "C" const unsigned char pushmesh_kernel_image[];

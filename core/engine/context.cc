@@ -78,8 +78,7 @@ void Context::admit(const Member& newcomer, std::unique_ptr<Link> link, const St
   if (Peer& predecessor = peer(newcomer.id); !predecessor.gone()) {
     predecessor.abandon({Code::peer_lost, rank_taken});
   }
-  flush_batches(activity_);  // So that it lists none that are freed.
-  members_.free_former();
+  flush_batches(activity_);  // Its list must not outlast the predecessor.
   Peer& arrived = members_.replace(newcomer);
   if (link) {
     connect(arrived, std::move(link));
@@ -253,8 +252,6 @@ Time Context::run_timers() {
     peer->tick(elapsed);
   }
   tell_protocols([](Protocol& protocol) { protocol.on_tick(); });
-  flush_batches(activity_);
-  members_.free_former();
   operations_.log_stalls();
   journal_.tick(now_);
   memory_.trim(static_cast<unsigned>(segment_patience / tick_interval_));

@@ -31,12 +31,8 @@ void OperationTable::remove(Operation& operation) {
   pending_[operation.position_] = pending_.back();
   pending_.pop_back();
   if (!gated_.empty()) [[unlikely]] {
-    forget_gated(operation);
+    std::erase(gated_, &operation);
   }
-}
-
-[[gnu::noinline]] void OperationTable::forget_gated(Operation& operation) {
-  std::erase(gated_, &operation);
 }
 
 Time OperationTable::schedule(Duration delay) {

@@ -39,7 +39,6 @@ class OperationTable : Immovable {
 
  private:
   void make_room(Operation& operation);
-  void forget_gated(Operation& operation);
 
   Context& context_;
   std::vector<Operation*> pending_;

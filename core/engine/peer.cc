@@ -179,17 +179,6 @@ void Peer::abandon(const Status& why) {
   tear_down();
 }
 
-/// Returns false if the other end could still write to our memory.
-bool Peer::close_link() {
-  const bool may_live = fault_ != Fault::link_broke && !left_cleanly_;
-  const bool stopped = link_->close();
-  if (rendezvous_ && (!stopped || (may_live && rendezvous_->open_to_peer_device()))) {
-    rendezvous_->retire_exposed_memory();
-    return false;
-  }
-  return true;
-}
-
 void Peer::settle_close_status() {
   if (fault_ == Fault::local_error) {
     // The other end sees only a closed link, and no operation of ours may be there to say why.
@@ -203,7 +192,9 @@ void Peer::settle_close_status() {
     message = consequence_of(passed_on_, name_, "has closed since").message();
     culprit = passed_on_.peer();
   }
-  if (link_ && !close_link()) {
+  const bool stopped = !link_ || link_->close();
+  if (rendezvous_ &&
+      rendezvous_->retire_exposed_memory(stopped, fault_ != Fault::link_broke && !left_cleanly_)) {
     const std::string warning = fmt::format(
         ". {} is stopped in the middle of a write, which it finishes if it wakes: do not reuse "
         "the alloc memory or GPU memory that it was filling",

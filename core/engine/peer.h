@@ -79,7 +79,6 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   [[nodiscard]] bool heard_goodbye() const { return final_landed_ && landed_ >= *final_landed_; }
   bool wind_down();
   bool flush_devices();
-  bool close_link();
   void settle_close_status();
   void tear_down();
 

@@ -12,21 +12,19 @@ Prepared::Prepared(Submission submission)
 }
 
 const Tensor* Prepared::keep(std::span<const Tensor> tensors) {
-  std::vector<Tensor>& copies = tensors_.emplace_back(tensors.begin(), tensors.end());
-  for (Tensor& tensor : copies) {
+  Tensor* copies = keep_list(tensors.data(), tensors.size());
+  for (Tensor& tensor : std::span(copies, tensors.size())) {
     checked_bytes(tensor);
-    std::int64_t* shape = numbers_.emplace_back(tensor.shape, tensor.shape + tensor.ndim).data();
+    std::int64_t* shape = keep_list(tensor.shape, tensor.ndim);
     tensor.shape = shape;
-    if (tensor.strides != nullptr) {
-      tensor.strides = numbers_.emplace_back(tensor.strides, tensor.strides + tensor.ndim).data();
-    }
+    tensor.strides = keep_list(tensor.strides, tensor.ndim);
     rows_.push_back(tensor.ndim == 0 ? Variable{nullptr, 1} : Variable{shape, *shape});
   }
-  return copies.data();
+  return copies;
 }
 
 std::span<const std::int64_t> Prepared::keep_splits(std::span<const std::int64_t> splits) {
-  std::vector<std::int64_t>& copy = numbers_.emplace_back(splits.begin(), splits.end());
+  const std::span copy(keep_list(splits.data(), splits.size()), splits.size());
   for (std::int64_t& split : copy) {
     splits_.push_back({&split, split});
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,6 +45,13 @@ class Prepared : Immovable {
 
   /// Copies of `tensors`, which last as long as this and have the rows of the latest start.
   const Tensor* keep(std::span<const Tensor> tensors);
+  /// The same for keys or metadata, which may be null.
+  template <typename T>
+  T* keep_list(const T* list, std::size_t count) {
+    const auto copy = std::make_shared<std::vector<T>>(list, list != nullptr ? list + count : list);
+    lists_.push_back(copy);
+    return copy->data();
+  }
   /// A copy of an alltoall's splits, which a start may replace.
   std::span<const std::int64_t> keep_splits(std::span<const std::int64_t> splits);
 
@@ -65,8 +72,7 @@ class Prepared : Immovable {
   Submission submission_;
   std::string name_;
   bool always_waits_;
-  std::deque<std::vector<Tensor>> tensors_;
-  std::deque<std::vector<std::int64_t>> numbers_;
+  std::vector<std::shared_ptr<void>> lists_;
   std::vector<Variable> rows_;
   std::vector<Variable> splits_;
   bool shortened_ = false;

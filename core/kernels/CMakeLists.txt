@@ -1,4 +1,4 @@
-pushmesh_layer(kernels SOURCES combine.cc reduce_pool.cc pack.cc range.cc targets.cc USES pushmesh_memory)
+pushmesh_layer(kernels SOURCES combine.cc reduce_pool.cc pack.cc targets.cc USES pushmesh_memory)
 
 # add_loops(TARGET FLAGS...): loops.cc for one instruction set, which targets.cc must test for.
 function(add_loops target)

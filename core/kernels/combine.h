@@ -6,7 +6,7 @@
 #include <span>
 
 #include "kernels/element_list.h"
-#include "memory/dtype.h"
+#include "memory/tensor.h"
 
 namespace pushmesh {
 

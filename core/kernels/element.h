@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "kernels/pass.h"
-#include "memory/dtype.h"
+#include "memory/tensor.h"
 
 namespace pushmesh::kernels {
 

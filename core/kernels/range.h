@@ -2,11 +2,21 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/combine.h"
-#include "kernels/targets.h"
+#include "kernels/pass.h"
 
 namespace pushmesh::kernels {
+
+/// The loops for one instruction set. All give the same bits.
+struct Target {
+  const char* name;
+  void (*run)(const Pass& pass);
+};
+
+/// Those that this processor can run, fastest last.
+std::span<const Target> usable_targets();
 
 /// Throws Code::internal if `work` breaks the rules for dtypes, scales and divisors: callers check
 /// their users' arguments in their own words.

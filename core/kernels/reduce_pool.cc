@@ -11,10 +11,8 @@
 #include <cstdint>
 #include <exception>
 #include <thread>
-#include <vector>
 
 #include "base/clock.h"
-#include "base/pinning.h"
 #include "base/threads.h"
 #include "kernels/range.h"
 

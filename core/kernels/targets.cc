@@ -1,7 +1,7 @@
-#include "kernels/targets.h"
-
 #include <array>
 #include <cstddef>
+
+#include "kernels/range.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -1,4 +1,4 @@
 pushmesh_layer(memory
-  SOURCES budget.cc capacity.cc copy.cc dtype.cc heap.cc heap_fork.cc memory.cc segment.cc
+  SOURCES budget.cc buffer.cc heap.cc heap_fork.cc memory.cc segment.cc
           tensor.cc
   USES pushmesh_base)

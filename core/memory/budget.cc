@@ -1,6 +1,10 @@
 #include "memory/budget.h"
 
-#include <algorithm>
+#include <unistd.h>
+
+#include <fstream>
+#include <optional>
+#include <sstream>
 
 namespace pushmesh {
 namespace {
@@ -65,6 +69,101 @@ void Budget::fit_pool() noexcept {
   if (pool_) {
     pool_->set_ceiling(limit_ - in_tables());
   }
+}
+
+namespace {
+
+bool lists_memory(const std::string& controllers) {
+  return ("," + controllers + ",").find(",memory,") != std::string::npos;
+}
+
+/// The kernel writes a space in a mount's path as \040.
+std::string without_escapes(const std::string& field) {
+  std::string path;
+  for (std::size_t at = 0; at < field.size(); ++at) {
+    if (field[at] == '\\' && at + 3 < field.size()) {
+      path += static_cast<char>(((field[at + 1] & 7) << 6) | ((field[at + 2] & 7) << 3) |
+                                (field[at + 3] & 7));
+      at += 3;
+    } else {
+      path += field[at];
+    }
+  }
+  return path;
+}
+
+/// From lines such as "0::/a/b" for version 2, and "4:cpu,memory:/a/b" for version 1.
+std::optional<std::string> own_cgroup(const std::string& root, bool version_2) {
+  std::ifstream file(root + "/proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string path;
+  while (std::getline(file, id, ':') && std::getline(file, controllers, ':') &&
+         std::getline(file, path)) {
+    if (version_2 ? controllers.empty() : lists_memory(controllers)) {
+      return path;
+    }
+  }
+  return std::nullopt;
+}
+
+/// The lowest number in the files called `name` from `mount` down to `mount` + `path`.
+std::uint64_t lowest_limit(const std::string& mount, std::string path, const char* name) {
+  std::uint64_t lowest = UINT64_MAX;
+  for (;; path.resize(path.rfind('/'))) {
+    if (std::uint64_t limit = 0; std::ifstream(mount + path + "/" + name) >> limit) {
+      lowest = std::min(lowest, limit);
+    }
+    if (path.find('/') == std::string::npos) {
+      return lowest;
+    }
+  }
+}
+
+}  // namespace
+
+std::uint64_t cgroup_memory_limit(const std::string& root) {
+  std::uint64_t lowest = UINT64_MAX;
+  std::ifstream mounts(root + "/proc/self/mountinfo");
+  for (std::string line; std::getline(mounts, line);) {
+    // id, parent, device, top, mount point, ... - type, source, options
+    const std::size_t dash = line.find(" - cgroup");
+    if (dash == std::string::npos) {
+      continue;
+    }
+    std::string skipped;
+    std::string top;
+    std::string mount;
+    std::string type;
+    std::string options;
+    std::istringstream(line) >> skipped >> skipped >> skipped >> top >> mount;
+    std::istringstream(line.substr(dash + 3)) >> type >> skipped >> options;
+    const bool version_2 = type == "cgroup2";
+    const auto path =
+        version_2 || lists_memory(options) ? own_cgroup(root, version_2) : std::nullopt;
+    // A container may be shown only a subtree, whose top the path then starts with.
+    top = top == "/" ? "" : without_escapes(top);
+    if (path && (*path + "/").starts_with(top + "/")) {
+      lowest =
+          std::min(lowest, lowest_limit(root + without_escapes(mount), path->substr(top.size()),
+                                        version_2 ? "memory.max" : "memory.limit_in_bytes"));
+    }
+  }
+  return lowest;
+}
+
+std::uint64_t memory_capacity() {
+  static const std::uint64_t bytes =
+      std::min(cgroup_memory_limit(), static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) *
+                                          static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE)));
+  return bytes;
+}
+
+std::uint64_t server_budget(std::uint64_t memory_limit, std::uint64_t servers,
+                            std::uint64_t capacity) {
+  // The process itself needs some, whatever the option says.
+  return memory_limit != 0 ? std::min(memory_limit, capacity - capacity / 8)
+                           : capacity / 2 / servers;
 }
 
 }  // namespace pushmesh

@@ -86,8 +86,8 @@ class DeviceMemory : Immovable {
  private:
   friend class DeviceWork;
 
-  /// Whether the work has ended, well or badly. If it has, the ticket is void.
-  virtual bool collect(Ticket ticket, bool block) = 0;
+  /// Whether the work has ended, well or badly, without waiting. If it has, the ticket is void.
+  virtual bool collect(Ticket ticket) = 0;
 
   pushmesh_device device_;
   std::shared_ptr<Heap> heap_;
@@ -108,16 +108,8 @@ class [[nodiscard]] DeviceWork {
 
   /// Whether it no longer touches memory, though it may have failed.
   bool ended() {
-    collected_ = collected_ || device_ == nullptr || device_->collect(ticket_, false);
+    collected_ = collected_ || device_ == nullptr || device_->collect(ticket_);
     return collected_;
-  }
-
-  /// Blocks until it no longer touches memory.
-  void wait() {
-    if (device_ != nullptr && !collected_) {
-      device_->collect(ticket_, true);
-    }
-    device_ = nullptr;
   }
 
  private:

@@ -1,10 +1,9 @@
 #include "memory/heap.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "base/status.h"
-#include "memory/capacity.h"
+#include "memory/budget.h"
 
 namespace pushmesh {
 namespace {

@@ -1,4 +1,4 @@
 pushmesh_layer(monitor
-  SOURCES clocks.cc json.cc metrics.cc overview.cc report.cc responder.cc stragglers.cc table.cc
+  SOURCES json.cc metrics.cc overview.cc report.cc responder.cc stragglers.cc table.cc
           timeline.cc
   USES pushmesh_base pushmesh_wire nlohmann_json::nlohmann_json)

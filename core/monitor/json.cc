@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
-#include "monitor/formats.h"
+#include "monitor/overview.h"
 
 namespace pushmesh::monitor {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "monitor/report.h"
@@ -82,5 +83,16 @@ inline double seconds_of(Nanoseconds time) { return static_cast<double>(time) / 
 
 /// "250 us", "3.1 s".
 std::string duration_text(double seconds);
+
+// An overview for people, for programs and for Prometheus. Each is valid UTF-8 whatever the names.
+
+std::string as_table(const Overview& overview);
+std::string as_json(const Overview& overview);
+
+/// In version 0.0.4 of the text exposition format.
+std::string as_metrics(const Overview& overview);
+
+/// `text` in quotes.
+std::string json_string(std::string_view text);
 
 }  // namespace pushmesh::monitor

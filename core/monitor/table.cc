@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "monitor/formats.h"
+#include "monitor/overview.h"
 
 namespace pushmesh::monitor {
 namespace {

@@ -1,6 +1,6 @@
 #include "node/node.h"
 
-#include "base/pinning.h"
+#include "base/threads.h"
 #include "cuda/support.h"
 #include "ops/store/client.h"
 #include "ops/store/server.h"

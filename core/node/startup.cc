@@ -7,11 +7,11 @@
 #include "base/network.h"
 #include "base/text.h"
 #include "base/threads.h"
+#include "cluster/bootstrap.h"
 #include "cluster/control_socket.h"
 #include "cluster/keys.h"
 #include "cluster/locator.h"
 #include "cluster/member_protocol.h"
-#include "cluster/rendezvous.h"
 
 namespace pushmesh {
 namespace {

@@ -73,7 +73,7 @@ std::byte* Endpoint::begin_batched(std::size_t bound) {
   if (!fits_batch(bound)) {
     flush();
   }
-  if (!flush_due_) {
+  if (!flush_due_ && connected_) {
     activity_.unflushed.push_back(this);
     flush_due_ = true;
   }

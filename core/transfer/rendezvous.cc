@@ -39,7 +39,8 @@ void Rendezvous::on_message(TransferMessage type, Reader& body) {
       return on_grant(body);
     case TransferMessage::reject:
     case TransferMessage::returned:
-      if (SendRequest* request = take_send(body)) {
+      if (SendRequest* request = find_send(read_id(body))) {
+        unanswered_.erase(request->id_);
         request->written_ = request->state_ == Sending::lent ? request->size_ : 0;
         request->state_ = Sending::idle;
         request->owner_.advance();
@@ -127,18 +128,14 @@ Announcement Rendezvous::announce(SendRequest& request, std::int32_t priority, R
 }
 
 /// Null for one that has been cancelled.
-SendRequest* Rendezvous::take_send(Reader& body) {
-  const std::uint32_t id = read_id(body);
+SendRequest* Rendezvous::find_send(std::uint32_t id) {
   SendRequest* const* found = unanswered_.find(id);
-  SendRequest* request = found != nullptr ? *found : nullptr;
-  unanswered_.erase(id);
-  return request;
+  return found != nullptr ? *found : nullptr;
 }
 
 void Rendezvous::on_grant(Reader& body) {
   const std::uint32_t id = read_id(body);
-  SendRequest* const* found = unanswered_.find(id);
-  SendRequest* request = found != nullptr ? *found : nullptr;
+  SendRequest* request = find_send(id);
   if (request == nullptr || request->cancelled_) {
     decline(body.fixed<Region>());
   } else {
@@ -286,7 +283,6 @@ void Rendezvous::accept(RecvRequest& request, Service service, Announcement anno
   if ((announcement & 1) != 0) {
     preposted_->claim(service, id, size, request);
   } else {
-    request.id_ = ungranted_.insert(&request);
     request.send_id_ = id;
     request.state_ = Receiving::announced;
   }
@@ -313,7 +309,6 @@ void Rendezvous::hand_over(RecvRequest& from, RecvRequest& to) {
 }
 
 void Rendezvous::grant(RecvRequest& request) {
-  ungranted_.erase(request.id_);
   request.state_ = Receiving::posted;
   tell(TransferMessage::grant, {request.send_id_}, request.regions_);
   endpoint_.flush();
@@ -332,9 +327,6 @@ void Rendezvous::cancel(RecvRequest& request) {
 }
 
 void Rendezvous::revoke(RecvRequest& request) {
-  if (request.awaits_grant()) {
-    ungranted_.erase(request.id_);
-  }
   if (request.pending()) {
     unexpose(request);
     request.state_ = request.copies_ != 0 ? Receiving::revoked : Receiving::idle;
@@ -451,18 +443,16 @@ bool Rendezvous::devices_quiet() {
   return !staging_ || (staging_->sender.quiet() && staging_->receiver.quiet());
 }
 
-bool Rendezvous::open_to_peer_device() const {
-  bool direct = false;
-  destinations_.for_each([&](const Destination& each) { direct = direct || each.direct; });
-  return direct && staging_ && staging_->receiver.open_to_peer();
-}
-
-void Rendezvous::retire_exposed_memory() const {
+bool Rendezvous::retire_exposed_memory(bool stopped, bool lives) const {
+  const bool open = !stopped || (lives && staging_ && staging_->receiver.open_to_peer());
+  bool any = !stopped;
   destinations_.for_each([&](const Destination& destination) {
-    if (destination.direct) {
+    if (open && destination.direct) {
       memory_.retire(destination.buffer.segment);
+      any = true;
     }
   });
+  return any;
 }
 
 void Rendezvous::close() noexcept {
@@ -477,7 +467,6 @@ void Rendezvous::close() noexcept {
   writing_.clear();
   draining_.clear();
   unanswered_.clear();
-  ungranted_.for_each([&](RecvRequest* request) { revoke(*request); });
   destinations_.for_each([&](const Destination& destination) { revoke(*destination.request); });
   preposted_->close();
   staging_.reset();

@@ -181,7 +181,6 @@ class RecvRequest : Immovable {
   std::uint32_t send_id_ = 0;  ///< The peer's, of an announcement or a loan.
   std::uint32_t paths_ = 0;
   std::uint32_t copies_ = 0;  ///< From bounce buffers, under way.
-  std::uint32_t id_ = 0;      ///< While it is announced.
   State state_ = State::idle;
   bool cancelled_ = false;
 };
@@ -248,11 +247,12 @@ class Rendezvous : Immovable {
   bool flush_devices();
   /// Whether our devices have let go of all buffers. It starts nothing.
   bool devices_quiet();
-  /// Whether a device of the peer's may be writing here, which closing the link cannot stop.
-  [[nodiscard]] bool open_to_peer_device() const;
-  /// Never reuses the memory that the peer could write to by itself.
-  void retire_exposed_memory() const;
-  /// Ends every request, once the link is closed and devices_quiet(). It advances no owner.
+  /// Sees that memory which the peer could still write to is never reused, and returns whether
+  /// there is any. The link may not have `stopped` it, and nothing stops the device of one that
+  /// `lives`.
+  bool retire_exposed_memory(bool stopped, bool lives) const;
+  /// Ends every request that has buffers, once the link is closed and devices_quiet(). It advances
+  /// no owner.
   void close() noexcept;
 
  private:
@@ -283,7 +283,7 @@ class Rendezvous : Immovable {
   static void aim(SendRequest& request, std::span<const Region> grant);
   void start_writing(SendRequest& request);
   void stop_writing(SendRequest& request);
-  SendRequest* take_send(Reader& body);
+  SendRequest* find_send(std::uint32_t id);
   void on_grant(Reader& body);
   bool write_chunks();
   bool collect_released();
@@ -301,7 +301,6 @@ class Rendezvous : Immovable {
   PriorityQueue<SendRequest, HigherPriority> writing_;
   PriorityQueue<SendRequest, LowerMark> draining_;
   IdTable<SendRequest*> unanswered_;  ///< Announced or lent.
-  IdTable<RecvRequest*> ungranted_;   ///< So that close() finds them.
   IdTable<Destination> destinations_;
   std::uint64_t written_ = 0;
   std::uint64_t released_ = 0;

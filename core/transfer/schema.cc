@@ -2,8 +2,6 @@
 
 #include <atomic>
 
-#include "wire/tensor_codec.h"
-
 namespace pushmesh {
 namespace {
 

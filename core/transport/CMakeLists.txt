@@ -1,16 +1,16 @@
 if(PUSHMESH_HAS_VERBS)
   set(verbs_sources
     rdma/device.cc rdma/hub.cc rdma/queue_pair.cc rdma/rdma_link.cc rdma/rdma_transport.cc
-    rdma/registrar.cc rdma/ring.cc rdma/sender.cc rdma/setup.cc rdma/shared_queues.cc rdma/verbs.cc)
+    rdma/registrar.cc rdma/connection.cc rdma/sender.cc rdma/setup.cc rdma/shared_queues.cc rdma/verbs.cc)
 else()
   set(verbs_sources rdma/without_verbs.cc)
 endif()
 
 pushmesh_layer(transport
-  SOURCES connect_attempt.cc connector.cc handshake.cc acceptor.cc transport.cc
-          rdma/locked_memory.cc rdma/ports.cc rdma/route.cc rdma/topology.cc ${verbs_sources}
-          shm/side_channel.cc shm/copy.cc shm/side_message.cc shm/receiver.cc shm/sender.cc shm/shm_link.cc
+  SOURCES connector.cc handshake.cc acceptor.cc transport.cc
+ rdma/ports.cc rdma/topology.cc ${verbs_sources}
+          shm/side_channel.cc shm/copy.cc shm/receiver.cc shm/sender.cc
           shm/shm_transport.cc
-          tcp/byte_queue.cc tcp/io_threads.cc tcp/setup.cc tcp/sockets.cc tcp/stream.cc tcp/stripe.cc
+ tcp/io_threads.cc tcp/setup.cc tcp/stream.cc tcp/stripe.cc
           tcp/striped_link.cc tcp/tcp_link.cc tcp/tcp_transport.cc
   USES pushmesh_wire ${CMAKE_DL_LIBS})

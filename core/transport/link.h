@@ -31,8 +31,6 @@ struct Region {
 struct Capabilities {
   const char* transport = "";  ///< For people. Nothing above the link decides by it.
   bool same_host = false;
-  bool mappable = false;   ///< The peer maps shareable segments.
-  bool one_sided = false;  ///< Writes can land without the receiver's processor.
   /// progress() costs a system call, and has nothing to do unless poll() reports interest().
   bool descriptor_driven = false;
   std::size_t max_frame = 0;  ///< At least 4096.

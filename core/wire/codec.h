@@ -10,7 +10,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "memory/copy.h"
+#include "memory/buffer.h"
 
 namespace pushmesh {
 

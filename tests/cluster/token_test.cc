@@ -4,8 +4,8 @@
 #include <zmq.h>
 
 #include "cluster/control_socket.h"
+#include "cluster/keys.h"
 #include "cluster/live.h"
-#include "cluster/token_probe.h"
 
 namespace pushmesh::control {
 namespace {

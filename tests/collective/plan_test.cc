@@ -1,9 +1,9 @@
 // How many bytes an allreduce puts on each host's link.
+#include "ops/collective/plan.h"
+
 #include <gtest/gtest.h>
 
 #include <map>
-
-#include "ops/collective/planner.h"
 
 namespace pushmesh::collective {
 namespace {

@@ -8,7 +8,7 @@
 #include "ops/collective/collectives.h"
 #include "ops/exchange/client.h"
 #include "ops/exchange/server.h"
-#include "ops/store/operations.h"
+#include "ops/store/client.h"
 #include "ops/store/server.h"
 
 namespace pushmesh::fuzz {

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <fstream>
 
-#include "memory/capacity.h"
 #include "support/failure.h"
 
 namespace pushmesh {

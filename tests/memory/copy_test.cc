@@ -1,9 +1,9 @@
-#include "memory/copy.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <vector>
+
+#include "memory/buffer.h"
 
 namespace pushmesh {
 namespace {

@@ -3,8 +3,8 @@
 #include <random>
 
 #include "base/text.h"
-#include "monitor/clocks.h"
-#include "monitor/formats.h"
+#include "monitor/overview.h"
+#include "monitor/timeline.h"
 
 namespace pushmesh::monitor {
 namespace {

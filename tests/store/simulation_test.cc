@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "engine/fixture.h"
+#include "ops/store/client.h"
 #include "ops/store/manifest.h"
-#include "ops/store/operations.h"
 #include "ops/store/server.h"
 #include "store/scratch.h"
 #include "support/seeds.h"

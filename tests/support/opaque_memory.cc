@@ -8,7 +8,7 @@
 
 #include "kernels/combine.h"
 #include "kernels/pack.h"
-#include "memory/capacity.h"
+#include "memory/budget.h"
 
 namespace pushmesh {
 namespace {
@@ -84,9 +84,9 @@ DeviceWork OpaqueMemory::defer(std::function<void()> work) {
   return {*this, last_};
 }
 
-bool OpaqueMemory::collect(Ticket ticket, bool block) {
+bool OpaqueMemory::collect(Ticket ticket) {
   constexpr unsigned delay = 7;
-  if (!block && ++questions_ % delay != 0) {
+  if (++questions_ % delay != 0) {
     return false;
   }
   const auto work = pending_.extract(ticket);

@@ -38,7 +38,7 @@ class OpaqueMemory final : public DeviceMemory, public Devices {
 
  private:
   DeviceWork defer(std::function<void()> work);
-  bool collect(Ticket ticket, bool block) override;
+  bool collect(Ticket ticket) override;
 
   DeviceMemory* self_ = this;
   std::map<Ticket, std::function<void()>> pending_;

@@ -6,8 +6,7 @@
 #include <fstream>
 
 #include "support/failure.h"
-#include "transport/rdma/route.h"
-#include "transport/rdma/topology.h"
+#include "transport/rdma/ports.h"
 
 namespace pushmesh::rdma {
 namespace {

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "transport/shm/copy.h"
-#include "transport/shm/store_choice.h"
 
 namespace pushmesh::shm {
 namespace {

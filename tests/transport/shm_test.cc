@@ -8,7 +8,7 @@
 #include "transport/conformance.h"
 #include "transport/shm/copy.h"
 #include "transport/shm/ring.h"
-#include "transport/shm/shm_link.h"
+#include "transport/shm/shm_transport.h"
 
 namespace pushmesh::shm {
 namespace {

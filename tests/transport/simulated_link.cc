@@ -121,7 +121,7 @@ namespace {
 class SimulatedLink final : public Link {
  public:
   SimulatedLink(std::shared_ptr<SimulatedNetwork::Fabric> fabric, Route out)
-      : Link({.transport = "simulated", .one_sided = true, .max_frame = max_frame}),
+      : Link({.transport = "simulated", .max_frame = max_frame}),
         fabric_(std::move(fabric)),
         out_(std::move(out)),
         port_(*out_.from) {}

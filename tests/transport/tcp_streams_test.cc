@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include "transport/conformance.h"
+#include "transport/tcp/links.h"
 #include "transport/tcp/setup.h"
 #include "transport/tcp/stream.h"
-#include "transport/tcp/striped_link.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace pushmesh::tcp {

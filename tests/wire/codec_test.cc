@@ -3,7 +3,7 @@
 #include <array>
 
 #include "support/failure.h"
-#include "wire/tensor_codec.h"
+#include "transfer/schema.h"
 
 namespace pushmesh {
 namespace {

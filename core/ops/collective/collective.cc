@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/collective/collectives.h"
-#include "ops/collective/validate.h"
+#include "ops/collective/description.h"
 
 namespace pushmesh::collective {
 namespace {

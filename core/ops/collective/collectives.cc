@@ -4,7 +4,7 @@
 
 #include "base/threads.h"
 #include "engine/prepared.h"
-#include "ops/collective/validate.h"
+#include "ops/collective/description.h"
 
 namespace pushmesh::collective {
 namespace {

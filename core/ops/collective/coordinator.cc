@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/collective/validate.h"
-
 namespace pushmesh::collective {
 
 Coordinator::Coordinator(Context& context, Outcomes& outcomes, const StandingGroups& groups)

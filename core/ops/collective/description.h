@@ -2,13 +2,13 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "base/recycling.h"
 #include "kernels/combine.h"
 #include "memory/tensor.h"
+#include "ops/collective/group.h"
 #include "ops/collective/messages.h"
 #include "pushmesh/collective.h"
 
@@ -112,5 +112,16 @@ std::size_t bound_of(const Descriptions& descriptions);
 
 /// The index of the first member that has called. There is one.
 int first_present(const Descriptions& descriptions);
+
+// Whether the members' calls fit together. Every party reaches the same outcome, in the same words.
+
+/// Ok, or a mismatch with both sides' values.
+Status validate(const Group& group, const Descriptions& calls);
+
+/// For a call that joins rows, how many go from one member to another.
+inline std::uint64_t rows_sent(const Description& from, int to) {
+  return from.kind == Kind::alltoall ? from.splits[static_cast<std::size_t>(to)]
+                                     : row_count(from.layout());
+}
 
 }  // namespace pushmesh::collective

@@ -1,7 +1,5 @@
 #include "ops/collective/epochs.h"
 
-#include <algorithm>
-
 #include "ops/collective/collectives.h"
 
 namespace pushmesh::collective {

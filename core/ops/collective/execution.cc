@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "memory/copy.h"
-#include "ops/collective/planner.h"
+#include "memory/buffer.h"
 
 namespace pushmesh::collective {
 

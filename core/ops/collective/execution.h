@@ -9,7 +9,7 @@
 
 #include "base/recycling.h"
 #include "engine/context.h"
-#include "engine/sum_clock.h"
+#include "engine/journal.h"
 #include "kernels/reduce_pool.h"
 #include "ops/collective/admission.h"
 #include "ops/collective/plan.h"

@@ -7,7 +7,7 @@
 #include "engine/operand.h"
 #include "engine/operation.h"
 #include "ops/collective/execution.h"
-#include "ops/collective/planner.h"
+#include "ops/collective/plan.h"
 
 namespace pushmesh::collective {
 

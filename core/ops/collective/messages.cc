@@ -1,6 +1,6 @@
 #include "ops/collective/messages.h"
 
-#include "engine/blame.h"
+#include "engine/membership.h"
 
 namespace pushmesh::collective {
 

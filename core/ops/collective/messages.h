@@ -20,7 +20,7 @@
 // starts with its receiver's grant, and is then a matter for transfer/rendezvous.h.
 //
 //   grant  the receiver's ticket, the sender's, the transfer's number between the two, Region.
-//   abort  this side's ticket, the other's or 0, the cause (a status as in engine/blame.h).
+//   abort  this side's ticket, the other's or 0, the cause (a status as in engine/membership.h).
 //
 // A party that fails sends abort to all others, so that they cancel their transfers too.
 //
@@ -31,7 +31,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 #include <string_view>
 
 #include "base/status.h"

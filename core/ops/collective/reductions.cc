@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "ops/collective/planner.h"
+#include "ops/collective/plan.h"
 
 namespace pushmesh::collective {
 namespace {

@@ -7,9 +7,9 @@
 //                             an Announcement, which is 0 if the pushes are.
 //   cancel   worker > server  id.
 //   reply    server > worker  ReplyHeader. If its code is not ok, a message (sized) and the loss
-//                             behind it (engine/blame.h). Otherwise, as its flags say, meta (sized)
-//                             and t2-t5 (u64); and for each pull its rows if short replies are
-//                             allowed, and its bytes if it is eager.
+//                             behind it (engine/membership.h). Otherwise, as its flags say, meta
+//                             (sized) and t2-t5 (u64); and for each pull its rows if short replies
+//                             are allowed, and its bytes if it is eager.
 //   credit   server > worker  credit (u32).
 //
 // Small tensors are eager: they travel in the message. Large pushes stay at the worker until the

@@ -257,13 +257,13 @@ Request* Server::choose(const WorkerState& worker, const Selection& selection) {
 /// Sees that `missing` of the awaited requests are on their way, or are refused. The others keep
 /// waiting, since they may have the room of these later.
 [[gnu::noinline]] void Server::insist(std::size_t missing) {
-  const std::size_t recv =
+  const std::size_t granted =
       std::erase_if(awaited_, [](const Request* request) { return request->granted(); });
-  if (recv >= missing || awaited_.empty()) {
+  if (granted >= missing || awaited_.empty()) {
     return;
   }
   std::ranges::sort(awaited_, Precedes{});
-  awaited_.resize(std::min(awaited_.size(), missing - recv));
+  awaited_.resize(std::min(awaited_.size(), missing - granted));
   std::uint64_t needed = 0;
   for (const Request* request : awaited_) {
     needed += request->room_needed();
@@ -517,7 +517,7 @@ void Server::send_failure(Request& request, Code code, std::string_view why) {
 
 void Server::conclude(Request& request) {
   if (request.offer_due) [[unlikely]] {
-    intake_.offer_like(request, state_of(request).requests_seen);
+    attempt([&] { intake_.offer_like(request, state_of(request).requests_seen); });
     request.worker->flush();
   }
   retire(request);

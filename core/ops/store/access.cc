@@ -1,13 +1,117 @@
 // Pushes and pulls.
 #include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
 #include <numeric>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "engine/operand.h"
-#include "ops/store/operations.h"
-#include "ops/store/route.h"
+#include "ops/store/client.h"
+#include "ops/store/handles.h"
+#include "ops/store/keys.h"
 
 namespace pushmesh::store {
+
+/// Sorts the keys of one call out to their servers, each key once however often it was given.
+class Route {
+ public:
+  /// `keys` are those of the caller's rows, in order.
+  Route(const Handle& table, Keys keys, std::int32_t servers);
+
+  [[nodiscard]] std::uint32_t count(std::int32_t server) const {
+    return starts_[server + 1] - starts_[server];
+  }
+
+  /// These two return the end of what they have written.
+  std::byte* write_keys(std::int32_t server, std::byte* out) const;
+  std::byte* write_values(std::int32_t server, const std::byte* values, Merger::Mode mode,
+                          std::byte* out) const;
+
+  /// Copies each of a server's `rows` to all its places in `output`.
+  void scatter(std::int32_t server, const std::byte* rows, std::byte* output) const;
+
+ private:
+  /// Indices of distinct keys.
+  [[nodiscard]] std::span<const std::uint32_t> share(std::int32_t server) const {
+    return std::span(order_).subspan(starts_[server], count(server));
+  }
+  /// How much of the row at `position` the caller's tensor has: a dense table's last is short.
+  [[nodiscard]] std::size_t length(std::uint32_t position) const {
+    return std::min<std::uint64_t>(layout_.value_bytes, bytes_ - position * layout_.value_bytes);
+  }
+
+  Dtype dtype_;
+  RowLayout layout_;
+  std::uint64_t bytes_;
+  Repeats repeats_;
+  std::vector<std::uint32_t> order_;
+  std::vector<std::uint32_t> starts_;
+};
+
+Route::Route(const Handle& table, Keys keys, std::int32_t servers)
+    : dtype_(table.declaration().dtype),
+      layout_(table.declaration()),
+      bytes_(layout_.dense_rows != 0 ? table.declaration().width * dtype_.bits / 8
+                                     : keys.size() * layout_.value_bytes),
+      repeats_(keys),
+      order_(repeats_.distinct().size()),
+      starts_(servers + 1) {
+  const Keys distinct = repeats_.distinct();
+  if (servers == 1) {
+    std::iota(order_.begin(), order_.end(), 0);
+    starts_.back() = static_cast<std::uint32_t>(distinct.size());
+    return;
+  }
+  const Placement placement(table.name(), layout_, servers);
+  std::vector<std::uint32_t> owners(distinct.size());
+  for (std::size_t index = 0; index < distinct.size(); ++index) {
+    owners[index] = placement.owner(distinct[index]);
+    ++starts_[owners[index] + 1];
+  }
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+  std::vector<std::uint32_t> ends = starts_;
+  for (std::uint32_t index = 0; index < distinct.size(); ++index) {
+    order_[ends[owners[index]]++] = index;
+  }
+}
+
+std::byte* Route::write_keys(std::int32_t server, std::byte* out) const {
+  for (const std::uint32_t index : share(server)) {
+    std::memcpy(out, &repeats_.distinct()[index], sizeof(Key));
+    out += sizeof(Key);
+  }
+  return out;
+}
+
+std::byte* Route::write_values(std::int32_t server, const std::byte* values, Merger::Mode mode,
+                               std::byte* out) const {
+  const std::size_t size = layout_.value_bytes;
+  const auto row_at = [&](std::uint32_t position) { return values + position * size; };
+  Merger merger(mode, dtype_, layout_.width);
+  for (const std::uint32_t index : share(server)) {
+    if (const std::byte* row = merger.merge(repeats_, index, row_at, out); row != out) {
+      const std::size_t given = length(repeats_.first(index));
+      std::memcpy(out, row, given);
+      std::fill(out + given, out + size, std::byte{});
+    }
+    out += size;
+  }
+  return out;
+}
+
+void Route::scatter(std::int32_t server, const std::byte* rows, std::byte* output) const {
+  const std::size_t size = layout_.value_bytes;
+  for (const std::uint32_t index : share(server)) {
+    for (auto at = repeats_.first(index); at != Repeats::end; at = repeats_.next(at)) {
+      std::memcpy(output + at * size, rows, length(at));
+    }
+    rows += size;
+  }
+}
+
 namespace {
 
 bool same_view(const Tensor* one, const Tensor* other) {

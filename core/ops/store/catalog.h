@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/store/listing.h"
+#include "ops/store/loss_agreement.h"
 #include "ops/store/table.h"
 
 namespace pushmesh::store {

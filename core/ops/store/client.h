@@ -1,18 +1,52 @@
 #pragma once
 
+#include <cstdint>
 #include <list>
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/id_table.h"
+#include "memory/tensor.h"
 #include "ops/store/handles.h"
 #include "ops/store/loss_agreement.h"
+#include "ops/store/messages.h"
 #include "ops/store/rpc.h"
-#include "ops/store/tally.h"
 
 namespace pushmesh::store {
+
+/// Whether all the servers made a change, from their replies.
+struct Tally {
+  void count(const Head& reply, const Status& outcome) {
+    if (reply.applied != 0) {
+      applied = true;
+      lineage = reply.lineage;
+    } else if (refusal.ok()) {
+      refusal = outcome;
+    }
+  }
+
+  [[nodiscard]] bool partial() const { return applied && !refusal.ok(); }
+
+  /// Whether only some servers took a synchronous step. No later step can make up for that.
+  [[nodiscard]] bool torn() const { return partial() && synchronous && !synchronous->dropped(); }
+
+  std::shared_ptr<const Handle> synchronous;  ///< The table, if the change is part of such a step.
+  bool applied = false;
+  std::uint32_t lineage = 0;
+  Status refusal;
+};
+
+/// Why a table with a torn step is lost. `cause` kept a server from the step, and is ok if unknown.
+inline Status torn_step(const std::string& table, const Status& cause = {}) {
+  return {
+      cause.code() == Code::peer_lost ? Code::peer_lost : Code::mismatch,
+      fmt::format("the table \"{}\" is lost, since only some servers took a step ({}); {}", table,
+                  cause.ok() ? "their step counts differ" : cause.message(), remedy_for_loss),
+      cause.peer()};
+}
 
 class Client;
 
@@ -123,5 +157,33 @@ class Client final : public Rpc {
   Handles handles_;
   LossAgreement loss_agreement_;
 };
+
+// What a worker can ask of the store. Each function throws, having sent nothing, if an argument is
+// bad. The caller recycles the operation once it has ended.
+
+/// The keys of a dense table are null.
+struct KeyedTensor {
+  const Tensor* keys = nullptr;
+  const Tensor* tensor = nullptr;
+};
+
+/// `kind` is push, pull or assign. A push pulls too if `pull` has a tensor.
+Operation& access_rows(Client& client, std::shared_ptr<Handle> table, Kind kind, KeyedTensor push,
+                       KeyedTensor pull, const Submission& submission);
+
+/// `declaration` may be null.
+Operation& open_table(Client& client, std::shared_ptr<Handle> table, const Declaration* declaration,
+                      const Submission& submission);
+
+Operation& leave_table(Client& client, std::shared_ptr<Handle> table, const Submission& submission);
+
+Operation& query_table(Client& client, std::shared_ptr<Handle> table, const Submission& submission);
+
+/// Null unless `operation` is a query that has succeeded.
+const pushmesh_table_stats* stats_of(const Operation& operation);
+
+Operation& save_tables(Client& client, std::string_view name, const Submission& submission);
+Operation& restore_tables(Client& client, std::string_view name, const Submission& submission);
+Operation& drop_table(Client& client, std::string_view name, const Submission& submission);
 
 }  // namespace pushmesh::store

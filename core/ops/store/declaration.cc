@@ -8,7 +8,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "memory/dtype.h"
+#include "memory/tensor.h"
 #include "ops/store/keys.h"
 
 namespace pushmesh::store {

@@ -6,7 +6,6 @@
 #include <string>
 #include <string_view>
 
-#include "ops/store/file.h"
 #include "ops/store/records.h"
 
 namespace pushmesh::store {

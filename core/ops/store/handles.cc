@@ -1,6 +1,5 @@
 #include "ops/store/handles.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/status.h"

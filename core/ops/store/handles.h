@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/immovable.h"
-#include "ops/store/listing.h"
+#include "ops/store/loss_agreement.h"
 
 namespace pushmesh::store {
 

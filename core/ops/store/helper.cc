@@ -1,6 +1,5 @@
 #include "ops/store/helper.h"
 
-#include "base/pinning.h"
 #include "base/threads.h"
 
 namespace pushmesh::store {

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "ops/store/checksum.h"
 #include "ops/store/keys.h"
-#include "ops/store/payload.h"
+#include "ops/store/rpc.h"
 
 namespace pushmesh::store {
 namespace {

@@ -1,15 +1,38 @@
 // What a snapshot holds. docs/store.md specifies the format. Nothing here does I/O.
 #pragma once
 
+#include <sodium.h>
+
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "ops/store/declaration.h"
-#include "ops/store/progress.h"
+#include "ops/store/rule.h"
 #include "wire/secrets.h"
 
 namespace pushmesh::store {
+
+/// BLAKE2b-256 of bytes that come in pieces, as `b2sum -l 256` gives it.
+class Checksum {
+ public:
+  Checksum() { crypto_generichash_init(&state_, nullptr, 0, sizeof(Digest)); }
+
+  Checksum& add(Bytes bytes) {
+    crypto_generichash_update(&state_, reinterpret_cast<const unsigned char*>(bytes.data()),
+                              bytes.size());
+    return *this;
+  }
+
+  Digest finish() {
+    Digest digest;
+    crypto_generichash_final(&state_, digest.data(), digest.size());
+    return digest;
+  }
+
+ private:
+  crypto_generichash_state state_;
+};
 
 inline constexpr std::uint32_t snapshot_format = 1;
 

@@ -1,6 +1,5 @@
 #include "ops/store/rpc.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "memory/tensor.h"

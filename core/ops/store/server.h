@@ -1,16 +1,14 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <string_view>
-#include <vector>
 
-#include "engine/sum_clock.h"
+#include "engine/journal.h"
 #include "ops/store/catalog.h"
 #include "ops/store/helper.h"
 #include "ops/store/rpc.h"
-#include "ops/store/snapshot_fence.h"
 #include "ops/store/snapshots.h"
+#include "ops/store/table.h"
 
 namespace pushmesh::store {
 

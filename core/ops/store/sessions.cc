@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
+#include "ops/store/client.h"
 #include "ops/store/folder.h"
 #include "ops/store/keys.h"
-#include "ops/store/operations.h"
 
 namespace pushmesh::store {
 namespace {

@@ -6,9 +6,7 @@
 #include <utility>
 
 #include "kernels/float_mode.h"
-#include "ops/store/initializer.h"
-#include "ops/store/repeats.h"
-#include "ops/store/rule.h"
+#include "ops/store/keys.h"
 
 namespace pushmesh::store {
 namespace {

@@ -7,9 +7,8 @@
 
 #include "base/immovable.h"
 #include "ops/store/declaration.h"
-#include "ops/store/progress.h"
-#include "ops/store/recent.h"
 #include "ops/store/rows.h"
+#include "ops/store/rule.h"
 
 namespace pushmesh::store {
 

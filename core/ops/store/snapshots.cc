@@ -1,12 +1,74 @@
 #include "ops/store/snapshots.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <filesystem>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <set>
 
-#include "ops/store/session.h"
+#include "ops/store/folder.h"
+#include "ops/store/server.h"
 
 namespace pushmesh::store {
+
+// What the files of Snapshots share.
+
+struct Snapshots::Session {
+  /// A save goes through draining and written, a restore through loaded and installed, and a drop
+  /// through sealed.
+  enum class Stage : std::uint8_t {
+    queued,
+    begun,
+    draining,
+    written,
+    loaded,
+    installed,
+    sealed,
+    done,
+    swept
+  };
+
+  Session(Peer& from, const Head& head, const std::string& directory, std::string_view given)
+      : worker(&from), id(head.id), kind(head.kind), name(given) {
+    if (kind == Kind::drop) {
+      check_table_name(name);
+    } else {
+      folder.emplace(directory, name, released);
+    }
+  }
+
+  PeerRef worker;
+  std::uint32_t id;
+  Kind kind;
+  std::string name;
+  Stage stage = Stage::queued;
+  bool wrote = false;
+  std::set<std::int32_t> unaware;  ///< The workers that have yet to acknowledge the last notice.
+  std::atomic<bool> released{false};
+  bool working = false;  ///< What follows belongs to the disk's thread meanwhile.
+
+  std::optional<Folder> folder;
+  Manifest manifest;
+  std::map<std::uint64_t, double> rates;  ///< By table, those that the worker has just set.
+  std::optional<Manifest> replaced;
+  std::optional<std::pair<ShardEntry, File>> written;
+  std::vector<std::shared_ptr<Shard>> loaded;
+};
+
+/// The payload of a reply that says only that all went well.
+inline std::vector<std::byte> nothing() { return {}; }
+
+template <typename Make>
+void Snapshots::reply(Session& session, Status outcome, const Make& make) {
+  Payload answer;
+  if (outcome.ok()) {
+    outcome = attempt([&] { answer = server_.copy_of(make()); });
+  }
+  server_.reply(*session.worker, {.id = session.id}, outcome, std::move(answer));
+}
 
 Snapshots::Snapshots(Server& server, const Enter& enter)
     : server_(server),
@@ -211,6 +273,174 @@ void Snapshots::run(Session& session, const Helper::Work& work, const Helper::Se
   if (!start(session, work, sequel)) {
     sequel(attempt(work));
   }
+}
+
+// A server's rounds of a save.
+
+bool Snapshots::at_cut() const {
+  for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
+    if (server_.fence().short_of_cut(worker) && !server_.gone(worker)) {
+      return false;
+    }
+  }
+  return std::ranges::none_of(server_.catalog().tables(),
+                              [](const auto& entry) { return entry.second->busy(); });
+}
+
+void Snapshots::write(Session& session) {
+  session.stage = Session::Stage::done;
+  if (const Status loss = attempt([&] { server_.catalog().check_whole(); }); !loss.ok()) {
+    reply(session, loss, nothing);
+    return;
+  }
+  std::vector<NamedShard> shards;
+  std::vector<StepCount> counts;
+  for (const auto& [id, table] : server_.catalog().tables()) {
+    Declaration declaration = table->declaration();
+    const auto rate = session.rates.find(id);
+    declaration.learning_rate = rate != session.rates.end() ? rate->second : table->learning_rate();
+    shards.push_back({table->name(), table->shard()});
+    session.manifest.tables.push_back({table->name(), declaration, table->shard()->progress()});
+    if (table->synchronous()) {
+      counts.push_back({table->name(), table->steps(), table->lineage()});
+    }
+  }
+  std::ranges::sort(session.manifest.tables, {}, &TableEntry::name);
+  session.stage = Session::Stage::written;
+  session.wrote = true;
+  server_.fence().admit_reads();
+
+  const auto copy_rows = [&session, shards, rank = server_.context().self().rank] {
+    if (rank == 0) {
+      session.folder->sweep(session.manifest.token);
+    }
+    session.written = session.folder->write_shard(session.manifest.token, rank, shards);
+  };
+  const auto answer = [this, &session, counts](const Status& outcome) {
+    reply(session, outcome, [&] {
+      std::vector<std::byte> bytes = encode_step_counts(counts);
+      std::ranges::copy(encode_shard_entry(session.written->first), std::back_inserter(bytes));
+      return bytes;
+    });
+    session.written.reset();
+  };
+  run(session, copy_rows, [this, &session, answer](const Status& outcome) {
+    // Pushes need not wait for the disk.
+    server_.fence().open();
+    server_.advance_tables();
+    if (outcome.ok()) {
+      run(session, [&] { session.written->second.sync(); }, answer);
+    } else {
+      answer(outcome);
+    }
+  });
+}
+
+void Snapshots::commit(Session& session, Reader in) {
+  for (std::int32_t rank = 0; rank < server_.context().roster().servers; ++rank) {
+    session.manifest.shards.push_back(read_shard_entry(in));
+  }
+  session.stage = Session::Stage::done;
+  // A whole job with tables may also replace a snapshot that cannot be read.
+  const bool doubtful = session.manifest.tables.empty() || !server_.catalog().complete();
+  const auto look = [&session, doubtful] {
+    if (doubtful && session.folder->has_snapshot()) {
+      session.replaced = session.folder->read_manifest();
+    }
+  };
+  const auto answer = [this, &session](const Status& outcome) { reply(session, outcome, nothing); };
+  run(session, look, [this, &session, answer](const Status& read) {
+    const Status verdict = read.ok() ? attempt([&] { check_replaceable(session); }) : read;
+    if (verdict.ok()) {
+      run(session, [&] { session.folder->commit(session.manifest); }, answer);
+    } else {
+      answer(verdict);
+    }
+  });
+}
+
+void Snapshots::check_replaceable(const Session& session) const {
+  if (!session.replaced) {
+    return;
+  }
+  for (const TableEntry& old : session.replaced->tables) {
+    if (session.manifest.tables.empty()) {
+      fail(Code::invalid_argument,
+           "this job has no tables, and would replace a snapshot that has some, such as \"{}\"; "
+           "restore it first, or choose another name",
+           old.name);
+    }
+    server_.catalog().check_accounted_for(old.name);
+  }
+}
+
+// A server's rounds of a restore, and of a drop: the sessions that change which tables it has.
+
+void Snapshots::load(Session& session) {
+  const auto read = [&session, &budget = server_.budget(), rank = server_.context().self().rank,
+                     servers = server_.context().roster().servers] {
+    session.manifest = session.folder->read_manifest();
+    Loader loader(session.manifest, rank, servers, budget);
+    session.folder->read_shards(session.manifest, loader);
+    session.loaded = loader.take();
+  };
+  run(session, read, [&](const Status& outcome) {
+    reply(session, outcome, [&] {
+      check_declarations(session);
+      session.stage = Session::Stage::loaded;
+      return encode(max_varint_size, [&](Writer& out) { out.fixed(session.manifest.token); });
+    });
+  });
+}
+
+void Snapshots::check_declarations(const Session& session) const {
+  for (const TableEntry& saved : session.manifest.tables) {
+    if (const Table* table = server_.catalog().find(saved.name)) {
+      std::ignore = table->restored_as(saved.declaration);
+    }
+  }
+}
+
+void Snapshots::install(Session& session, std::uint32_t lineage) {
+  reply(session, {}, [&] {
+    // Again, since a table may have been declared meanwhile.
+    check_declarations(session);
+    session.stage = Session::Stage::installed;
+    for (std::size_t index = 0; index < session.loaded.size(); ++index) {
+      const TableEntry& saved = session.manifest.tables[index];
+      Table& table = server_.catalog().find_or_add({saved.name, saved.declaration});
+      table.replace(std::move(session.loaded[index]), lineage);
+    }
+    return nothing();
+  });
+}
+
+void Snapshots::publish(Session& session) {
+  std::vector<Listing> tables;
+  tables.reserve(session.manifest.tables.size());
+  for (const TableEntry& saved : session.manifest.tables) {
+    tables.push_back({saved.name, server_.catalog().find(saved.name)->declaration()});
+  }
+  session.stage = Session::Stage::done;
+  server_.catalog().on_restored();
+  notify(session, {.kind = Kind::restored}, encode_listings({}, tables));
+}
+
+// Once a worker has acknowledged, none of its requests can reach a new table of this name.
+void Snapshots::seal(Session& session) {
+  const Status found = attempt([&] {
+    if (Table* table = server_.catalog().find(session.name)) {
+      table->lose({Code::invalid_argument,
+                   fmt::format("the table \"{}\" is being dropped; if that failed, drop it again",
+                               session.name)});
+    }
+  });
+  if (!found.ok()) {
+    reply(session, found, nothing);
+    return;
+  }
+  session.stage = Session::Stage::sealed;
+  notify(session, {.kind = Kind::dropped, .table = hash_of(session.name)}, {});
 }
 
 }  // namespace pushmesh::store

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "ops/store/helper.h"
-#include "ops/store/payload.h"
+#include "ops/store/rpc.h"
 
 namespace pushmesh::store {
 

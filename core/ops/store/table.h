@@ -1,6 +1,8 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <memory>
 #include <string>
@@ -8,11 +10,95 @@
 
 #include "base/clock.h"
 #include "base/node_id.h"
+#include "engine/peer.h"
 #include "ops/store/helper.h"
-#include "ops/store/listing.h"
-#include "ops/store/request.h"
+#include "ops/store/loss_agreement.h"
+#include "ops/store/rpc.h"
+#include "ops/store/shard.h"
 
 namespace pushmesh::store {
+
+/// A message for a table, whose payload has the size that its head implies unless it was refused.
+struct Request : Message {
+  std::int32_t worker = 0;
+  PeerRef from;
+  Payload answer;        ///< Room for the rows to pull.
+  Charge backlog;        ///< For small payloads, once many requests are waiting.
+  bool stepped = false;  ///< A push has had its step.
+  bool applied = false;  ///< It has changed the table.
+
+  [[nodiscard]] Batch batch() const {
+    return {keys().first(head.pushed), payload.bytes().data() + keys().size_bytes()};
+  }
+  [[nodiscard]] Keys pulled() const { return keys().last(head.pulled); }
+  /// Charges for the payloads that are too small to have their own charges, or else refuses.
+  void charge_backlog(Budget& budget) {
+    const auto small = [](const Payload& each) {
+      return each.size() <= Payload::max_eager ? each.size() : 0;
+    };
+    refusal = attempt([&] { backlog = Charge(budget, small(payload) + small(answer)); });
+    if (!refusal.ok()) {
+      payload = {};
+      answer = {};
+    }
+  }
+
+  [[nodiscard]] double learning_rate() const { return std::bit_cast<double>(head.learning_rate); }
+
+ private:
+  [[nodiscard]] Keys keys() const {
+    return {reinterpret_cast<const Key*>(payload.bytes().data()), head.key_count()};
+  }
+};
+
+/// Stands before a server's tables, to stop all servers at the same point for a snapshot.
+///
+/// Each worker sends its changes to every server in one order, so at any time a server has received
+/// some first part of them. Servers close their gates and say how many. The largest number for each
+/// worker is the cut: those changes have been sent, so every server can wait for them and let just
+/// them through. Then all have applied the same changes.
+class SnapshotFence {
+ public:
+  using Counts = std::vector<std::uint64_t>;
+
+  SnapshotFence(std::size_t workers, std::function<void(Request)> pass)
+      : pass_(std::move(pass)), held_(workers), passed_(workers) {}
+
+  void arrive(Request request);
+
+  /// A worker is new, or this server is: the worker's next change is its `count`th.
+  void resume(std::int32_t worker, std::uint64_t count) {
+    held_[worker].clear();
+    passed_[worker] = count;
+  }
+
+  /// Holds all that comes, and returns how many changes of each worker have passed.
+  const Counts& close();
+  /// Lets requests through until `cut` changes of each worker have passed.
+  void aim_at(Counts cut);
+  /// Also lets through the requests that change nothing, unless they follow one that does.
+  void admit_reads();
+  void open();
+
+  [[nodiscard]] bool read_only() const { return mode_ == Mode::reads; }
+  [[nodiscard]] bool holds(std::int32_t worker) const { return !held_[worker].empty(); }
+  [[nodiscard]] bool short_of_cut(std::int32_t worker) const {
+    return passed_[worker] < cut_[worker];
+  }
+
+ private:
+  enum class Mode : std::uint8_t { open, closed, reads };
+
+  [[nodiscard]] bool admits(const Request& request) const;
+  void let_pass(Request request);
+  void enter(Mode mode);
+
+  std::function<void(Request)> pass_;
+  std::vector<std::list<Request>> held_;
+  Counts passed_;
+  Counts cut_;
+  Mode mode_ = Mode::open;
+};
 
 class Server;
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include "ops/store/operations.h"
+#include "ops/store/client.h"
 
 namespace pushmesh::store {
 namespace {

@@ -13,6 +13,15 @@
 
 namespace pushmesh::rdma {
 
+// The limit on locked memory, which all that a card can reach counts against.
+
+/// Why a call that would have pinned `size` more bytes failed with the errno value `cause`. If the
+/// limit can be to blame, this names it, the value needed, and how to raise it.
+std::string explain_pinning(int cause, std::uint64_t size);
+
+/// The limit, with advice.
+std::string describe_locked_memory();
+
 /// Every port of this machine, usable or not.
 std::vector<Port> list_ports();
 

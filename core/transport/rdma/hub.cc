@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "base/status.h"
-#include "transport/rdma/locked_memory.h"
+#include "transport/rdma/device.h"
 
 namespace pushmesh::rdma {
 namespace {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/settings.h"
 
 namespace pushmesh::rdma {
@@ -85,5 +86,41 @@ std::vector<Rail> choose_rails(const std::vector<Port>& ports, const Settings& s
 
 /// A line for the port, and an indented one for each of its GIDs.
 std::vector<std::string> describe(const Port& port);
+
+/// What a peer needs to know of a rail. It travels as it is.
+struct RailAddress {
+  GidValue gid{};
+  std::uint32_t mtu = 0;
+  std::uint32_t max_message = 0;
+  std::uint32_t queue_pairs = 0;
+  std::uint16_t lid = 0;
+  Fabric fabric = Fabric::infiniband;
+  std::uint8_t needs_gid = 0;
+};
+
+RailAddress address_of(const Rail& rail);
+
+/// The way from a rail to a peer's. Both ends agree on all but the addresses.
+struct Route {
+  GidValue gid{};
+  std::uint16_t lid = 0;
+  bool global = false;  ///< Packets carry GIDs.
+  std::uint32_t mtu = 0;
+  std::uint32_t max_message = 0;
+  std::uint32_t queue_pairs = 0;
+};
+
+/// Throws unavailable if the two cannot talk.
+Route plan_route(const Rail& rail, const RailAddress& peer);
+
+// What sysfs knows and verbs do not. `sysfs` is where it is mounted.
+
+/// Fills in the port's speed, place, interfaces and bond, as far as they can be read.
+void read_topology(const std::string& sysfs, Port& port);
+
+/// The GPU that the option rdma_gpu means. If `wish` is empty it is guessed from `environment`.
+/// Throws invalid_argument if `wish` names one that is not there.
+std::optional<PciPlace> find_gpu(const std::string& sysfs, const std::string& wish,
+                                 const Environment& environment);
 
 }  // namespace pushmesh::rdma

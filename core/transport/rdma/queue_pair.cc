@@ -2,7 +2,6 @@
 
 #include <arpa/inet.h>
 
-#include <algorithm>
 #include <bit>
 #include <cerrno>
 #include <cstring>

@@ -8,7 +8,7 @@
 
 #include "transport/link.h"
 #include "transport/rdma/hub.h"
-#include "transport/rdma/route.h"
+#include "transport/rdma/ports.h"
 
 namespace pushmesh::rdma {
 

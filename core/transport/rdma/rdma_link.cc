@@ -1,11 +1,10 @@
-#include "transport/rdma/rdma_link.h"
-
 #include <sched.h>
 
 #include <algorithm>
 
 #include "base/status.h"
-#include "memory/copy.h"
+#include "memory/buffer.h"
+#include "transport/rdma/connection.h"
 #include "transport/rdma/sender.h"
 
 namespace pushmesh::rdma {
@@ -18,7 +17,7 @@ constexpr Duration linger = std::chrono::milliseconds(250);
 class RdmaLink final : public Link {
  public:
   RdmaLink(std::unique_ptr<Connection> connection, Descriptor socket)
-      : Link({.transport = "rdma", .one_sided = true, .max_frame = max_frame}),
+      : Link({.transport = "rdma", .max_frame = max_frame}),
         connection_(std::move(connection)),
         hub_(*connection_->hub),
         queue_pairs_(connection_->queue_pairs),

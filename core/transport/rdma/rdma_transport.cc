@@ -6,10 +6,9 @@
 #include "base/options.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "transport/rdma/locked_memory.h"
-#include "transport/rdma/ring.h"
-#include "transport/rdma/setup.h"
-#include "transport/rdma/topology.h"
+#include "transport/rdma/connection.h"
+#include "transport/rdma/device.h"
+#include "transport/rdma/ports.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace pushmesh::rdma {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "memory/copy.h"
+#include "memory/buffer.h"
 
 namespace pushmesh::rdma {
 namespace {

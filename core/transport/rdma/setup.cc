@@ -1,14 +1,12 @@
-#include "transport/rdma/setup.h"
 
 #include <netinet/tcp.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/status.h"
-#include "transport/notes.h"
-#include "transport/rdma/rdma_link.h"
-#include "transport/tcp/sockets.h"
+#include "transport/rdma/connection.h"
+#include "transport/tcp/tcp_transport.h"
+#include "transport/transport.h"
 
 namespace pushmesh::rdma {
 namespace {

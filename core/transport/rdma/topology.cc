@@ -1,5 +1,3 @@
-#include "transport/rdma/topology.h"
-
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
@@ -9,6 +7,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "transport/rdma/ports.h"
 
 namespace pushmesh::rdma {
 namespace {

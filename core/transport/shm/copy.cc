@@ -3,7 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "memory/copy.h"
+#include "memory/buffer.h"
 #include "transport/shm/layout.h"
 
 #ifdef __x86_64__

@@ -14,10 +14,8 @@
 #include <utility>
 
 #include "base/network.h"
-#include "transport/notes.h"
-#include "transport/tcp/sockets.h"
-#include "transport/tcp/striped_link.h"
-#include "transport/tcp/tcp_link.h"
+#include "transport/tcp/links.h"
+#include "transport/tcp/tcp_transport.h"
 
 namespace pushmesh::tcp {
 namespace {

@@ -1,13 +1,12 @@
-#include "transport/tcp/striped_link.h"
 
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <deque>
 
+#include "transport/tcp/links.h"
 #include "transport/tcp/stream.h"
 #include "transport/tcp/stripe.h"
-#include "transport/tcp/tcp_link.h"
 
 namespace pushmesh::tcp {
 namespace {

@@ -1,13 +1,12 @@
-#include "transport/tcp/tcp_link.h"
-
 #include <netinet/tcp.h>
 
 #include <cerrno>
 #include <climits>
 
 #include "base/status.h"
-#include "transport/tcp/sockets.h"
+#include "transport/tcp/links.h"
 #include "transport/tcp/stream.h"
+#include "transport/tcp/tcp_transport.h"
 
 namespace pushmesh::tcp {
 namespace {

@@ -6,14 +6,76 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <fstream>
+#include <optional>
 
 #include "base/interfaces.h"
+#include "base/network.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "base/threads.h"
 #include "transport/tcp/setup.h"
 
 namespace pushmesh::tcp {
+namespace {
+
+SocketAddress resolve(const HostPort& endpoint) {
+  const std::optional<SocketAddress> address = socket_address(endpoint);
+  if (!address) {
+    fail(Code::invalid_argument, "\"{}\" is not a numeric IP address", endpoint.host);
+  }
+  return *address;
+}
+
+}  // namespace
+
+Descriptor open_socket(int family) {
+  return {socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
+          "cannot create a TCP socket"};
+}
+
+Listener listen_at(const std::string& host) {
+  const SocketAddress local = resolve({host, 0});
+  Descriptor socket = open_socket(local.family());
+  if (const int off = 0; local.family() == AF_INET6) {
+    setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  }
+  if (bind(socket.get(), local.get(), local.size) != 0 || listen(socket.get(), SOMAXCONN) != 0) {
+    const int cause = errno;
+    fail_system(fmt::format("cannot listen for peers at {}", host), cause);
+  }
+  std::string address = to_string(HostPort{host, local_port(socket.get())});
+  return {std::move(socket), std::move(address)};
+}
+
+Listener listen_at_all(const std::vector<std::string>& hosts) {
+  if (hosts.size() == 1) {
+    return listen_at(hosts.front());
+  }
+  Listener listener = listen_at(std::ranges::any_of(hosts, is_ipv6) ? "::" : "0.0.0.0");
+  const std::uint16_t port = local_port(listener.socket.get());
+  listener.address.clear();
+  for (const std::string& host : hosts) {
+    append_item(listener.address, to_string(HostPort{host, port}), ",");
+  }
+  return listener;
+}
+
+Descriptor connect_to(const std::string& address) {
+  const SocketAddress remote = resolve(parse_endpoint(address));
+  Descriptor socket = open_socket(remote.family());
+  if (connect(socket.get(), remote.get(), remote.size) != 0 && errno != EINPROGRESS) {
+    const int cause = errno;
+    fail_system(fmt::format("cannot connect to {}", address), cause);
+  }
+  return socket;
+}
+
+bool set_option(int socket, int name, int value) {
+  return setsockopt(socket, IPPROTO_TCP, name, &value, sizeof value) == 0;
+}
+
 namespace {
 
 /// Of the interface that has the address `host`; 0 or less if its driver does not say.

@@ -4,10 +4,31 @@
 #include <string>
 #include <vector>
 
-#include "transport/tcp/sockets.h"
+#include "base/descriptor.h"
 #include "transport/transport.h"
 
 namespace pushmesh::tcp {
+
+// Non-blocking TCP sockets at numeric addresses.
+
+struct Listener {
+  Descriptor socket;
+  std::string address;  ///< "host:port", or several with commas between them.
+};
+
+Descriptor open_socket(int family);
+
+/// On a port that the system picks.
+Listener listen_at(const std::string& host);
+
+/// For more than one host, it listens on every interface.
+Listener listen_at_all(const std::vector<std::string>& hosts);
+
+/// The connection is under way when this returns.
+Descriptor connect_to(const std::string& address);
+
+/// Sets an option of level IPPROTO_TCP. Returns whether that worked.
+bool set_option(int socket, int name, int value);
 
 /// The sockets of any transport whose links start as TCP connections.
 class SocketTransport : public Transport {

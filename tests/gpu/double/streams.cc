@@ -225,13 +225,6 @@ CUresult cuEventQuery(CUevent event) {
   return event->stream->ended >= event->position ? readiness() : CUDA_ERROR_NOT_READY;
 }
 
-CUresult cuEventSynchronize(CUevent event) {
-  const CUresult problem = unsafe_during_capture();
-  std::unique_lock lock(state().mutex);
-  wait_until(*event->stream, event->position, lock);
-  return problem != CUDA_SUCCESS ? problem : readiness();
-}
-
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   std::swap(*mode, capture_mode);
   return CUDA_SUCCESS;

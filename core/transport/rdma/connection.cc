@@ -1,4 +1,4 @@
-#include "transport/rdma/ring.h"
+#include "transport/rdma/connection.h"
 
 #include <sys/mman.h>
 

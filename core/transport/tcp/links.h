@@ -10,6 +10,9 @@
 
 namespace pushmesh::tcp {
 
+/// `socket` is connected and non-blocking.
+std::unique_ptr<Link> make_link(Descriptor socket);
+
 /// A link for a network that one core or one flow cannot fill. `first` carries frames and small
 /// writes as a plain link does, and large writes are spread over `stripes`.
 std::unique_ptr<Link> make_striped_link(Descriptor first, std::vector<Descriptor> stripes,

@@ -1,7 +1,6 @@
-#include "memory/copy.h"
+#include "memory/buffer.h"
 
 #include <algorithm>
-#include <cstdint>
 #include <cstring>
 
 namespace pushmesh {

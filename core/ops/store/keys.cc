@@ -1,4 +1,4 @@
-#include "ops/store/repeats.h"
+#include "ops/store/keys.h"
 
 #include <bit>
 

@@ -5,8 +5,10 @@
 #include <string>
 #include <string_view>
 
+#include "base/descriptor.h"
 #include "base/environment.h"
 #include "base/immovable.h"
+#include "cluster/scheduler.h"
 
 namespace pushmesh {
 
@@ -34,5 +36,15 @@ bool on_one_host(const Environment& environment);
 
 /// On one host, a file in mpirun's private folder; otherwise its PMIx server. Throws unavailable.
 std::unique_ptr<BootstrapStore> open_bootstrap_store(const Environment& environment);
+
+/// The notice that is published as `key` at mpirun's PMIx server. Null if libpmix cannot be loaded,
+/// and then dlerror() says why. Throws unavailable.
+std::unique_ptr<BootstrapStore> open_pmix(const Environment& environment, const std::string& key);
+
+/// Sets the scheduler's addresses, and a random token if there is none, to what all of mpirun's
+/// processes agree on. The node with `host_scheduler` gets the running scheduler, and the others
+/// wait for its address until `join_timeout`. Throws closed when `stop` is raised.
+std::unique_ptr<Scheduler> meet_through_mpirun(const Environment& environment, Settings& settings,
+                                               const Signal& stop);
 
 }  // namespace pushmesh
