@@ -5,7 +5,7 @@ set(folders base memory kernels wire transport monitor cluster support engine co
             capi store gpu rdma bench conformance cpp fuzz)
 if(PUSHMESH_SANITIZE STREQUAL "thread")
   # These run on one thread, so that sanitizer has nothing to find.
-  list(REMOVE_ITEM folders memory wire monitor engine collective survival)
+  list(REMOVE_ITEM folders memory wire monitor collective survival)
 endif()
 foreach(folder IN LISTS folders)
   add_subdirectory(${folder})

@@ -15,7 +15,7 @@ typedef struct {
   int prepared;
 } Ends;
 
-/* instructions.py counts inside these two. */
+/* Callgrind is told to count inside these two. */
 __attribute__((noinline)) void worker_turn(Ends* ends, pushmesh_op** op) {
   if (*op != NULL) {
     CHECK(pushmesh_op_wait, *op, -1);

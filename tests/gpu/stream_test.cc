@@ -80,6 +80,28 @@ TEST_F(Streams, AnExchangeSitsBetweenTwoKernelsWithNoHostWaiting) {
   EXPECT_THAT(finish(op), Succeeds());
 }
 
+TEST_F(Streams, EveryStartOfAPreparedExchangeFollowsAndHoldsItsStream) {
+  const pushmesh_op_options options = stream.options(after | hold | PUSHMESH_OP_PREPARE);
+  pushmesh_op* op = job.submit(exchange_of(push, pull), &options);
+  stream.synchronize();
+  const Bytes other = pattern(size, 2);
+  const Array other_source{Where::device, other};
+  for (const bool first : {true, false}) {
+    stream.stall();
+    stream.copy(push, first ? source : other_source);
+    EXPECT_THAT(call(pushmesh_op_start, op, nullptr, 0), Succeeds());
+    stream.copy(result, pull);
+    expect_no_request();
+    stream.resume();
+    EXPECT_FALSE(stream.idle());
+    echo_once();
+    stream.synchronize();
+    EXPECT_TRUE(result.read() == (first ? fresh : other));
+    EXPECT_THAT(call(pushmesh_op_wait, op, patience), Succeeds());
+  }
+  pushmesh_op_release(op);
+}
+
 TEST_F(Streams, AnAnswerFollowsItsStreamAndAnotherStreamCanWaitLater) {
   pushmesh_op* op = job.submit(exchange_of(push, pull));
   const Stream consumer;
