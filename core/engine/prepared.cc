@@ -44,6 +44,9 @@ void Prepared::set_rows(std::span<const std::int64_t> rows) {
   };
   for (std::size_t index = 0; index < rows_.size(); ++index) {
     const Variable& tensor = rows_[index];
+    if (tensor.value == nullptr && tensor.prepared == 0) {
+      continue;
+    }
     const std::int64_t wanted = rows.size() > 1                           ? rows[index]
                                 : rows.empty() || tensor.value == nullptr ? tensor.prepared
                                                                           : rows[0];

@@ -45,7 +45,12 @@ class Prepared : Immovable {
 
   /// Copies of `tensors`, which last as long as this and have the rows of the latest start.
   const Tensor* keep(std::span<const Tensor> tensors);
-  /// The same for keys or metadata, which may be null.
+  /// For a tensor that counts only at a root. It has its place among the rows everywhere.
+  const Tensor* keep_ignored() {
+    rows_.push_back({nullptr, 0});
+    return nullptr;
+  }
+  /// A copy of keys or metadata, which may be null.
   template <typename T>
   T* keep_list(const T* list, std::size_t count) {
     const auto copy = std::make_shared<std::vector<T>>(list, list != nullptr ? list + count : list);
@@ -63,7 +68,7 @@ class Prepared : Immovable {
  private:
   /// A number that a start may set.
   struct Variable {
-    std::int64_t* value;  ///< Null for the one row of a 0-d tensor.
+    std::int64_t* value;  ///< Null for the one row of a 0-d tensor, and for an ignored one.
     std::int64_t prepared;
   };
 

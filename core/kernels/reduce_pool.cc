@@ -72,7 +72,7 @@ struct ReducePool::State {
     try {
       for (; vacancies > 0; --vacancies) {
         helpers.reserve(helpers.size() + vacancies);
-        helpers.push_back(start_thread("pushmesh-crew", [this] { help(); }));
+        helpers.push_back(start_thread("pushmesh-reduce", [this] { help(); }));
       }
     } catch (const std::exception&) {
       vacancies = 0;

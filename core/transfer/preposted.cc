@@ -48,7 +48,7 @@ void PrepostedBuffers::offer(Service service, std::span<const Wanted> wanted, He
     needed += each.buffer.data == nullptr ? each.buffer.size : 0;
   }
   Endpoint& endpoint = rendezvous_.endpoint_;
-  if (!endpoint.connected() || made_.size() == max_offers || needed > room() ||
+  if (!endpoint.connected() || withheld_ || made_.size() == max_offers || needed > room() ||
       (stamp == 0 && !make_way(service, wanted, most))) {
     return;
   }
@@ -122,10 +122,12 @@ void PrepostedBuffers::claim(Service service, RegionId id, std::uint64_t size,
   }
   rendezvous_.hand_over((*found)->request, request);
   request.charge.put_to_use();
+  rendezvous_.endpoint_.activity().events += (*found)->recalled ? 1 : 0;
   discard(**found);
 }
 
 void PrepostedBuffers::tick(Duration elapsed) {
+  withheld_ = false;
   for (const auto& entry : made_) {
     entry->idle += elapsed;
     if (entry->idle >= longest_idle && entry->request.charge.bytes() != 0) {

@@ -48,7 +48,8 @@ class PrepostedBuffers : Immovable {
   void offer(Service service, std::span<const Wanted> wanted, Heap& heap, std::size_t most,
              std::uint64_t stamp = 0);
   [[nodiscard]] std::size_t count(Service service) const;
-  /// Recalls the offers with a part for which `matches` holds. Returns whether there are any.
+  /// Recalls the offers with a part for which `matches` holds, and returns whether there are any.
+  /// There is an event as each ends, and none replaces them before the next tick.
   template <typename Matches>
   bool recall_if(const Matches& matches) {
     bool any = false;
@@ -58,6 +59,7 @@ class PrepostedBuffers : Immovable {
         any = true;
       }
     }
+    withheld_ = withheld_ || any;
     return any;
   }
   /// True once after the peer has released an offer.
@@ -109,6 +111,7 @@ class PrepostedBuffers : Immovable {
   std::vector<std::unique_ptr<Entry>> made_;   ///< Oldest first.
   std::vector<std::unique_ptr<Entry>> spare_;  ///< Has room for all.
   bool released_ = false;
+  bool withheld_ = false;
   std::vector<Offer> held_;
 };
 

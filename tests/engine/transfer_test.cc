@@ -210,6 +210,51 @@ TEST_F(Transfers, AWithdrawnBarrierLetsTheCallersLaterOnesMoveUp) {
   EXPECT_FALSE(alone->done());
 }
 
+TEST_F(Transfers, BarriersEndInOrderWhicheverOfManyAreWithdrawn) {
+  Team& team = start(2, 0);
+  const auto enter = [&](int worker) {
+    return &team.keep(team.worker(worker).collectives->barrier(Scope::workers, {}));
+  };
+  std::vector<Operation*> pending;
+  for (std::size_t count = 0; count < collective::max_pending; ++count) {
+    pending.push_back(enter(1));
+  }
+  team.settle();
+  std::mt19937 random(16);
+  std::erase_if(pending, [&](Operation* barrier) {
+    const bool withdrawn = random() % 64 != 0;
+    if (withdrawn) {
+      barrier->cancel(Code::cancelled, "enough");
+    }
+    return withdrawn;
+  });
+  team.settle();
+  for (Operation* oldest : pending) {
+    ASSERT_FALSE(oldest->done());
+    enter(0);
+    team.settle();
+    ASSERT_TRUE(oldest->done());
+    EXPECT_THAT(oldest->status(), IsOk());
+  }
+}
+
+TEST_F(Transfers, NoOfferTakesTheRoomOfARecalledOneAtOnce) {
+  Team& team = start(1, 1);
+  const Tensor push = bytes(100'000);
+  exchange_once(team, push);
+  team.settle();
+  Peer& worker = team.server().context.peer({Role::worker, 0});
+  PrepostedBuffers& offers = worker.rendezvous().preposted();
+  team.push_pull({{push}});
+  ASSERT_TRUE(offers.recall_if([](const RecvRequest::Part&) { return true; }));
+  const PrepostedBuffers::Wanted wanted{{.size = 100'000}};
+  offers.offer(Service::store, {&wanted, 1}, team.server().memory().heap(), 1);
+  EXPECT_EQ(offers.count(Service::store), 0);
+  team.pass(2s);
+  offers.offer(Service::store, {&wanted, 1}, team.server().memory().heap(), 1);
+  EXPECT_EQ(offers.count(Service::store), 1);
+}
+
 TEST(PriorityQueue, KeepsTheOrderOfAStableSort) {
   struct Item {
     [[nodiscard]] int priority() const { return level; }

@@ -47,7 +47,7 @@ class ControlPlane {
   static constexpr std::int64_t capacity = 64;
   static constexpr std::size_t most_nodes = 6;
 
-  struct Letter {
+  struct Packet {
     std::size_t node;
     bool to_scheduler;
     Message message;
@@ -87,16 +87,16 @@ class ControlPlane {
     if (flying_.empty()) {
       return;
     }
-    Letter letter = input_.pick(flying_);
-    const std::string bytes = encode(letter.message);
+    Packet packet = input_.pick(flying_);
+    const std::string bytes = encode(packet.message);
     Packet packet(as_bytes(bytes).begin(), as_bytes(bytes).end());
     for (int edits = input_.below(4); edits > 0; --edits) {
       input_.edit(packet);
     }
     if (auto message = checked_decode(packet)) {
-      letter.message = std::move(*message);
-      letter.to_scheduler = letter.to_scheduler != (input_.below(8) == 1);
-      flying_.push_front(std::move(letter));
+      packet.message = std::move(*message);
+      packet.to_scheduler = packet.to_scheduler != (input_.below(8) == 1);
+      flying_.push_front(std::move(packet));
     }
   }
 
@@ -114,11 +114,11 @@ class ControlPlane {
   }
 
   void step() {
-    for (Letter& letter : std::exchange(flying_, {})) {
-      if (letter.to_scheduler) {
-        scheduler_.receive(std::to_string(letter.node), letter.message, now_);
+    for (Packet& packet : std::exchange(flying_, {})) {
+      if (packet.to_scheduler) {
+        scheduler_.receive(std::to_string(packet.node), packet.message, now_);
       } else {
-        nodes_[letter.node].receive(std::move(letter.message));
+        nodes_[packet.node].receive(std::move(packet.message));
       }
     }
     now_ += 1ms;
@@ -140,7 +140,7 @@ class ControlPlane {
   Time now_;
   SchedulerProtocol scheduler_;
   std::deque<MemberProtocol> nodes_;
-  std::deque<Letter> flying_;
+  std::deque<Packet> flying_;
 };
 
 }  // namespace

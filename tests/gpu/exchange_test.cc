@@ -25,7 +25,7 @@ TEST_P(EveryRoute, CarriesEverySizeBetweenProcesses) {
   const RemoteJob job(receive_device, transport);
   EXPECT_EQ(round_trip(job.worker, where, where, 0), 0);
   round_trip(job.worker, where, where, 1);
-  // The last is more than all berths hold, and twice, since an offer may be made after the first.
+  // The last is more than the bounce buffers hold, and twice, since the first may bring an offer.
   const std::size_t large = (transport == std::string("rdma") ? 1 : 9) * mib + 1;
   for (const std::size_t size : {mib / 8 + 3, large, large}) {
     EXPECT_EQ(round_trip(job.worker, where, where, size), paths) << size;

@@ -26,7 +26,7 @@ std::string helper_states() {
     std::string name;
     std::string state;
     std::ifstream(task.path() / "stat") >> id >> name >> state;
-    if (name == "(pushmesh-crew)") {
+    if (name == "(pushmesh-reduce)") {
       states += state;
     }
   }

@@ -97,6 +97,28 @@ def test_collectives_give_what_ordinary_calls_do(worker):
 
 
 @on_every_worker
+def test_all_members_give_the_same_rows_though_only_the_root_has_both_tensors(worker):
+    one, whole = np.full(4, worker.rank + 1), np.zeros(4 * WORKERS, int)
+    worker.prepare_gather(one, 1, out=whole).run([2, 2 * WORKERS])
+    one[:] = 0
+    worker.prepare_scatter(whole, root=1, out=one).run([2 * WORKERS, 2])
+    assert one.tolist() == [worker.rank + 1] * 2 + [0, 0]
+    total = np.full(4, -1)
+    worker.prepare_reduce(one, 1, out=total).run([1, 1])
+    assert total.tolist() == [sum(range(WORKERS + 1)) if worker.rank == 1 else -1, -1, -1, -1]
+
+
+def test_a_run_that_was_refused_leaves_nothing_to_wait_for(pair):
+    worker, _ = pair
+    total = worker.prepare_allreduce(np.ones(2))
+    worker.close()
+    with pytest.raises(Closed):
+        total.run()
+    with pytest.raises(InvalidArgument, match="has not been started"):
+        total.wait()
+
+
+@on_every_worker
 def test_a_new_result_outlasts_later_starts_with_other_splits(worker):
     x = np.full(6, worker.rank)
     with worker.prepare_alltoall(x, [2, 2, 2], return_splits=True) as alltoall:

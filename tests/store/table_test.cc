@@ -284,6 +284,13 @@ TEST(Table, OfTwoDeclarationsThatRaceExactlyOneWins) {
   }
 }
 
+TEST(Table, ALargePushLeavesItsRoomToALaterPull) {
+  const Job job(1, 1, {{"memory_limit", "8MiB"}});
+  const Table table(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, 128));
+  ASSERT_THAT(table.push(range(1500), Floats(1500 * 128, 1)), Succeeds());
+  EXPECT_TRUE(table.pull(range(13'000, 1500)) == Floats(13'000 * 128));
+}
+
 TEST(Table, AtTheMemoryLimitARequestIsRefusedWhole) {
   const Job job(1, 1, {{"memory_limit", "1MiB"}});
   const Table table(job.workers[0], "t", declare(PUSHMESH_UPDATE_ADD, 64));

@@ -108,7 +108,9 @@ static pushmesh_status launch(PmpyOp* op, const Rows* rows, bool will_wait,
                 : pushmesh_op_start(op->handle, rows->values, rows->count, error);
   PyEval_RestoreThread(thread);
   op->phase = PMPY_RUNNING;
-  if (will_wait ? status != PUSHMESH_INVALID_ARGUMENT : status == PUSHMESH_OK) {
+  // After a refusal the operation's status is still that of the start before.
+  if (status == PUSHMESH_OK || (will_wait && (status == PUSHMESH_TIMEOUT ||
+                                              status == pushmesh_op_wait(op->handle, 0, NULL)))) {
     op->started_ns = now;
     op->settled = will_wait && status != PUSHMESH_TIMEOUT;
     op->told = will_wait;

@@ -91,7 +91,8 @@ typedef struct pushmesh_op_options {
  * `rows` sets the first dimensions for this start, from 0 up to those that were prepared. With a
  * `count` of 0 they are those, and with 1 all are `rows[0]`. Otherwise there is one for each tensor
  * that was given: the pushes and then the pulls of each exchange, or the input and then the output
- * if that is another. A 0-d tensor always has 1. An alltoall that was prepared with splits may have
+ * if that is another. A 0-d tensor always has 1. A tensor that only the root uses has its place on
+ * all members, and the others ignore its number. An alltoall that was prepared with splits may have
  * new ones after those.
  *
  * Until its first start, `op` counts as ended, with success and no reply or result. A start ends

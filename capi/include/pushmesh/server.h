@@ -159,8 +159,8 @@ pushmesh_status pushmesh_request_respond(pushmesh_request* request, const pushme
  * once is then handed out in `*op`, and the call succeeds with `*request` NULL, having received
  * nothing. Otherwise `*op` is NULL.
  *
- * Errors: those of the two functions. If the arguments are refused or the server is closed, the
- * request has no answer and is still in `*request`. After any other error `*request` is NULL.
+ * Errors: those of the two functions. If `*request` is not NULL after one, it is the same request,
+ * and has no answer. That is so if the arguments are refused.
  */
 pushmesh_status pushmesh_server_respond_and_receive(
     pushmesh_server* server, pushmesh_request** request, const pushmesh_tensor* tensors,

@@ -14,11 +14,6 @@ int summing_threads(Role role) {
   return role == Role::server ? std::clamp(usable_cores() / 2, 1, 8) : 1;
 }
 
-/// Tickets count up, and wrap.
-bool issued_after(Ticket first, Ticket second) {
-  return static_cast<std::int32_t>(first - second) > 0;
-}
-
 }  // namespace
 
 Collectives::Collectives(Context& context, Epochs::Ask ask)
@@ -59,10 +54,15 @@ class Collectives::PreparedCall final : public Prepared {
   PreparedCall(Collectives& collectives, Op& op, const Arguments& call,
                const Submission& submission)
       : Prepared(submission), collectives_(collectives), op_(op), call_(call) {
-    if (call.input != nullptr) {
+    const bool away = call.root != collectives.context().self().rank;
+    if (away && call.kind == Kind::scatter) {
+      call_.input = keep_ignored();
+    } else if (call.input != nullptr) {
       call_.input = keep({call.input, 1});
     }
-    if (call.output != nullptr) {
+    if (away && (call.kind == Kind::reduce || call.kind == Kind::gather)) {
+      call_.output = keep_ignored();
+    } else if (call.output != nullptr) {
       call_.output = call.output == call.input ? call_.input : keep({call.output, 1});
     }
     call_.splits = keep_splits(call.splits);
@@ -252,7 +252,7 @@ void Collectives::pass_on(const Group& group) {
   ops_.for_each([&](const GroupOp* op) {
     Collective* barrier = find_waiting(op->ticket());
     if (barrier != nullptr && &barrier->group() == &group &&
-        (next == nullptr || issued_after(next->ticket(), op->ticket()))) {
+        (next == nullptr || IssuedBefore{}(op->ticket(), next->ticket()))) {
       next = barrier;
     }
   });
@@ -396,7 +396,7 @@ void Collectives::on_dispatch(Reader& body) {
   const auto group = Group::read(body, Group::first_named, context_.roster().workers);
   read_descriptions(body, group->size(), relayed_);
   if (!validate(*group, relayed_).ok()) {
-    fail_malformed("a server was summoned to calls that disagree");
+    fail_malformed("a server was sent calls that disagree");
   }
   if (context_.closed()) {
     return;  // The workers will see it leave.
@@ -423,7 +423,7 @@ void ServerReduce::on_removed() noexcept { collectives_.take_back(*this); }
 void Collectives::note_abort(Ticket ticket, const Status& cause) {
   if (cause.code() == Code::peer_lost) {
     auto& [latest, loss] = losses_[ticket % losses_.size()];
-    if (loss.ok() || !issued_after(latest, ticket)) {
+    if (loss.ok() || !IssuedBefore{}(ticket, latest)) {
       latest = ticket;
       loss = cause;
     }
@@ -434,7 +434,7 @@ Status Collectives::given_up(Ticket ticket) const {
   // If a later operation has taken the place, its loss will do: one loss fails many operations at
   // once.
   if (const auto& [latest, loss] = losses_[ticket % losses_.size()];
-      !loss.ok() && !issued_after(ticket, latest)) {
+      !loss.ok() && !IssuedBefore{}(latest, ticket)) {
     return loss;
   }
   return {Code::remote_error,

@@ -14,6 +14,7 @@ Coordinator::Table& Coordinator::table_of(const std::shared_ptr<const Group>& gr
   Table& table = tables_[group->id];
   if (!table.group) {
     table.joins.resize(group->ranks.size());
+    table.barriers.resize(group->scoped() ? group->ranks.size() : 0);
     table.group = group;
     table.depleted =
         std::ranges::any_of(group->ranks, [&](std::int32_t rank) { return members_.absent(rank); });
@@ -171,6 +172,11 @@ bool Coordinator::on_call(SeriesRef of, Round* round, int member, Ticket ticket,
     end_round(*round, cause);
   } else {
     index_.update(*round);
+    if (table.group->scoped()) {
+      auto entry = spare_tickets_.take();
+      entry.value() = ticket;
+      table.barriers[member].insert(std::move(entry));
+    }
     round->reported = false;
     if (!join && context_.journal().timing()) {
       context_.journal().note_arrival(members_.id_at(rank), round->since, context_.moment());
@@ -254,6 +260,9 @@ void Coordinator::end_round(Round& round, const Status& outcome) {
   const Table& table = *round.of.table;
   if (!outcome.ok()) {
     note_failure(round.of, round.number, outcome);
+  }
+  for (int member = 0; member < std::ssize(table.barriers); ++member) {
+    put_in_order(round, member);
   }
   unlink(round);
   if (outcome.ok()) {
@@ -395,10 +404,9 @@ Status Coordinator::check_joins(const Round& round) {
     return {};
   }
   const Status& cause = join->second.failure;
-  return {
-      cause.code(),
-      fmt::format("a join has failed: {}. Arguments join() to get back in step", cause.message()),
-      cause.peer()};
+  return {cause.code(),
+          fmt::format("a join has failed: {}. Call join() to get back in step", cause.message()),
+          cause.peer()};
 }
 
 Status Coordinator::check_members(const Round& round) const {
@@ -439,24 +447,45 @@ bool Coordinator::poison(std::int32_t rank, Ticket ticket, const Status& cause) 
   return round != nullptr;
 }
 
-/// The member's later calls each move up a round.
-void Coordinator::withdraw(Round& round, int member) {
-  Round* last = &round;
-  for (;; last = last->later) {
-    const Ticket next = last->later != nullptr ? last->later->calls[member].ticket : 0;
-    index_.remove(*last);
-    last->calls[member].ticket = next;
-    last->reported = false;
-    index_.add(*last);
-    if (next == 0) {
-      break;
-    }
+void Coordinator::set_ticket(Round& round, int member, Ticket ticket) {
+  index_.remove(round);
+  round.calls[member].ticket = ticket;
+  round.reported = false;
+  index_.add(round);
+}
+
+/// A barrier's round is about to end: the first takes the member's oldest call, others its newest.
+void Coordinator::put_in_order(Round& round, int member) {
+  Table& table = *round.of.table;
+  Tickets& tickets = table.barriers[member];
+  const Ticket held = round.calls[member].ticket;
+  if (held == 0 || tickets.empty()) {
+    return;
   }
+  auto due = tickets.extract(round.earlier == nullptr ? tickets.begin() : std::prev(tickets.end()));
+  Round* other = due.value() == held ? nullptr : find(table.group->ranks[member], due.value());
+  if (other != nullptr && other->of.table == &table) {
+    set_ticket(round, member, due.value());
+    set_ticket(*other, member, held);
+  }
+  spare_tickets_.give(std::move(due));
+}
+
+/// The member's call in its last round fills the gap, so the cost is the same however many wait.
+void Coordinator::withdraw(Round& round, int member) {
   Series& series = round.of.series();
-  series.callers[member] = {series.callers[member].calls - 1, last};
-  if (first_present(last->calls) == std::ssize(last->calls)) {
+  Series::Caller& caller = series.callers[member];
+  Round& last = *(caller.next != nullptr ? caller.next->earlier : series.last);
+  round.of.table->barriers[member].erase(round.calls[member].ticket);
+  const Ticket moved = last.calls[member].ticket;
+  set_ticket(last, member, 0);
+  if (&last != &round) {
+    set_ticket(round, member, moved);
+  }
+  caller = {caller.calls - 1, &last};
+  if (first_present(last.calls) == std::ssize(last.calls)) {
     --series.opened;
-    unlink(*last);
+    unlink(last);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -78,6 +79,7 @@ class Coordinator {
   using Key = std::tuple<std::uint64_t, bool, std::string>;
   using KeyView = std::tuple<std::uint64_t, bool, std::string_view>;
   using SeriesMap = std::map<Key, Series, std::less<>>;
+  using Tickets = std::set<Ticket, IssuedBefore>;
 
   /// Where a series is.
   struct SeriesRef;
@@ -138,6 +140,7 @@ class Coordinator {
   struct Table {
     std::shared_ptr<const Group> group;
     std::vector<std::uint64_t> joins;  ///< By member.
+    std::vector<Tickets> barriers;     ///< By member of a Scope; its rounds hold them in any order.
     SeriesMap series;
     std::list<Round> rounds;  ///< Oldest first.
     bool depleted = false;    ///< Some member is absent.
@@ -170,6 +173,8 @@ class Coordinator {
     return of.table == recent_.table && of.entry == recent_.entry;
   }
   void withdraw(Round& round, int member);
+  void put_in_order(Round& round, int member);
+  void set_ticket(Round& round, int member, Ticket ticket);
   void unlink(Round& round);
   void skip_oldest();
   void skip(const SeriesRef& of, int member, std::uint64_t count);
@@ -205,6 +210,7 @@ class Coordinator {
   Description late_call_;
   std::list<Round> spare_rounds_;
   NodePool<SeriesMap> spare_series_;
+  NodePool<Tickets> spare_tickets_;
 };
 
 }  // namespace pushmesh::collective

@@ -41,6 +41,13 @@ namespace pushmesh::collective {
 
 using Ticket = std::uint32_t;
 
+/// Tickets count up, and wrap.
+struct IssuedBefore {
+  bool operator()(Ticket first, Ticket second) const {
+    return static_cast<std::int32_t>(first - second) < 0;
+  }
+};
+
 enum class Message : std::uint8_t {
   announce,
   agreed,

@@ -209,7 +209,7 @@ void make_plan(const Agreement& agreement, NodeId self, Plan& plan) {
   if (kind == Kind::allreduce) {
     plan_allreduce(agreement, self, plan);
   } else if (plan.self < 0) {
-    fail_malformed("a server was summoned to something other than an allreduce");
+    fail_malformed("a server was sent something other than an allreduce");
   } else if (reduces(kind)) {
     plan_partial_reduction(agreement, plan);
   } else if (kind == Kind::broadcast) {

@@ -213,7 +213,7 @@ void Reducer::allreduce(NodeId self) {
     plan_.self = party_of(plan_, self);
   }
   if (plan_.self < 0) {
-    fail_malformed("a server was summoned to a sum that it has no part in");
+    fail_malformed("a server was sent a sum that it has no part in");
   }
   if (in_ring) {
     ring();

@@ -91,8 +91,11 @@ void MessageStream::on_announced(Incoming& incoming, std::uint64_t size,
   } else {
     next = capacity;
   }
-  const PrepostedBuffers::Wanted wanted{{.size = next}};
-  rendezvous.preposted().offer(Service::store, {&wanted, 1}, heap, 1);
+  // No request waits for room, so offers, in use or standing, take a sixteenth of it at most.
+  if (next <= context_.memory().budget().limit() / 32 / context_.roster().workers) {
+    const PrepostedBuffers::Wanted wanted{{.size = next}};
+    rendezvous.preposted().offer(Service::store, {&wanted, 1}, heap, 1);
+  }
 }
 
 void MessageStream::advance() {
