@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "base/interfaces.h"
+#include "base/network.h"
 #include "base/threads.h"
 #include "boundary.h"
 #include "cuda/support.h"

@@ -12,7 +12,7 @@
 #include <optional>
 
 #include "base/descriptor.h"
-#include "base/interfaces.h"
+#include "base/network.h"
 #include "base/status.h"
 #include "base/text.h"
 

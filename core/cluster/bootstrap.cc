@@ -13,7 +13,6 @@
 #include <fstream>
 #include <span>
 
-#include "base/interfaces.h"
 #include "base/launchers.h"
 #include "base/network.h"
 #include "base/status.h"

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "base/interfaces.h"
+#include "base/network.h"
 #include "base/process.h"
 #include "base/status.h"
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "base/interfaces.h"
+#include "base/network.h"
 #include "base/threads.h"
 #include "cluster/advertisement.h"
 #include "cluster/control_socket.h"

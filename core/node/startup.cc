@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "base/interfaces.h"
 #include "base/launchers.h"
 #include "base/network.h"
 #include "base/text.h"

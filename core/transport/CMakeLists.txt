@@ -1,7 +1,7 @@
 if(PUSHMESH_HAS_VERBS)
   set(verbs_sources
     rdma/device.cc rdma/hub.cc rdma/queue_pair.cc rdma/rdma_link.cc rdma/rdma_transport.cc
-    rdma/registrar.cc rdma/connection.cc rdma/sender.cc rdma/setup.cc rdma/shared_queues.cc rdma/verbs.cc)
+    rdma/registrar.cc rdma/connection.cc rdma/sender.cc rdma/setup.cc rdma/shared_queues.cc)
 else()
   set(verbs_sources rdma/without_verbs.cc)
 endif()

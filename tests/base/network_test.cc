@@ -6,7 +6,6 @@
 
 #include "base/failure.h"
 #include "base/fake_hosts.h"
-#include "base/interfaces.h"
 
 namespace pushmesh {
 namespace {

@@ -14,7 +14,6 @@
 
 #include "base/failure.h"
 #include "base/fake_hosts.h"
-#include "base/interfaces.h"
 #include "base/network.h"
 #include "cluster/expectations.h"
 #include "cluster/listener.h"

@@ -12,7 +12,7 @@
 #include "engine/context.h"
 #include "ops/exchange/intake.h"
 #include "ops/exchange/messages.h"
-#include "ops/exchange/response.h"
+#include "ops/exchange/request.h"
 
 namespace pushmesh::exchange {
 

@@ -1,6 +1,6 @@
 pushmesh_layer(store
   SOURCES
-    access.cc catalog.cc loss_agreement.cc client.cc declaration.cc folder.cc handles.cc
+    access.cc loss_agreement.cc client.cc declaration.cc folder.cc handles.cc
     helper.cc rpc.cc manifest.cc records.cc
     keys.cc rows.cc rule.cc server.cc sessions.cc shard.cc
     snapshots.cc table.cc tables.cc

@@ -1,16 +1,76 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <memory>
+#include <set>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "engine/journal.h"
-#include "ops/store/catalog.h"
 #include "ops/store/helper.h"
+#include "ops/store/loss_agreement.h"
 #include "ops/store/rpc.h"
 #include "ops/store/snapshots.h"
 #include "ops/store/table.h"
 
 namespace pushmesh::store {
+
+/// A server's tables, with those that are lost. It is the server's side of a LossAgreement.
+class Catalog : Immovable {
+ public:
+  explicit Catalog(Server& server);
+
+  /// By the hashes of their names.
+  [[nodiscard]] const std::map<std::uint64_t, std::shared_ptr<Table>>& tables() const {
+    return tables_;
+  }
+  [[nodiscard]] Table* find(std::uint64_t id) const;
+  /// Throws invalid_argument if another name has the same hash.
+  [[nodiscard]] Table* find(const std::string& name) const;
+
+  /// Opens the table, or creates it if it is `wanted`. Throws why it cannot.
+  Table& open(const std::string& name, const Declaration* wanted);
+  /// The table that a snapshot's shard goes to.
+  Table& find_or_add(const Listing& table);
+  void erase(const std::string& name);
+
+  /// Throws why a snapshot would lack something.
+  void check_whole() const;
+  /// Whether it has every table of the job, if only as lost.
+  [[nodiscard]] bool complete() const { return complete_; }
+  /// Throws peer_lost if the job may have had this table, and no node knows of it any more.
+  void check_accounted_for(const std::string& name) const;
+  /// From now on the job's tables are the snapshot's, and those that are here.
+  void on_restored() { complete_ = true; }
+
+  void on_hello(std::int32_t worker, const std::vector<Listing>& tables);
+  void on_survey(std::int32_t worker, Reader in);
+  void on_settle(Reader in);
+  void on_gone(std::int32_t worker);
+
+ private:
+  void add_lost(const std::vector<Listing>& tables);
+  void answer_surveys();
+  [[nodiscard]] Status loss_of(const std::string& name) const;
+  [[noreturn]] void fail_incomplete() const;
+
+  Server& server_;
+  std::map<std::uint64_t, std::shared_ptr<Table>> tables_;
+
+  std::uint64_t surveyed_ = 0;  ///< Generations.
+  std::uint64_t settled_ = 0;
+  NodeId replaced_;                                ///< The last server that was.
+  std::map<std::int32_t, std::uint64_t> surveys_;  ///< By worker, the generation it asked about.
+
+  /// A new server is, once it hears so from another, or has the tables of all the workers that the
+  /// job has ever had.
+  bool complete_;
+  std::set<std::int32_t> silent_;  ///< Workers from before this server that have yet to say hello.
+  std::int32_t founders_heard_ = 0;
+  std::set<std::string> dropped_;  ///< While it is not complete.
+};
 
 /// The store at a server.
 class Server final : public Rpc {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/interfaces.h"
+#include "base/network.h"
 #include "base/options.h"
 #include "base/status.h"
 #include "base/text.h"

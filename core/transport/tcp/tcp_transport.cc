@@ -10,7 +10,6 @@
 #include <fstream>
 #include <optional>
 
-#include "base/interfaces.h"
 #include "base/network.h"
 #include "base/status.h"
 #include "base/text.h"
