@@ -74,7 +74,7 @@ def test_pending_sends_and_collectives(job):
     rows = np.arange(PENDING * 64).reshape(PENDING, 64)
     sends = [sender.send_async(row, dst=1) for row in rows]
     for beyond in (lambda: sender.send(rows[0], dst=1), lambda: sender.allreduce(np.ones(1))):
-        with pytest.raises(InvalidArgument, match=f"{PENDING} collectives, sends and recvs are"):
+        with pytest.raises(InvalidArgument, match=f"{PENDING} collectives, barriers, sends and"):
             beyond()
     received = np.zeros_like(rows)
     for op in [receiver.recv_async(row, src=0) for row in received] + sends:
@@ -84,8 +84,8 @@ def test_pending_sends_and_collectives(job):
 
 def test_pending_barriers(plain_job):
     worker, server = plain_job().join(Worker, Server)
-    ops = [server.barrier_async("all") for _ in range(4096)]
-    with pytest.raises(InvalidArgument, match="4096 barriers are pending"):
+    ops = [server.barrier_async("all") for _ in range(PENDING)]
+    with pytest.raises(InvalidArgument, match=f"{PENDING} collectives, barriers, sends and"):
         server.barrier("all")
     for op in [worker.barrier_async("all") for _ in ops] + ops:
         op.wait()
