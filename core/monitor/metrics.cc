@@ -13,7 +13,7 @@ struct Family {
 
 constexpr Family team_assembled{"team_assembled", "Whether the team has assembled."};
 constexpr Family node_up{"node_up", "Whether the node with this rank answered the scheduler."};
-constexpr Family node_info{"node_info", "Where the node runs."};
+constexpr Family node_identity{"node_info", "Where the node runs."};
 constexpr Family operations_ended{"operations_total", "Operations that have ended."};
 constexpr Family operations_failed{"operation_failures_total",
                                    "Operations that have ended with an error."};
@@ -128,7 +128,7 @@ std::string as_metrics(const Overview& overview) {
       const bool up = node.state == NodeView::State::answering;
       out.add(node_up, labels, std::uint64_t{up ? 1U : 0U});
       if (node.state != NodeView::State::absent) {
-        out.add(node_info,
+        out.add(node_identity,
                 fmt::format(R"({},host={},pid="{}")", labels, label_value(node.host), node.pid),
                 std::uint64_t{1});
       }

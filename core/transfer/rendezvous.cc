@@ -303,7 +303,8 @@ void Rendezvous::hand_over(RecvRequest& from, RecvRequest& to) {
       destination->request = &to;
     }
   }
-  if ((to.copies_ = std::exchange(from.copies_, 0)) != 0) {
+  to.copies_ = std::exchange(from.copies_, 0);
+  if (to.copies_ != 0) {
     staging_->receiver.redirect(from, to);
   }
 }

@@ -15,8 +15,8 @@ using collective::Kind;
 
 class Agreement : public TeamTest, public testing::WithParamInterface<int> {
  protected:
-  GroupOp& call(int rank, Arguments arguments, const Submission& submission = {}) {
-    return team.keep(team.worker(rank).collectives->submit(std::move(arguments), submission));
+  GroupOp& call(int rank, const Arguments& arguments, const Submission& submission = {}) {
+    return team.keep(team.worker(rank).collectives->submit(arguments, submission));
   }
   GroupOp& point_to_point(int rank, Kind kind, const Tensor& tensor, int peer,
                           const Submission& submission = {}) {

@@ -160,6 +160,7 @@ TEST_P(HandOver, APollerTakesUpWhatAnotherThreadLeavesForIt) {
 
 TEST_P(HandOver, NoMessageIsMissedWhileWaitersComeAndGo) {
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (std::uint64_t thread = 0; thread < 4; ++thread) {
     threads.emplace_back([this, thread] {
       std::mt19937_64 random(thread);

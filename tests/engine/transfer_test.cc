@@ -215,10 +215,8 @@ TEST_F(Transfers, BarriersEndInOrderWhicheverOfManyAreWithdrawn) {
   const auto enter = [&](int worker) {
     return &team.keep(team.worker(worker).collectives->barrier(Scope::workers, {}));
   };
-  std::vector<Operation*> pending;
-  for (std::size_t count = 0; count < collective::max_pending; ++count) {
-    pending.push_back(enter(1));
-  }
+  std::vector<Operation*> pending(collective::max_pending);
+  std::ranges::generate(pending, [&] { return enter(1); });
   team.settle();
   std::mt19937 random(16);
   std::erase_if(pending, [&](Operation* barrier) {

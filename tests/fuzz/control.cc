@@ -47,7 +47,7 @@ class ControlPlane {
   static constexpr std::int64_t capacity = 64;
   static constexpr std::size_t most_nodes = 6;
 
-  struct Packet {
+  struct InFlight {
     std::size_t node;
     bool to_scheduler;
     Message message;
@@ -87,16 +87,16 @@ class ControlPlane {
     if (flying_.empty()) {
       return;
     }
-    Packet packet = input_.pick(flying_);
-    const std::string bytes = encode(packet.message);
+    InFlight sent = input_.pick(flying_);
+    const std::string bytes = encode(sent.message);
     Packet packet(as_bytes(bytes).begin(), as_bytes(bytes).end());
     for (int edits = input_.below(4); edits > 0; --edits) {
       input_.edit(packet);
     }
     if (auto message = checked_decode(packet)) {
-      packet.message = std::move(*message);
-      packet.to_scheduler = packet.to_scheduler != (input_.below(8) == 1);
-      flying_.push_front(std::move(packet));
+      sent.message = std::move(*message);
+      sent.to_scheduler = sent.to_scheduler != (input_.below(8) == 1);
+      flying_.push_front(std::move(sent));
     }
   }
 
@@ -114,11 +114,11 @@ class ControlPlane {
   }
 
   void step() {
-    for (Packet& packet : std::exchange(flying_, {})) {
-      if (packet.to_scheduler) {
-        scheduler_.receive(std::to_string(packet.node), packet.message, now_);
+    for (InFlight& sent : std::exchange(flying_, {})) {
+      if (sent.to_scheduler) {
+        scheduler_.receive(std::to_string(sent.node), sent.message, now_);
       } else {
-        nodes_[packet.node].receive(std::move(packet.message));
+        nodes_[sent.node].receive(std::move(sent.message));
       }
     }
     now_ += 1ms;
@@ -140,7 +140,7 @@ class ControlPlane {
   Time now_;
   SchedulerProtocol scheduler_;
   std::deque<MemberProtocol> nodes_;
-  std::deque<Packet> flying_;
+  std::deque<InFlight> flying_;
 };
 
 }  // namespace

@@ -43,7 +43,7 @@ class Coordinator {
     ~Outcomes() = default;
   };
 
-  Coordinator(Context& context, Outcomes& verdicts, const StandingGroups& groups);
+  Coordinator(Context& context, Outcomes& outcomes, const StandingGroups& groups);
 
   /// This node's own call. Its payload stays valid while it waits. `cause` is ok unless the call
   /// is given up already.

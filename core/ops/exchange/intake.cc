@@ -116,7 +116,7 @@ std::uint64_t Intake::prefetch_limit() const {
       (push.slot != nullptr ? from_slots : from_pool) = true;
     }
   }
-  if (!from_pool || (!(short_of_room_ && !waiting_.empty()) && unread_ < prefetch_limit() / 2)) {
+  if (!from_pool || ((!short_of_room_ || waiting_.empty()) && unread_ < prefetch_limit() / 2)) {
     worker.rendezvous().preposted().offer(Service::exchange, offer_, heap(), most_from_pool,
                                           from_slots ? seen + 1 : 0);
   }

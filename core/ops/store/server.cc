@@ -171,7 +171,7 @@ Server::Server(Context& context, const Enter& enter)
 }
 
 void Server::stop() {
-  snapshots_.stop();
+  snapshots_.disk().stop();
   helper_.stop();
 }
 
@@ -306,9 +306,10 @@ void Server::note(const Peer& worker, std::uint32_t id, std::string_view awaited
   }
 }
 
-void Server::discard(std::shared_ptr<Shard> shard) {
+void Server::discard(std::shared_ptr<Shard> shard, bool lost) {
   auto holder = std::make_shared<std::shared_ptr<Shard>>(std::move(shard));
-  std::ignore = helper_.run([holder] { holder->reset(); }, [](const Status&) {});
+  Helper& thread = lost ? snapshots_.disk() : helper_;
+  std::ignore = thread.run([holder] { holder->reset(); }, [](const Status&) {});
 }
 
 }  // namespace pushmesh::store

@@ -111,8 +111,9 @@ class Server final : public Rpc {
   void note(const Peer& worker, std::uint32_t id, std::string_view awaited);
   void on_table_idle() { snapshots_.advance(); }
 
-  /// Frees `shard` on the helper thread, since unmapping gigabytes takes a while.
-  void discard(std::shared_ptr<Shard> shard);
+  /// Frees `shard` on a helper thread, since unmapping gigabytes takes a while. One that is `lost`
+  /// goes before any later restore, which may need its memory.
+  void discard(std::shared_ptr<Shard> shard, bool lost = false);
 
  private:
   void on_delivery(std::int32_t rank, Message message) override;

@@ -24,8 +24,8 @@ class Snapshots : Immovable {
   /// Does what was waiting for the tables, or for an earlier session.
   void advance();
 
-  /// As Helper::stop().
-  void stop() { disk_.stop(); }
+  /// The thread that reads and writes files.
+  Helper& disk() { return disk_; }
 
  private:
   struct Session;

@@ -120,7 +120,7 @@ void Table::check_whole() const {
 void Table::lose(const Status& why) {
   unwinding_ = loss_ = why;
   if (replacement_) {
-    server_.discard(std::move(replacement_));
+    server_.discard(std::move(replacement_), true);
   }
   advance();
 }
@@ -151,7 +151,7 @@ void Table::unwind() {
   }
   server_.clock().set_waiting(straggling_, false);
   if (shard_) {
-    server_.discard(std::move(shard_));
+    server_.discard(std::move(shard_), true);
   }
 }
 
