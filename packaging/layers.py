@@ -111,7 +111,7 @@ def violations(source: str, text: str) -> Iterator[str]:
     other parts are reached only through the public headers
     >>> check("capi/cli/a.cc", '#include "../src/handles.h"')
     other parts are reached only through the public headers
-    >>> check("core/ops/store/a.cc", '#include "ops/barrier/barriers.h"')
+    >>> check("core/ops/store/a.cc", '#include "ops/collective/collectives.h"')
     no operation may use another
     >>> check("core/ops/store/a.cc", '#include "transport/connector.h"')
     that is private to transport
