@@ -11,6 +11,19 @@
 
 namespace pushmesh {
 
+/// Where a node is in the network. Collectives are planned from it, so it needs no link.
+struct Placement {
+  /// The same for nodes that would link by shared memory, and 0 for one that has none.
+  std::uint64_t host = 0;
+  /// Names the first of its network cards among those of its host.
+  std::uint64_t card = 0;
+  std::int32_t cards = 1;
+  std::int32_t megabits = 0;  ///< Of one card; 0 if that is not known.
+  /// Its number among the nodes of its role and host, which the scheduler gives. Workers with the
+  /// same number are taken to be on the same rail.
+  std::int32_t local_rank = 0;
+};
+
 /// One node, as its peers come to know it.
 struct Member {
   NodeId id;
@@ -20,6 +33,7 @@ struct Member {
   std::map<std::string, std::string> addresses;  ///< Where it listens, by transport name.
   std::uint32_t arrival = 0;  ///< Counts those that joined the team after it had assembled.
   bool vacant = false;        ///< Nobody has the rank, and only `id` means anything.
+  Placement placement;
 
   [[nodiscard]] bool newcomer() const { return arrival != 0; }
 };

@@ -38,6 +38,13 @@ class LinkSetup : Immovable {
   [[nodiscard]] virtual Time retry_at() const { return never; }
 };
 
+/// The network cards that a node's links of one transport use.
+struct Cards {
+  std::uint64_t first = 0;  ///< Names the first of them among those of the host.
+  int count = 0;            ///< 0 for a transport that needs none.
+  int megabits = 0;         ///< Of one; 0 if that is not known.
+};
+
 /// One node's use of one transport. Several threads call it at once. All sockets are non-blocking.
 class Transport : Immovable {
  public:
@@ -45,6 +52,8 @@ class Transport : Immovable {
 
   /// What peers pass to connect(). If there are several, commas part them and the best is first.
   [[nodiscard]] virtual std::string address() const = 0;
+
+  [[nodiscard]] virtual Cards cards() const { return {}; }
 
   /// The listening socket.
   [[nodiscard]] virtual int listener() const = 0;
