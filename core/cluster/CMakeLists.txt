@@ -1,6 +1,5 @@
 pushmesh_layer(cluster
-  SOURCES admission.cc advertisement.cc control_socket.cc status_poller.cc keys.cc
+  SOURCES admission.cc advertisement.cc cbor.cc control_socket.cc status_poller.cc keys.cc
           listener.cc locator.cc member_protocol.cc scheduler_client.cc messages.cc bootstrap.cc
-          observer.cc scheduler.cc scheduler_protocol.cc
- team.cc job_monitor.cc
-  USES pushmesh_monitor PkgConfig::zmq nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+          observer.cc scheduler.cc scheduler_protocol.cc team.cc job_monitor.cc
+  USES pushmesh_monitor PkgConfig::zmq ${CMAKE_DL_LIBS})

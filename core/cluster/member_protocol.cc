@@ -84,9 +84,12 @@ void MemberProtocol::receive(Message message) {
 void MemberProtocol::follow(const Message& message) {
   if (const auto* const departures = std::get_if<Departures>(&message)) {
     report(*departures);
+  } else if (const auto* const news = std::get_if<Regrouping>(&message)) {
+    report(*news);
   } else if (const auto* const arrival = std::get_if<Arrival>(&message)) {
-    if (is_peer(arrival->member.id)) {
-      events_.arrived(arrival->member);
+    const Member& member = arrival->member;
+    if (is_peer(member.id) && member.placement.local_rank < size_.of(member.id.role)) {
+      events_.arrived(member);
     }
   } else if (const auto* const epoch_members = std::get_if<EpochMembers>(&message)) {
     if (epoch_members->ranks.back() < size_.workers &&
@@ -175,10 +178,29 @@ void MemberProtocol::report(const Departures& departures) {
   }
 }
 
-bool MemberProtocol::is_peer(NodeId id) const {
-  return (id.role == Role::worker || id.role == Role::server) && id.rank >= 0 &&
-         id.rank < size_.of(id.role) && id != join_.member.id;
+void MemberProtocol::report(const Regrouping& news) {
+  if (!events_.regrouping) {
+    return;
+  }
+  for (const auto& [loss, ranks] : news.causes) {
+    const bool known = is_member(loss.culprit) || loss.culprit == NodeId{Role::scheduler, 0};
+    const Status why = loss.text.empty()
+                           ? Status()
+                           : Status(Code::peer_lost, loss.text, known ? loss.culprit : NodeId{});
+    for (const std::int32_t rank : ranks) {
+      if (is_peer({Role::worker, rank})) {
+        events_.regrouping(rank, news.epoch, why);
+      }
+    }
+  }
 }
+
+bool MemberProtocol::is_member(NodeId id) const {
+  return (id.role == Role::worker || id.role == Role::server) && id.rank >= 0 &&
+         id.rank < size_.of(id.role);
+}
+
+bool MemberProtocol::is_peer(NodeId id) const { return is_member(id) && id != join_.member.id; }
 
 void MemberProtocol::finish() {
   phase_ = Phase::finished;

@@ -56,6 +56,8 @@ class MemberProtocol {
   void accept(Roster roster);
   void follow(const Message& message);
   void report(const Departures& departures);
+  void report(const Regrouping& news);
+  [[nodiscard]] bool is_member(NodeId id) const;
   [[nodiscard]] bool is_peer(NodeId id) const;
   void lose_scheduler(std::string_view how);
   void finish();

@@ -3,87 +3,24 @@
 #include "cluster/messages.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <tuple>
 #include <type_traits>
 #include <utility>
 
+#include "base/text.h"
+#include "cluster/cbor.h"
+
 namespace pushmesh::control {
-
-/// Whether `bytes` are one shallow CBOR item without floats, tags or indefinite lengths, in which
-/// every length fits the bytes that follow. nlohmann-json recurses without a limit, for chunked
-/// strings even where no callback could stop it, so it is given nothing else.
-bool is_plain_cbor(std::string_view bytes);
-
 namespace {
 
-constexpr std::size_t max_depth = 8;
-
-/// The major types of RFC 8949, section 3.1.
-enum class Major : std::uint8_t { positive, negative, bytes, text, array, map, tag, simple };
-
-struct Head {
-  Major major;
-  std::uint64_t argument;
-};
-
-std::optional<Head> take_head(std::string_view& bytes) {
-  if (bytes.empty()) {
-    return std::nullopt;
-  }
-  const auto first = static_cast<std::uint8_t>(bytes.front());
-  bytes.remove_prefix(1);
-  Head head{static_cast<Major>(first >> 5U), first & 31U};
-  if (head.argument < 24) {
-    return head;
-  }
-  const std::size_t width = std::size_t{1} << (head.argument - 24);
-  if (head.major == Major::simple || width > sizeof head.argument || width > bytes.size()) {
-    return std::nullopt;
-  }
-  head.argument = 0;
-  for (const char byte : bytes.substr(0, width)) {
-    head.argument = (head.argument << 8U) | static_cast<std::uint8_t>(byte);
-  }
-  bytes.remove_prefix(width);
-  return head;
-}
-
-}  // namespace
-
-bool is_plain_cbor(std::string_view bytes) {
-  std::vector<std::uint64_t> items_left{1};
-  while (!items_left.empty()) {
-    if (items_left.back() == 0) {
-      items_left.pop_back();
-      continue;
-    }
-    --items_left.back();
-    const auto head = take_head(bytes);
-    if (!head || head->major == Major::tag) {
-      return false;
-    }
-    const bool string = head->major == Major::bytes || head->major == Major::text;
-    const bool container = head->major == Major::array || head->major == Major::map;
-    if ((string || container) && (head->argument > bytes.size() || items_left.size() > max_depth)) {
-      return false;
-    }
-    if (string) {
-      bytes.remove_prefix(head->argument);
-    } else if (container) {
-      items_left.push_back(head->major == Major::map ? 2 * head->argument : head->argument);
-    }
-  }
-  return bytes.empty();
-}
-
-namespace {
-
-using nlohmann::json;
+using cbor::Major;
+using cbor::Simple;
 
 auto fields(NodeId& m) { return std::tie(m.role, m.rank); }
+auto fields(Placement& m) { return std::tie(m.host, m.card, m.cards, m.megabits, m.local_rank); }
 auto fields(Member& m) {
-  return std::tie(m.id, m.incarnation, m.host, m.pid, m.addresses, m.arrival, m.vacant);
+  return std::tie(m.id, m.incarnation, m.host, m.pid, m.addresses, m.arrival, m.vacant,
+                  m.placement);
 }
 auto fields(Elasticity& m) { return std::tie(m.elastic, m.max_workers); }
 auto fields(Size& m) { return std::tie(m.workers, m.servers); }
@@ -100,7 +37,10 @@ auto fields(Roster& m) {
 }
 auto fields(Departures& m) { return std::tie(m.members); }
 auto fields(Arrival& m) { return std::tie(m.member); }
-auto fields(Regroup& m) { return std::tie(m.epoch, m.min_workers, m.lost); }
+auto fields(Loss& m) { return std::tie(m.text, m.culprit); }
+auto fields(Regroup& m) { return std::tie(m.epoch, m.min_workers, m.lost, m.loss); }
+auto fields(Regrouping::Cause& m) { return std::tie(m.loss, m.ranks); }
+auto fields(Regrouping& m) { return std::tie(m.epoch, m.causes); }
 auto fields(EpochMembers& m) { return std::tie(m.epoch, m.ranks, m.senior); }
 auto fields(monitor::Query& m) { return std::tie(m.watch_ms, m.reader, m.most_spans); }
 auto fields(Inquiry& m) { return std::tie(m.query); }
@@ -120,57 +60,117 @@ concept Struct = requires(T& value) { fields(value); };
 template <typename T>
 concept List = requires(T& value) { value.emplace_back(); };
 template <typename T>
+concept Map = requires { typename T::mapped_type; };
+template <typename T>
 concept Optional = requires(T& value) { value.has_value(); };
 
 template <typename T>
-json pack(T& value) {
+void pack(cbor::Writer& to, const T& value) {
   if constexpr (Struct<T>) {
-    return std::apply([](auto&... field) { return json::array_t{pack(field)...}; }, fields(value));
+    // One list of fields serves both directions, and nothing is written through it here.
+    std::apply(
+        [&](const auto&... field) {
+          to.head(Major::array, sizeof...(field));
+          (pack(to, field), ...);
+        },
+        fields(const_cast<T&>(value)));
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    to.string(Major::text, value);
   } else if constexpr (std::is_same_v<T, monitor::Blob>) {
-    return json::binary(std::move(value));
-  } else if constexpr (List<T>) {
-    json list = json::array();
-    for (auto& item : value) {
-      list.push_back(pack(item));
+    to.string(Major::bytes, {reinterpret_cast<const char*>(value.data()), value.size()});
+  } else if constexpr (List<T> || std::is_same_v<T, Digest>) {
+    to.head(Major::array, value.size());
+    for (const auto& item : value) {
+      pack(to, item);
     }
-    return list;
+  } else if constexpr (Map<T>) {
+    to.head(Major::map, value.size());
+    for (const auto& [key, item] : value) {
+      pack(to, key);
+      pack(to, item);
+    }
   } else if constexpr (Optional<T>) {
-    return value ? json(*value) : json();
+    value ? pack(to, *value) : to.simple(Simple::null);
+  } else if constexpr (std::is_same_v<T, bool>) {
+    to.simple(value ? Simple::yes : Simple::no);
+  } else if constexpr (std::is_enum_v<T>) {
+    to.integer(static_cast<std::underlying_type_t<T>>(value));
   } else {
-    return value;
+    to.integer(value);
   }
 }
 
-/// Returns false, or throws, if `from` is not a T. The library would narrow numbers silently.
+/// Returns false if what comes next is not a T.
 template <typename T>
-bool unpack(const json& from, T& value) {
+bool unpack(cbor::Reader& from, T& value);
+
+template <typename... Fields>
+bool unpack_fields(cbor::Reader& from, Fields&... field) {
+  const auto count = from.length(Major::array);
+  return count >= sizeof...(field) && (unpack(from, field) && ...) &&
+         from.skip(*count - sizeof...(field));
+}
+
+template <typename T>
+bool unpack_items(cbor::Reader& from, T& items) {
+  const auto count = from.length(Map<T> ? Major::map : Major::array);
+  bool good = count.has_value();
+  for (std::uint64_t index = 0; good && index < *count; ++index) {
+    if constexpr (Map<T>) {
+      typename T::key_type key;
+      good = unpack(from, key) && unpack(from, items[std::move(key)]);
+    } else {
+      good = unpack(from, items.emplace_back());
+    }
+  }
+  return good;
+}
+
+template <typename T>
+bool unpack(cbor::Reader& from, T& value) {
   if constexpr (Struct<T>) {
-    std::size_t index = 0;
-    return std::apply([&](auto&... field) { return (unpack(from.at(index++), field) && ...); },
-                      fields(value));
+    return std::apply([&](auto&... field) { return unpack_fields(from, field...); }, fields(value));
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    const auto text = from.string(Major::text);
+    value = text.value_or("");
+    return text.has_value();
   } else if constexpr (std::is_same_v<T, monitor::Blob>) {
-    value = from.get_binary();
-    return true;
-  } else if constexpr (List<T>) {
-    return from.is_array() && std::all_of(from.begin(), from.end(), [&](const json& item) {
-             return unpack(item, value.emplace_back());
-           });
+    const auto bytes = from.string(Major::bytes);
+    const std::string_view content = bytes.value_or("");
+    value.assign(content.begin(), content.end());
+    return bytes.has_value();
+  } else if constexpr (std::is_same_v<T, Digest>) {
+    return from.length(Major::array) == value.size() &&
+           std::ranges::all_of(value, [&](std::uint8_t& byte) { return from.integer(byte); });
+  } else if constexpr (List<T> || Map<T>) {
+    return unpack_items(from, value);
   } else if constexpr (Optional<T>) {
-    return from.is_null() || unpack(from, value.emplace());
+    return from.simple(Simple::null) || unpack(from, value.emplace());
+  } else if constexpr (std::is_same_v<T, bool>) {
+    value = from.simple(Simple::yes);
+    return value || from.simple(Simple::no);
+  } else if constexpr (std::is_enum_v<T>) {
+    std::underlying_type_t<T> number{};
+    const bool good = from.integer(number);
+    value = static_cast<T>(number);
+    return good;
   } else {
-    from.get_to(value);
-    return json(value) == from;
+    return from.integer(value);
   }
 }
 
 bool within(std::int32_t value, std::int32_t least) { return value >= least && value <= max_nodes; }
+
+bool valid(const Placement& placement) {
+  return within(placement.cards, 1) && placement.megabits >= 0 && within(placement.local_rank, 0);
+}
 
 bool valid(const Join& join) {
   const NodeId id = join.member.id;
   return (id.role == Role::worker || id.role == Role::server) && within(id.rank, -1) &&
          within(join.teams, 1) && within(join.size.workers.value_or(1), 1) &&
          within(join.size.servers.value_or(0), 0) && within(join.elasticity.max_workers, 0) &&
-         !join.member.newcomer() && !join.member.vacant;
+         !join.member.newcomer() && !join.member.vacant && valid(join.member.placement);
 }
 
 bool valid(const Roster& roster) {
@@ -182,9 +182,25 @@ bool valid(const Roster& roster) {
   std::int32_t index = 0;
   return std::ranges::all_of(roster.members, [&](const Member& member) {
     const std::int32_t place = index++;
-    return member.id == (place < roster.workers ? NodeId{Role::worker, place}
-                                                : NodeId{Role::server, place - roster.workers});
+    const bool worker = place < roster.workers;
+    return member.id == (worker ? NodeId{Role::worker, place}
+                                : NodeId{Role::server, place - roster.workers}) &&
+           valid(member.placement) &&
+           member.placement.local_rank < (worker ? roster.workers : roster.servers);
   });
+}
+
+bool valid(const Arrival& arrival) { return valid(arrival.member.placement); }
+
+bool valid(const Loss& loss) {
+  return loss.text.size() <= Loss::max_text && loss.culprit.role <= Role::scheduler &&
+         within(loss.culprit.rank, -1);
+}
+
+bool valid(const Regroup& request) { return valid(request.loss); }
+
+bool valid(const Regrouping& news) {
+  return std::ranges::all_of(news.causes, [](const auto& cause) { return valid(cause.loss); });
 }
 
 bool valid(const EpochMembers& epoch_members) {
@@ -201,15 +217,15 @@ bool valid(const Refusal& refusal) {
 bool valid(const auto& /*message*/) { return true; }
 
 template <std::size_t index = 0>
-std::optional<Message> unpack_message(const json& envelope) {
+std::optional<Message> unpack_body(cbor::Reader& from, std::size_t code) {
   if constexpr (index == std::variant_size_v<Message>) {
     return std::nullopt;
   } else {
-    if (envelope.at(0) != index) {
-      return unpack_message<index + 1>(envelope);
+    if (code != index) {
+      return unpack_body<index + 1>(from, code);
     }
     std::variant_alternative_t<index, Message> body;
-    if (!unpack(envelope.at(1), body) || !valid(std::as_const(body))) {
+    if (!unpack(from, body) || !valid(std::as_const(body))) {
       return std::nullopt;
     }
     return body;
@@ -218,23 +234,33 @@ std::optional<Message> unpack_message(const json& envelope) {
 
 }  // namespace
 
+Loss Loss::of(const Status& status) {
+  if (status.code() != Code::peer_lost) {
+    return {};
+  }
+  return {std::string(clip(status.message(), max_text)), status.peer()};
+}
+
 std::string encode(const Message& message) {
-  std::string bytes;
-  json::to_cbor(
-      json::array({message.index(), std::visit([](auto body) { return pack(body); }, message)}),
-      bytes);
-  return bytes;
+  cbor::Writer to;
+  to.head(Major::array, 2);
+  to.integer(message.index());
+  std::visit([&](const auto& body) { pack(to, body); }, message);
+  return to.take();
 }
 
 std::optional<Message> decode(std::string_view bytes) {
-  if (!is_plain_cbor(bytes)) {
+  cbor::Reader from(bytes);
+  const std::uint64_t items = from.length(Major::array).value_or(0);
+  std::size_t code = 0;
+  if (items < 2 || !from.integer(code)) {
     return std::nullopt;
   }
-  try {
-    return unpack_message(json::from_cbor(bytes.begin(), bytes.end()));
-  } catch (const json::exception&) {
+  std::optional<Message> message = unpack_body(from, code);
+  if (!from.skip(items - 2) || !from.at_end()) {
     return std::nullopt;
   }
+  return message;
 }
 
 }  // namespace pushmesh::control

@@ -4,8 +4,8 @@
 //   scheduler         Challenge      Roster | Refusal  Heartbeat  Departures        Farewell
 //
 // A newcomer gets its Roster at once, and the others an Arrival. Regroup gets an EpochMembers or a
-// Refusal. No message shows the token: a ControlSocket carries none between ends whose tokens
-// differ.
+// Refusal, and until then the others hear of it by Regrouping. No message shows the token: a
+// ControlSocket carries none between ends whose tokens differ.
 #pragma once
 
 #include <cstddef>
@@ -92,6 +92,19 @@ struct Arrival {
   Member member;
 };
 
+/// The failure that made a worker regroup.
+struct Loss {
+  static constexpr std::size_t max_text = 1024;
+
+  std::string text;  ///< Empty if there was none.
+  NodeId culprit;
+
+  /// Empty unless `status` is a peer_lost, whose message is clipped to fit.
+  static Loss of(const Status& status);
+
+  friend bool operator==(const Loss&, const Loss&) = default;
+};
+
 /// A worker has left its epoch, and waits for the next.
 struct Regroup {
   static constexpr std::size_t max_lost = 1024;
@@ -99,6 +112,18 @@ struct Regroup {
   std::uint32_t epoch = 0;  ///< 0 from a newcomer.
   std::int32_t min_workers = 0;
   std::vector<std::uint64_t> lost;  ///< The incarnations of workers to which it has no link.
+  Loss loss;
+};
+
+/// Workers that have left `epoch` since the last such message. Each loss is in it once.
+struct Regrouping {
+  struct Cause {
+    Loss loss;
+    std::vector<std::int32_t> ranks;
+  };
+
+  std::uint32_t epoch = 0;
+  std::vector<Cause> causes;
 };
 
 struct Leave {};
@@ -140,7 +165,7 @@ struct Findings {
 /// A message's index is its code on the wire, so new ones go at the end.
 using Message =
     std::variant<Hello, Refusal, Challenge, Join, Roster, Heartbeat, Departures, Leave, Farewell,
-                 Arrival, Regroup, EpochMembers, Inquiry, Question, Answer, Findings>;
+                 Arrival, Regroup, EpochMembers, Inquiry, Question, Answer, Findings, Regrouping>;
 
 std::string encode(const Message& message);
 

@@ -31,6 +31,10 @@ class SchedulerClient : Immovable {
     std::function<void(const Status& why)> cut_off;
     /// Somebody is watching the job. It may be empty.
     std::function<monitor::Report(const monitor::Query& query)> asked;
+    /// Another worker has left `epoch` and waits for the next. `loss` is ok, or the peer_lost that
+    /// made it do so. Called once at most for each worker and epoch, and never after `regrouped`
+    /// has ended that epoch; the worker may have departed since. It may be empty.
+    std::function<void(std::int32_t rank, std::uint32_t epoch, const Status& loss)> regrouping;
   };
 
   /// Asks to join as `self`, whose incarnation is random and whose rank is -1 if the scheduler is

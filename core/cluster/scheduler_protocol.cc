@@ -11,7 +11,7 @@ using std::chrono::milliseconds;
 constexpr Duration longest_heartbeat_interval = milliseconds(500);
 constexpr Duration shortest_heartbeat_interval = milliseconds(5);
 
-/// The first departure is told at once and later ones in batches, or n nodes that end together
+/// The first news is told at once and the rest in batches, or n nodes that end or regroup together
 /// would cost n^2 messages.
 constexpr Duration news_interval = milliseconds(100);
 
@@ -123,7 +123,7 @@ Time SchedulerProtocol::next_tick() const {
     next = std::min(next, rejoin_deadline_);
   }
   for (const auto& [name, state] : teams_) {
-    next = std::min({next, state.roll_call_ends, state.news.empty() ? never : state.next_news});
+    next = std::min({next, state.roll_call_ends, state.has_news() ? state.next_news : never});
   }
   return next;
 }
@@ -172,7 +172,7 @@ void SchedulerProtocol::depart(const Connection& connection, std::string_view ho
                     how_lost.empty() ? "left" : how_lost);
     log_(how_lost.empty() ? LogLevel::info : LogLevel::warning, "{}", story);
     if (state.team.assembled()) {
-      state.news.push_back({member.id, how_lost.empty() ? "" : story});
+      state.departures.push_back({member.id, how_lost.empty() ? "" : story});
       if (!how_lost.empty()) {
         failures_.push_back({team, {Code::peer_lost, story, member.id}});
       }
@@ -208,9 +208,15 @@ void SchedulerProtocol::beat(Time now) {
 }
 
 void SchedulerProtocol::tell_news(TeamState& state, Time now) {
-  if (!state.news.empty()) {
-    deliveries_.push_back({state.team.connections(), Departures{std::exchange(state.news, {})}});
+  if (state.has_news()) {
     state.next_news = now + news_interval;
+  }
+  if (!state.departures.empty()) {
+    deliveries_.push_back(
+        {state.team.connections(), Departures{std::exchange(state.departures, {})}});
+  }
+  if (!state.regrouping.causes.empty()) {
+    deliveries_.push_back({state.team.connections(), std::exchange(state.regrouping, {})});
   }
 }
 
@@ -244,7 +250,15 @@ void SchedulerProtocol::on_regroup(const Connection& from, const Regroup& reques
     return;
   }
   TeamState& state = teams_.at(session->second.team);
-  state.team.request(from, request);
+  if (state.team.request(from, request)) {
+    auto& causes = state.regrouping.causes;
+    auto cause = std::ranges::find(causes, request.loss, &Regrouping::Cause::loss);
+    if (cause == causes.end()) {
+      cause = causes.insert(cause, {.loss = request.loss});
+    }
+    cause->ranks.push_back(state.team.member(from).id.rank);
+    state.regrouping.epoch = request.epoch;
+  }
   state.regroup_due = true;
 }
 
@@ -274,6 +288,7 @@ void SchedulerProtocol::regroup(const std::string& name, TeamState& state) {
   }
   state.regroup_due = false;
   if (auto decision = state.team.regroup()) {
+    state.regrouping = {};
     log_(LogLevel::info, "team \"{}\" goes on with {} workers", name, decision->members.size());
     std::erase_if(failures_, [&](const Failure& failure) {
       return failure.team == name && failure.status.peer().role == Role::worker;

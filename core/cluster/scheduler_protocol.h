@@ -72,10 +72,15 @@ class SchedulerProtocol {
     Team team;
     std::map<Connection, Join> contenders;  ///< Will be refused, unless the roll call frees a slot.
     Time roll_call_ends = never;
-    std::vector<Departure> news;
+    std::vector<Departure> departures;  ///< This and the next are news that is yet to be told.
+    Regrouping regrouping;
     Time next_news = Time::min();
     bool regroup_due = false;         ///< Something has happened that may complete a regroup.
     std::optional<Duration> hearing;  ///< When, on `awake_`, workers at odds were asked to speak.
+
+    [[nodiscard]] bool has_news() const {
+      return !departures.empty() || !regrouping.causes.empty();
+    }
   };
   struct Failure {
     std::string team;

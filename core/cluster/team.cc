@@ -147,6 +147,11 @@ Roster Team::assemble(std::uint64_t job) {
       holders_[id] = connection;
     }
   }
+  std::map<std::pair<Role, std::uint64_t>, std::int32_t> on_host;
+  for (const auto& [id, connection] : holders_) {
+    Placement& placement = slots_.at(connection).member.placement;
+    placement.local_rank = placement.host == 0 ? 0 : on_host[{id.role, placement.host}]++;
+  }
   job_ = job;
   epoch_ = 1;
   const auto heed = [this](const Elasticity& wish) {
@@ -257,6 +262,22 @@ Roster Team::roster() const {
   return roster;
 }
 
+std::int32_t Team::free_local_rank(const Member& newcomer) const {
+  const std::uint64_t host = newcomer.placement.host;
+  std::set<std::int32_t> taken;
+  for (const auto& [connection, slot] : slots_) {
+    const Member& other = slot.member;
+    if (host != 0 && other.placement.host == host && other.id.role == newcomer.id.role) {
+      taken.insert(other.placement.local_rank);
+    }
+  }
+  std::int32_t lowest = 0;
+  while (taken.contains(lowest)) {
+    ++lowest;
+  }
+  return lowest;
+}
+
 const Member& Team::admit(const Connection& connection, Join join) {
   NodeId& id = join.member.id;
   if (id.rank < 0) {
@@ -264,18 +285,22 @@ const Member& Team::admit(const Connection& connection, Join join) {
       ++id.rank;
     }
   }
+  join.member.placement.local_rank = free_local_rank(join.member);
   add(connection, join);
   Member& member = slots_.at(connection).member;
   member.arrival = ++newcomers_;
   return member;
 }
 
-void Team::request(const Connection& connection, const Regroup& request) {
+bool Team::request(const Connection& connection, const Regroup& request) {
+  RankSlot& slot = slots_.at(connection);
   // One that crossed the list of members that answers it is for an epoch that has passed.
-  if (RankSlot& slot = slots_.at(connection);
-      slot.member.id.role == Role::worker && request.epoch == slot.epoch) {
-    slot.request = request;
+  if (slot.member.id.role != Role::worker || request.epoch != slot.epoch) {
+    return false;
   }
+  const bool first = !slot.request;
+  slot.request = request;
+  return first && slot.epoch != 0;
 }
 
 std::vector<Connection> Team::candidates() const {
@@ -327,7 +352,7 @@ std::vector<Team::Rejection> Team::outcasts() const {
   return rejections;
 }
 
-std::optional<Team::Regrouping> Team::regroup() {
+std::optional<Team::NewEpoch> Team::regroup() {
   const std::vector<Connection> members = candidates();
   if (members.empty() || std::ranges::any_of(members, [&](const Connection& connection) {
         return slots_.at(connection).request->min_workers > std::ssize(members);
@@ -344,7 +369,7 @@ std::optional<Team::Regrouping> Team::regroup() {
     slot.first_epoch = std::min(slot.first_epoch, epoch_);
     epoch_members.ranks.push_back(slot.member.id.rank);
   }
-  return Regrouping{members, std::move(epoch_members)};
+  return NewEpoch{members, std::move(epoch_members)};
 }
 
 }  // namespace pushmesh::control

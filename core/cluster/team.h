@@ -21,7 +21,7 @@ class Team {
     std::string reason;
   };
 
-  struct Regrouping {
+  struct NewEpoch {
     std::vector<Connection> members;
     EpochMembers epoch_members;
   };
@@ -47,7 +47,8 @@ class Team {
 
   [[nodiscard]] bool complete() const;
 
-  /// Gives out the remaining ranks of a complete team without misfits, and starts an epoch.
+  /// Gives out the remaining ranks and the local ranks of a complete team without misfits, and
+  /// starts an epoch.
   Roster assemble(std::uint64_t job);
 
   /// "worker 2 and server 0 are missing".
@@ -61,13 +62,14 @@ class Team {
   const Member& admit(const Connection& connection, Join join);
   [[nodiscard]] Roster roster() const;
 
-  void request(const Connection& connection, const Regroup& request);
+  /// Returns whether that is news: the worker is in the present epoch, and had not asked before.
+  bool request(const Connection& connection, const Regroup& request);
   /// The workers that have asked to regroup, by rank; none while a member has not.
   [[nodiscard]] std::vector<Connection> candidates() const;
   /// Once all members have asked to regroup: who must go, so that the rest are all linked.
   [[nodiscard]] std::vector<Rejection> outcasts() const;
   /// Starts an epoch if all members have asked and, with the newcomers that have, are enough.
-  std::optional<Regrouping> regroup();
+  std::optional<NewEpoch> regroup();
 
   [[nodiscard]] bool assembled() const { return epoch_ > 0; }
   [[nodiscard]] Size size() const { return size_; }
@@ -97,6 +99,7 @@ class Team {
   }
   [[nodiscard]] std::int32_t ranks_of(Role role) const;
   [[nodiscard]] std::string objection_to_newcomer(const Join& join) const;
+  [[nodiscard]] std::int32_t free_local_rank(const Member& newcomer) const;
   [[nodiscard]] std::vector<Connection> by_arrival() const;
   static std::string missing_among(const std::vector<Claim>& claims, Size size);
 

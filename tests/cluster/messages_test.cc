@@ -10,7 +10,12 @@ namespace {
 using namespace std::string_literals;
 
 Member member() {
-  return {{Role::worker, 0}, UINT64_MAX, "h\xff\0st"s, 7, {{"tcp", "[::1]:5"}, {"shm", "\0\x80"s}}};
+  return {.id = {Role::worker, 0},
+          .incarnation = UINT64_MAX,
+          .host = "h\xff\0st"s,
+          .pid = INT64_MIN,
+          .addresses = {{"tcp", "[::1]:5"}, {"shm", "\0\x80"s}},
+          .placement = {.host = UINT64_MAX, .card = 256, .cards = 8, .megabits = 400000}};
 }
 
 std::vector<Message> samples() {
@@ -24,12 +29,13 @@ std::vector<Message> samples() {
           Leave{},
           Farewell{},
           Arrival{member()},
-          Regroup{2, 3, {UINT64_MAX}},
+          Regroup{2, 3, {UINT64_MAX}, {"lost", {Role::worker, 1}}},
           EpochMembers{2, {0, 2}, 2},
           Inquiry{{3, 4, 5}},
           Question{1, UINT64_MAX, {}},
           Answer{1, 2, 3, 4, 5, true, {0, 255}},
-          Findings{{128}}};
+          Findings{{128}},
+          Regrouping{2, {{{"lost", {Role::server, 0}}, {0, 2}}, {{}, {1}}}}};
 }
 
 TEST(Messages, SurviveARoundTrip) {
@@ -40,6 +46,10 @@ TEST(Messages, SurviveARoundTrip) {
   const Join join = std::get<Join>(decode(encode(samples()[3])).value());
   EXPECT_EQ(join.member.addresses, member().addresses);
   EXPECT_EQ(join.member.host, member().host);
+  EXPECT_EQ(join.member.pid, INT64_MIN);
+  const Placement& placement = join.member.placement;
+  EXPECT_EQ(std::tie(placement.host, placement.card, placement.cards, placement.megabits),
+            std::tuple(UINT64_MAX, 256U, 8, 400000));
   EXPECT_EQ(join.size.workers, 4);
   EXPECT_FALSE(join.size.servers);
 }
@@ -49,6 +59,8 @@ TEST(Messages, HelloAndRefusalNeverChange) {
   EXPECT_EQ(encode(Refusal{Code::mismatch, "x"}),
             "\x82\x01\x82"s + static_cast<char>(Code::mismatch) + "ax");
   EXPECT_TRUE(decode("\x82\x00\x82\x07\x01"s)) << "a later release may add a field";
+  EXPECT_EQ(encode(Hello{70000}), "\x82\x00\x81\x1a\x00\x01\x11\x70"s);
+  EXPECT_TRUE(decode("\x82\x00\x83\x07\xa1\x61k\x82\xf6\x41z\x20"s)) << "of any type";
 }
 
 TEST(Messages, NumbersOutOfRangeAreJunk) {
@@ -61,11 +73,23 @@ TEST(Messages, NumbersOutOfRangeAreJunk) {
   EXPECT_FALSE(decode(encode(Refusal{Code::ok})));
   EXPECT_FALSE(decode(encode(EpochMembers{2, {}, 0})));
   EXPECT_FALSE(decode(encode(EpochMembers{2, {1, 0}, 0})));
+  EXPECT_FALSE(decode("\x82\x00\x81\x20"s)) << "a version of -1";
+  EXPECT_FALSE(decode(encode(Regroup{.loss = {std::string(Loss::max_text + 1, 'x')}})));
+  EXPECT_FALSE(decode(encode(Regroup{.loss = {"lost", {Role::worker, -2}}})));
+  for (const Placement& placement : {Placement{.cards = 0}, {.megabits = -1}, {.local_rank = -1}}) {
+    const Member odd{.id = {Role::worker, 0}, .placement = placement};
+    EXPECT_FALSE(decode(encode(Join{.member = odd})));
+    EXPECT_FALSE(decode(encode(Arrival{odd})));
+    EXPECT_FALSE(decode(encode(Roster{1, 1, 1, 0, {odd}})));
+  }
+  const Member second{.id = {Role::worker, 0}, .placement = {.local_rank = 1}};
+  EXPECT_FALSE(decode(encode(Roster{1, 1, 1, 0, {second}})));
 }
 
 TEST(Messages, EndlessNestingAndLengthsAreJunk) {
   for (const char opener : "\x81\x9f\xa1\xbf\x7f\x5f\xc6"s) {
     EXPECT_FALSE(decode(std::string(1 << 20, opener) + '\0'));
+    EXPECT_FALSE(decode("\x82\x00\x82\x07"s + std::string(1 << 20, opener)));
   }
   EXPECT_FALSE(decode("\x9b\x7f\xff\xff\xff\xff\xff\xff\xff"));
 }

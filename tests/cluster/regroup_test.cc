@@ -104,6 +104,85 @@ TEST_F(Mending, ARepeatedRequestStartsNoSecondEpoch) {
   EXPECT_EQ(workers[0]->epoch_lists.size(), 1);
 }
 
+TEST_F(Mending, TheOthersHearOnceThatAWorkerHasAskedAndWhy) {
+  assemble({.workers = 4});
+  const NodeId culprit{Role::worker, 3};
+  const Status loss(Code::peer_lost, "worker 3 is frozen" + std::string(20000, '.'), culprit);
+  ask(*workers[0], {.epoch = 1, .loss = Loss::of(loss)});
+  ask(*workers[0]);
+  ask(*workers[1], {.epoch = 1, .loss = Loss::of({})});
+  const auto& heard = workers[2]->regrouping;
+  ASSERT_EQ(heard.size(), 2);
+  EXPECT_EQ(heard.find(0)->second.first, 1);
+  EXPECT_TRUE(says(heard.find(0)->second.second, Code::peer_lost, "worker 3 is frozen"));
+  EXPECT_EQ(heard.find(0)->second.second.peer(), culprit);
+  EXPECT_TRUE(heard.find(1)->second.second.ok());
+  EXPECT_FALSE(workers[0]->regrouping.contains(0));
+}
+
+TEST_F(Mending, NobodyHearsOfANewcomersRequestOrOfOneThatIsAnswered) {
+  assemble({.workers = 2, .max_workers = 3});
+  ask(come(), {});
+  EXPECT_TRUE(workers[0]->regrouping.empty());
+  ask(*workers[0]);
+  ask(*workers[1]);
+  EXPECT_EQ(workers[0]->epoch_lists.size(), 1);
+  EXPECT_TRUE(workers[0]->regrouping.empty());
+  ask(*workers[1], {.epoch = 2});
+  ASSERT_EQ(workers[0]->regrouping.size(), 1);
+  EXPECT_EQ(workers[0]->regrouping.find(1)->second.first, 2);
+}
+
+TEST_F(Mending, ACulpritOutsideTheTeamIsNotNamed) {
+  assemble({.workers = 2});
+  ask(*workers[0], {.epoch = 1, .loss = {"gone", {Role::server, 0}}});
+  ASSERT_EQ(workers[1]->regrouping.size(), 1);
+  EXPECT_EQ(workers[1]->regrouping.find(0)->second.second.peer(), NodeId{});
+}
+
+TEST_F(Mending, ManyRequestsAreToldInFewShortMessages) {
+  constexpr std::size_t count = 200;
+  assemble({.workers = count});
+  scheduler_messages = scheduler_bytes = 0;
+  const Loss loss{std::string(Loss::max_text, 'x'), {Role::worker, 0}};
+  for (std::size_t rank = 1; rank < count; ++rank) {
+    regroup(*workers[rank], {.epoch = 1, .loss = loss});
+  }
+  run(300ms);
+  EXPECT_EQ(workers[0]->regrouping.size(), count - 1);
+  EXPECT_LT(scheduler_messages, 10 * count);
+  EXPECT_LT(scheduler_bytes, 4 * Loss::max_text * count);
+}
+
+TEST_F(Mending, LocalRanksCountTheNodesOfARoleOnAHost) {
+  start_scheduler({.workers = 6, .servers = 1, .elastic = true});
+  const std::array<std::uint64_t, 6> hosts{7, 8, 7, 0, 7, 0};
+  workers.resize(hosts.size());
+  for (std::size_t rank = hosts.size(); rank-- > 0;) {
+    workers[rank] = &start(Role::worker, {.rank = static_cast<std::int32_t>(rank)},
+                           {.host = hosts.at(rank), .local_rank = 5});
+  }
+  const Node& server = start(Role::server, {}, {.host = 7});
+  run(300ms);
+  Ranks local_ranks;
+  for (const Member& member : server.roster.value().members) {
+    local_ranks.push_back(member.placement.local_rank);
+  }
+  EXPECT_EQ(local_ranks, (Ranks{0, 0, 1, 0, 2, 0, 0}));
+
+  for (const std::size_t rank : {1U, 2U, 3U}) {
+    leave(*workers[rank]);
+  }
+  run(300ms);
+  local_ranks.clear();
+  for (const std::uint64_t host : {7U, 7U, 0U}) {
+    start(Role::worker, {.elastic = true}, {.host = host});
+    run(300ms);
+    local_ranks.push_back(server.arrived.back().placement.local_rank);
+  }
+  EXPECT_EQ(local_ranks, (Ranks{1, 3, 0}));
+}
+
 TEST_F(Mending, AFrozenSchedulerFailsTheRequest) {
   assemble({.workers = 1});
   stall_scheduler(1h);

@@ -53,11 +53,15 @@ void Simulation::stall_scheduler(Duration duration) {
   });
 }
 
-Simulation::Node& Simulation::start(Role role, const Settings& settings) {
+Simulation::Node& Simulation::start(Role role, const Settings& settings,
+                                    const Placement& placement) {
   Node& node = nodes_.emplace_back();
   node.incarnation = nodes_.size();
-  const Member self{
-      {role, settings.rank.value_or(-1)}, node.incarnation, "host", std::ssize(nodes_)};
+  const Member self{.id = {role, settings.rank.value_or(-1)},
+                    .incarnation = node.incarnation,
+                    .host = "host",
+                    .pid = std::ssize(nodes_),
+                    .placement = placement};
   SchedulerClient::Events events{[&node](Roster roster, NodeId id) {
                                    ++node.verdicts;
                                    node.roster = std::move(roster);
@@ -84,6 +88,10 @@ Simulation::Node& Simulation::start(Role role, const Settings& settings) {
                                    node.cut_off = why;
                                    notify(node.listener.cut_off, why);
                                  }};
+  events.regrouping = [&node](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
+    node.regrouping.emplace(rank, std::pair(epoch, loss));
+    notify(node.listener.regrouping, rank, epoch, loss);
+  };
   node.protocol = std::make_unique<MemberProtocol>(settings, self, std::move(events), now_);
   dial(node);
   return node;
@@ -237,7 +245,9 @@ void Simulation::serve_scheduler() {
   std::vector<Connection> gone;
   for (const auto& [to, message] : scheduler_->take_deliveries()) {
     rosters_encoded += std::holds_alternative<Roster>(message) ? 1 : 0;
-    const auto shared = std::make_shared<Message>(decode(encode(message)).value());
+    const std::string bytes = encode(message);
+    scheduler_bytes += bytes.size() * to.size();
+    const auto shared = std::make_shared<Message>(decode(bytes).value());
     for (const Connection& connection : to) {
       ++scheduler_messages;
       if (wires_.contains(connection) && wires_.at(connection).open) {

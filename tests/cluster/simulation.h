@@ -32,6 +32,7 @@ class Simulation {
     SchedulerClient::Events listener;  ///< Those that are set are called too.
     std::vector<Member> arrived;
     std::vector<EpochMembers> epoch_lists;
+    std::multimap<std::int32_t, std::pair<std::uint32_t, Status>> regrouping;  ///< By rank.
     Status cut_off;
     std::unique_ptr<MemberProtocol> protocol;  ///< Null once the node has ended.
     Connection connection;
@@ -46,7 +47,7 @@ class Simulation {
   /// Stops the scheduler for a while. When it wakes, its timer is ahead of its input.
   void stall_scheduler(Duration duration);
 
-  Node& start(Role role, const Settings& settings);
+  Node& start(Role role, const Settings& settings, const Placement& placement = {});
   void regroup(Node& node, const Regroup& request);
   void leave(Node& node);
   void kill(Node& node);
@@ -71,6 +72,7 @@ class Simulation {
 
   std::size_t scheduler_messages = 0;  ///< Sent and received.
   std::size_t rosters_encoded = 0;
+  std::size_t scheduler_bytes = 0;  ///< Sent.
 
  private:
   struct Wire {

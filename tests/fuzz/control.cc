@@ -79,7 +79,12 @@ class ControlPlane {
         [](NodeId, const Status&) {},
         [](const Member&) {},
         [](const EpochMembers&) {},
-        [](const Status&) {}};
+        [](const Status&) {},
+        {},
+        [](std::int32_t rank, std::uint32_t, const Status& loss) {
+          require(rank >= 0 && (loss.ok() || loss.code() == Code::peer_lost),
+                  "a worker regroups for a loss, or for none");
+        }};
     nodes_.emplace_back(stated_settings(), Member{id, nodes_.size() + 1}, events, now_).dial();
   }
 
