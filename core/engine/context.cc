@@ -13,6 +13,7 @@ constexpr Duration shortest_tick = std::chrono::milliseconds(5);
 /// Unused segments are kept this long, since faulting fresh pages in costs more than filling them.
 constexpr Duration segment_patience = std::chrono::seconds(30);
 constexpr const char* rank_taken = "another node has taken its rank";
+constexpr const char* node_closed = "this node was closed";
 
 }  // namespace
 
@@ -47,54 +48,112 @@ void Context::tell_protocols(const Call& call) {
   }
 }
 
+void Context::dial(Peer& peer) {
+  if (!isolation_.empty()) {
+    peer.disconnect(isolation_);
+  } else if (said_goodbye_) {
+    peer.disconnect(node_closed);
+  } else if (dialer_) {
+    dials_.push_back({&peer});
+    try {
+      dialer_(members_.member(peer.id()));
+    } catch (const std::exception&) {
+      dials_.pop_back();
+      throw;
+    }
+  }
+}
+
+void Context::forget_dial(const Peer& peer) noexcept {
+  std::erase_if(dials_, [&](const Dial& dial) { return dial.peer == &peer; });
+}
+
 bool Context::attach(NodeId id, std::unique_ptr<Link> link) {
   Peer& target = peer(id);
-  if (closed_ || target.linked() || target.gone()) {
+  if (!isolation_.empty() || !target.awaits_link()) {
     return false;
   }
-  connect(target, std::move(link));
-  announce_room(target);
+  linked_.push_back(&target);
+  forget_dial(target);
+  target.attach(std::move(link));
+  descriptor_driven_ += target.capabilities().descriptor_driven ? 1 : 0;
+  ++activity_.events;
+  log_(LogLevel::info, "{}: linked to {} by {}", to_string(self()), target.name(),
+       target.capabilities().transport);
+  if (said_goodbye_) {
+    target.say_goodbye();
+  } else {
+    announce_room(target);
+  }
+  return true;
+}
+
+void Context::fail_dial(NodeId id, const Status& why) {
+  const auto dial = std::ranges::find(dials_, &peer(id), &Dial::peer);
+  if (dial != dials_.end()) {
+    const bool final = why.code() == Code::timeout || members_.cut_off() || closed_;
+    dial->failure = why;
+    dial->expiry = final ? Time::min() : clock_() + scheduler_lag;
+    expire_dials();
+  }
+}
+
+void Context::expire_dials() {
+  for (const Dial& dial : dials_) {
+    if (now_ >= dial.expiry) {
+      dial.peer->disconnect(fmt::format("cannot link to it: {}", dial.failure.message()));
+    }
+  }
+}
+
+void Context::note_departure(NodeId id, const Status& why) {
+  if (members_.is_member(id) && peer(id).awaits_link()) {
+    peer(id).abandon(why);
+    end_abandoned();
+  }
+}
+
+bool Context::links_pending() const {
+  return dialling() || std::ranges::any_of(linked_, [](const Peer* peer) {
+           return peer->linked() && !peer->greeted();
+         });
+}
+
+/// If memory runs out in the middle of this, the next poll goes on from there.
+[[gnu::noinline]] void Context::end_abandoned() {
+  try {
+    while (std::exchange(activity_.abandoned, false)) {
+      members_.for_each_known([](Peer& peer) { peer.end_if_abandoned(); });
+    }
+  } catch (const std::bad_alloc&) {
+    activity_.abandoned = activity_.work_pending = true;
+    ++activity_.events;  // Some operations may have ended.
+  }
+}
+
+bool Context::admit(const Member& newcomer) {
+  Peer& predecessor = peer(newcomer.id);
+  predecessor.disconnect(rank_taken);
+  end_abandoned();
+  if (!predecessor.ended_) {
+    return false;
+  }
+  flush_batches(activity_);  // These lists must not outlast the predecessor.
+  forget_unlinked();
+  Peer& arrived = members_.replace(newcomer);
+  tell_protocols([&](Protocol& protocol) { protocol.on_arrival(arrived); });
   ++activity_.events;
   return true;
 }
 
-void Context::connect(Peer& peer, std::unique_ptr<Link> link) {
-  peer.attach(std::move(link));
-  linked_.push_back(&peer);
-  descriptor_driven_ += peer.capabilities().descriptor_driven ? 1 : 0;
-  log_(LogLevel::info, "{}: linked to {} by {}", to_string(self()), peer.name(),
-       peer.capabilities().transport);
-}
-
-bool Context::evict(NodeId id) {
-  peer(id).disconnect(rank_taken);
-  return !peer(id).linked();
-}
-
-void Context::admit(const Member& newcomer, std::unique_ptr<Link> link, const Status& failure) {
-  if (closed_) {
-    return;
-  }
-  if (Peer& predecessor = peer(newcomer.id); !predecessor.gone()) {
-    predecessor.abandon({Code::peer_lost, rank_taken});
-  }
-  flush_batches(activity_);  // Its list must not outlast the predecessor.
-  Peer& arrived = members_.replace(newcomer);
-  if (link) {
-    connect(arrived, std::move(link));
-  }
-  tell_protocols([&](Protocol& protocol) { protocol.on_arrival(arrived); });
-  if (!failure.ok()) {
-    arrived.abandon(failure);
-  }
-  announce_room(arrived);
-  ++activity_.events;
-}
-
 void Context::disconnect_all(const std::string& why) {
-  for (Peer* peer : linked_) {
-    peer->disconnect(why);
-  }
+  isolation_ = why;
+  members_.for_each_known([&](Peer& peer) {
+    // Nothing of a closed node waits for a peer that it has not tried to reach.
+    if (!closed_ || peer.linked() || peer.dialled_) {
+      peer.disconnect(why);
+    }
+  });
 }
 
 void Context::announce_departure(Peer& peer, std::size_t& told) {
@@ -111,6 +170,7 @@ void Context::announce_departure(Peer& peer, std::size_t& told) {
 
 void Context::note_unlinked(const Peer& peer) noexcept {
   unlinking_ = true;
+  forget_dial(peer);
   descriptor_driven_ -= peer.capabilities().descriptor_driven ? 1 : 0;
   if (!peer.left_cleanly() && !closed_) {
     journal_.log_last(self(), Code::peer_lost, now_);
@@ -137,6 +197,9 @@ bool Context::poll() {
   } catch (const std::exception&) {
     forget_unlinked();
     throw;
+  }
+  if (activity_.abandoned) {
+    end_abandoned();
   }
   if (unlinking_) {
     forget_unlinked();
@@ -251,6 +314,7 @@ Time Context::run_timers() {
   for (Peer* peer : linked_) {
     peer->tick(elapsed);
   }
+  expire_dials();
   tell_protocols([](Protocol& protocol) { protocol.on_tick(); });
   operations_.log_stalls();
   journal_.tick(now_);
@@ -266,11 +330,11 @@ monitor::Report Context::report(const monitor::Query& query) {
   const Time now = clock_();
   monitor::Report report;
   journal_.answer(query, now, report);
-  for (const Peer* peer : members_.known_peers()) {
-    if (*peer->capabilities().transport != '\0' && report.links.size() < monitor::max_peers) {
-      report.links.push_back(peer->traffic());
+  members_.for_each_known([&](const Peer& peer) {
+    if (*peer.capabilities().transport != '\0' && report.links.size() < monitor::max_peers) {
+      report.links.push_back(peer.traffic());
     }
-  }
+  });
   operations_.describe(now, report);
   tell_protocols([&](const Protocol& protocol) { protocol.add_waits(now, report); });
   std::multimap<monitor::Nanoseconds, monitor::Wait, std::greater<>> by_age;
@@ -291,17 +355,18 @@ monitor::Report Context::report(const monitor::Query& query) {
 void Context::begin_close() {
   closed_ = true;
   ++activity_.events;
-  operations_.cancel_all(Code::closed, "this node was closed");
+  operations_.cancel_all(Code::closed, node_closed);
 }
 
 void Context::say_goodbye() {
+  said_goodbye_ = true;
   for (Peer* peer : linked_) {
     peer->say_goodbye();
   }
 }
 
 void Context::end_close() {
-  disconnect_all("this node was closed");
+  disconnect_all(node_closed);
   operations_.close_queues();
 }
 

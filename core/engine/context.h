@@ -30,7 +30,8 @@ class Protocol : Immovable {
   /// A newcomer has the rank of a peer that has gone, or a spare one. Nothing that was meant for
   /// its predecessor may reach it.
   virtual void on_arrival(Peer& /*peer*/) {}
-  /// The frames that had to wait for the link have been sent, or an offer has been released.
+  /// The link has come, the peer has greeted, the frames that had to wait have been sent, or an
+  /// offer has been released.
   virtual void on_room(Peer& /*peer*/) {}
   /// Called a few times a second.
   virtual void on_tick() {}
@@ -44,8 +45,12 @@ class Protocol : Immovable {
 class Context : Immovable {
  public:
   using ClockSource = std::function<Time()>;
+  /// Starts to make a link to a member. It does not wait, and attach() or fail_dial() follows.
+  using Dialer = std::function<void(const Member&)>;
 
   static constexpr Duration longest_tick = std::chrono::milliseconds(250);
+  /// How long a failed dial waits for the scheduler to say what became of the peer.
+  static constexpr Duration scheduler_lag = std::chrono::seconds(2);
 
   Context(Settings settings, Memory memory, ClockSource clock = Clock::now);
 
@@ -64,14 +69,20 @@ class Context : Immovable {
 
   /// `protocol` must outlive all polling.
   void serve(Service service, Protocol& protocol);
-  /// Returns false, and drops `link`, if the peer has a link already or is gone.
+  void set_dialer(Dialer dialer) { dialer_ = std::move(dialer); }
+  /// Returns false, and drops `link`, if the peer has a link already or has been given up.
   bool attach(NodeId id, std::unique_ptr<Link> link);
-  /// Gives up the holder of a rank. Returns false until polling has closed its link.
-  bool evict(NodeId id);
-  /// Gives a rank that evict() has freed to `newcomer`. `link` is null for a node that needs none
-  /// to this one, or for one that `failure` kept it from.
-  void admit(const Member& newcomer, std::unique_ptr<Link> link, const Status& failure = {});
-  /// Gives up every peer. `why` is as for Endpoint::disconnect().
+  /// Gives up a peer that could not be dialled, unless the scheduler soon gives a better reason.
+  void fail_dial(NodeId id, const Status& why);
+  /// The scheduler's word, where `why` is ok for a node that left cleanly. A link tells more, and
+  /// sooner, so this counts only for a peer without one.
+  void note_departure(NodeId id, const Status& why);
+  /// Whether some peer is being dialled, or is linked and has yet to greet.
+  [[nodiscard]] bool links_pending() const;
+  /// Gives the rank of `newcomer` to it, without a link. That gives up the present holder, and
+  /// returns false until polling has closed its link.
+  bool admit(const Member& newcomer);
+  /// Gives up every peer, and makes no more links. `why` is as for Endpoint::disconnect().
   void disconnect_all(const std::string& why);
 
   /// Does what can be done without waiting. Returns whether anything moved.
@@ -98,10 +109,12 @@ class Context : Immovable {
   monitor::Report report(const monitor::Query& query);
 
   // Closing is these three steps, with polling after each until its condition holds.
-  /// Refuses new work, and cancels pending operations. Then wait for quiet().
+  /// Refuses new work, and cancels pending operations. Then wait for quiet(), and a bounded time
+  /// until it is not dialling().
   void begin_close();
   [[nodiscard]] bool quiet() const { return operations_.empty() && revisits_.empty(); }
-  /// Then wait a bounded time for unlinked().
+  [[nodiscard]] bool dialling() const { return !dials_.empty(); }
+  /// It also answers links that come later. Then wait a bounded time for unlinked().
   void say_goodbye();
   [[nodiscard]] bool unlinked() const { return linked_.empty(); }
   /// Breaks the links that are left. Then wait for quiet() again.
@@ -116,6 +129,13 @@ class Context : Immovable {
  private:
   friend class Peer;
 
+  /// A link that is being made.
+  struct Dial {
+    Peer* peer;
+    Status failure;
+    Time expiry = never;  ///< Of the wait for the scheduler, once it has failed.
+  };
+
   Protocol& protocol(Service service);
   template <typename Call>
   void tell_protocols(const Call& call);
@@ -125,7 +145,11 @@ class Context : Immovable {
   void note_unlinked(const Peer& peer) noexcept;
   void tick_often_enough_for(Duration patience);
 
-  void connect(Peer& peer, std::unique_ptr<Link> link);
+  void dial(Peer& peer);
+  void forget_dial(const Peer& peer) noexcept;
+  void expire_dials();
+  void end_abandoned();
+
   bool poll_by_descriptor();
   void forget_unlinked();
   void watch_devices();
@@ -137,6 +161,10 @@ class Context : Immovable {
   ClockSource clock_;
   Activity activity_;
   bool closed_ = false;
+  bool said_goodbye_ = false;
+  std::string isolation_;  ///< Why it makes no more links. Empty while it does.
+  Dialer dialer_;
+  std::vector<Dial> dials_;
   bool unlinking_ = false;  ///< Some of `linked_` no longer are.
   std::vector<Peer*> linked_;
   std::vector<PeerRef> armed_;

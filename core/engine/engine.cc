@@ -302,6 +302,7 @@ void Engine::close() {
     const Lock lock(*this);
     context_.begin_close();
     wait(forever, [&] { return context_.quiet(); });
+    wait(context_.settings().cancel_timeout, [&] { return !context_.dialling(); });
     context_.say_goodbye();
     wait(context_.settings().cancel_timeout, [&] { return context_.unlinked(); });
     context_.end_close();

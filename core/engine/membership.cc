@@ -88,18 +88,11 @@ Peer& Membership::make_peer(NodeId id) const {
   return *(ranks_[index_of(id)].holder = std::make_shared<Peer>(context_, member(id)));
 }
 
-std::vector<const Peer*> Membership::known_peers() const {
-  std::vector<const Peer*> peers;
-  for (const Rank& rank : ranks_) {
-    if (rank.holder) {
-      peers.push_back(rank.holder.get());
-    }
-  }
-  return peers;
-}
-
 Peer& Membership::replace(const Member& newcomer) {
   const std::int32_t index = index_of(newcomer.id);
+  if (Rank& rank = ranks_[index]; rank.in_epoch && !rank.replaced) {
+    rank.replaced = peer(newcomer.id).shared_from_this();
+  }
   roster_.members[index] = newcomer;
   workers_present_ += newcomer.id.role == Role::worker ? 1 : 0;
   return make_peer(newcomer.id);
@@ -125,7 +118,7 @@ void Membership::note_departure(const Peer& peer) noexcept {
       server_disruption_ = peer.close_status();
     }
   }
-  if (ranks_[index].in_epoch == &peer) {
+  if (ranks_[index].in_epoch && !ranks_[index].replaced) {
     note_absence(index);
   }
 }
@@ -149,14 +142,14 @@ void Membership::enter(const EpochMembers& members) {
   epoch_ = members;
   first_loss_.clear();
   for (Rank& rank : ranks_) {
-    rank.in_epoch = nullptr;
-    rank.regrouping = false;
+    rank.replaced = nullptr;
+    rank.in_epoch = rank.regrouping = false;
     rank.loss = {};
   }
   absentees_.clear();
   absentees_.reserve(members.ranks.size());
   for (const std::int32_t rank : members.ranks) {
-    ranks_[rank].in_epoch = &peer(id_at(rank));
+    ranks_[rank].in_epoch = true;
     last_arrival_ = std::max(last_arrival_, roster_.members[rank].arrival);
     if (absent(rank)) {
       absentees_.push_back(rank);

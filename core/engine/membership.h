@@ -65,7 +65,7 @@ class Membership : Immovable {
  public:
   explicit Membership(Context& context) : context_(context) {}
 
-  /// Peers exist from here on, and are unlinked at first.
+  /// Peers can be had from here on. Each is made when it is first asked for, and has no link then.
   void assemble(Roster roster, NodeId self);
   [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] NodeId self() const { return self_; }
@@ -85,6 +85,8 @@ class Membership : Immovable {
     return known != nullptr ? *known : make_peer(id);
   }
 
+  /// Whether the scheduler is gone.
+  [[nodiscard]] bool cut_off() const { return cut_off_; }
   /// Whether newcomers may yet come.
   [[nodiscard]] bool admits() const { return roster_.elastic && !cut_off_; }
   [[nodiscard]] std::int32_t workers_present() const { return workers_present_; }
@@ -104,18 +106,24 @@ class Membership : Immovable {
   [[nodiscard]] const EpochMembers& epoch_members() const { return epoch_; }
   /// No member of the epoch has a greater Member::arrival.
   [[nodiscard]] std::uint32_t last_arrival() const { return last_arrival_; }
-  [[nodiscard]] bool in_epoch(std::int32_t index) const {
-    return ranks_[index].in_epoch != nullptr;
-  }
+  [[nodiscard]] bool in_epoch(std::int32_t index) const { return ranks_[index].in_epoch; }
   /// The epoch's member with this index, or else whoever has the rank now.
   [[nodiscard]] Peer& at(std::int32_t index) const {
-    return in_epoch(index) ? *ranks_[index].in_epoch : peer(id_at(index));
+    return ranks_[index].replaced ? *ranks_[index].replaced : peer(id_at(index));
   }
   [[nodiscard]] Peer& at(NodeId id) const { return at(index_of(id)); }
+  /// Where at(index) is. It makes no Peer, and nor does absent().
+  [[nodiscard]] const Placement& placement(std::int32_t index) const {
+    const Rank& rank = ranks_[index];
+    return rank.replaced ? rank.replaced->placement() : roster_.members[index].placement;
+  }
 
   /// Whether a node will call nothing more in this epoch: it is gone, or is regrouping.
   [[nodiscard]] bool absent(std::int32_t index) const {
-    return index != index_of(self_) && (ranks_[index].regrouping || at(index).gone());
+    const Rank& rank = ranks_[index];
+    return index != index_of(self_) &&
+           (rank.regrouping || rank.replaced ||
+            (rank.holder ? rank.holder->gone() : roster_.members[index].vacant));
   }
   /// The epoch's absent members, in the order in which this node learnt of it.
   [[nodiscard]] const std::vector<std::int32_t>& absentees() const { return absentees_; }
@@ -154,13 +162,21 @@ class Membership : Immovable {
   void enter(const EpochMembers& members);
   /// Gives a rank, whose holder is gone, to `newcomer`.
   Peer& replace(const Member& newcomer);
-  /// Those that this node has had dealings with.
-  [[nodiscard]] std::vector<const Peer*> known_peers() const;
+  /// Calls `visit(Peer&)` for those that this node has had dealings with.
+  template <typename Visit>
+  void for_each_known(const Visit& visit) const {
+    for (const Rank& rank : ranks_) {
+      if (rank.holder) {
+        visit(*rank.holder);
+      }
+    }
+  }
 
  private:
   struct Rank {
     mutable std::shared_ptr<Peer> holder;  ///< Made on demand.
-    PeerRef in_epoch;
+    std::shared_ptr<Peer> replaced;        ///< The epoch's member, if it is not the holder.
+    bool in_epoch = false;
     bool regrouping = false;
     bool founder_closed = false;
     Status loss;

@@ -12,7 +12,12 @@ Peer::Peer(Context& context, const Member& member)
     : Endpoint(context.activity(), context.settings().peer_timeout),
       context_(context),
       id_(member.id),
-      name_(to_string(member)) {
+      name_(to_string(member)),
+      placement_(member.placement) {
+  if (member.vacant || id_ == context.self()) {
+    awaits_link_ = false;
+    ended_ = true;
+  }
   if (member.vacant) {
     left_cleanly_ = true;
     close_status_ = {Code::peer_lost, name_ + " is not in the job at present", id_};
@@ -38,9 +43,16 @@ monitor::Traffic Peer::traffic() const {
   return traffic;
 }
 
+void Peer::connect() {
+  if (awaits_link_ && !dialled_) {
+    context_.dial(*this);
+    dialled_ = true;
+  }
+}
+
 void Peer::attach(std::unique_ptr<Link> link) {
   rendezvous_.reset();  // Without a link it has taken on nothing.
-  connect(std::move(link));
+  Endpoint::attach(std::move(link));
 }
 
 [[gnu::noinline]] bool Peer::poll_further() {
@@ -122,7 +134,10 @@ void Peer::on_message(Service service, std::uint8_t type, Reader body) {
     }
   } else if (static_cast<Control>(type) == Control::heartbeat) {
     context_.tick_often_enough_for(peer_patience());
-    activity().events += std::exchange(greeted_, true) ? 0 : 1;
+    if (!std::exchange(greeted_, true)) {
+      ++activity().events;
+      context_.announce_room(*this);
+    }
   } else if (static_cast<Control>(type) == Control::goodbye) {
     const std::uint64_t landed = body.varint();
     passed_on_ = read_loss(body, id_, context_.self());
@@ -173,10 +188,16 @@ bool Peer::flush_devices() {
 }
 
 void Peer::abandon(const Status& why) {
+  const std::string_view text = why.message();
+  disconnect(text.starts_with(name_) ? fmt::format("it{}", text.substr(name_.size()))
+                                     : std::string(text));
   left_cleanly_ = why.ok();
-  fault_text_ = fmt::format("it went before it was linked ({})", why.message());
-  phase_ = Phase::closing;
-  tear_down();
+}
+
+void Peer::end_if_abandoned() {
+  if (!link_ && !awaits_link_ && !ended_) {
+    tear_down();
+  }
 }
 
 void Peer::settle_close_status() {
@@ -218,6 +239,7 @@ void Peer::tear_down() {
   }
   context_.announce_departure(*this, told_);
   link_.reset();
+  ended_ = true;
   context_.note_unlinked(*this);
 }
 

@@ -13,8 +13,8 @@ namespace pushmesh {
 
 class Context;
 
-/// Another node, from the making of its link to the end of it. Protocols may send to it at any
-/// time, and hear that it has gone through Protocol::on_departure().
+/// Another node, with or without a link. Protocols may send to it at any time, and hear that it has
+/// gone through Protocol::on_departure().
 class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
  public:
   Peer(Context& context, const Member& member);
@@ -22,6 +22,8 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   [[nodiscard]] NodeId id() const { return id_; }
   /// "server 1 (gpu-7, pid 4121)".
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const Placement& placement() const { return placement_; }
+  /// It takes on nothing until the peer is linked().
   Rendezvous& rendezvous() { return rendezvous_ ? *rendezvous_ : make_rendezvous(); }
   [[nodiscard]] LinkCounters counters() const { return link_ ? link_->counters() : LinkCounters{}; }
   [[nodiscard]] monitor::Traffic traffic() const;
@@ -36,8 +38,8 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   /// Why it is gone: a peer_lost that names it, or else the node whose loss made it close.
   [[nodiscard]] const Status& close_status() const { return close_status_; }
 
-  /// For one that went before it was linked. `why` is ok if it left cleanly.
-  void abandon(const Status& why);
+  /// Protocol::on_room() says when the link is there, and on_departure() that it cannot be made.
+  void connect() override;
 
  private:
   friend class Context;
@@ -51,6 +53,10 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   };
 
   void attach(std::unique_ptr<Link> link);
+  /// Gives up one that has no link, on the scheduler's word. `why` is ok if it left cleanly.
+  void abandon(const Status& why);
+  /// Ends one that has no link, if it has been given up.
+  void end_if_abandoned();
   /// `readable` is false if the link is known to have nothing. Returns whether anything moved.
   bool poll(bool readable) {
     bool moved = false;
@@ -88,9 +94,12 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   std::uint64_t landed_ = 0;
   NodeId id_;
   std::string name_;
+  Placement placement_;
   Phase phase_ = Phase::open;
   std::size_t told_ = 0;  ///< How many protocols have dealt with its departure.
+  bool dialled_ = false;
   bool greeted_ = false;
+  bool ended_ = false;  ///< It is gone, and all protocols have been told.
   bool left_cleanly_ = false;
   Status close_status_;
   Status passed_on_;  ///< The loss in its goodbye.

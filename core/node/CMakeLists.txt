@@ -1,1 +1,3 @@
-pushmesh_layer(node SOURCES node.cc startup.cc USES pushmesh_cuda pushmesh_ops pushmesh_store)
+pushmesh_layer(node
+  SOURCES initial_links.cc node.cc startup.cc
+  USES pushmesh_cuda pushmesh_ops pushmesh_store)

@@ -11,17 +11,13 @@
 #include "cluster/keys.h"
 #include "cluster/locator.h"
 #include "cluster/member_protocol.h"
+#include "node/initial_links.h"
 
 namespace pushmesh {
 namespace {
 
 Identity identity(const Roster& roster, const Member& member) {
   return {roster.job, member.id, member.incarnation};
-}
-
-/// Of two linked nodes, the worker dials the server, and otherwise the higher rank the lower.
-bool dials(NodeId a, NodeId b) {
-  return a.role != b.role ? a.role == Role::worker : a.rank > b.rank;
 }
 
 /// Throws what would keep a node from starting here, so that it is not said only after a long wait
@@ -39,21 +35,6 @@ void check_host(Settings settings) {
 }
 
 }  // namespace
-
-bool linked_from_start(NodeId a, NodeId b) {
-  const NodeId coordinator{Role::server, 0};
-  return a != b &&
-         (a.role == Role::worker || b.role == Role::worker || a == coordinator || b == coordinator);
-}
-
-void note_departure(Context& context, NodeId member, const Status& why) {
-  if (context.members().is_member(member) && linked_from_start(context.self(), member)) {
-    Peer& peer = context.peer(member);
-    if (!peer.linked() && !peer.gone()) {
-      peer.abandon(why);
-    }
-  }
-}
 
 Startup::Startup(Engine& engine, Role role, Events events)
     : engine_(engine),
@@ -180,7 +161,7 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
           .departed =
               [this](NodeId member, const Status& why) {
                 const Engine::Lock lock(engine_);
-                note_departure(engine_.context(), member, why);
+                engine_.context().note_departure(member, why);
               },
           .arrived =
               [this](Member member) {
@@ -234,7 +215,7 @@ void Startup::link_peers(const Roster& roster, NodeId self, Time deadline) {
   const std::size_t count = roster.members.size();
   for (std::size_t turn = 0; turn < count; ++turn) {
     const Member& peer = roster.members[(turn + static_cast<std::size_t>(self.rank)) % count];
-    if (peer.vacant || !linked_from_start(self, peer.id) || !dials(self, peer.id)) {
+    if (peer.vacant || !linked_in_small_job(self, peer.id) || !dials_first(self, peer.id)) {
       continue;
     }
     try {
@@ -270,7 +251,7 @@ void Startup::await_links(NodeId self, Time deadline) {
   engine_.wait(left, [&] {
     missing.clear();
     for (const Member& peer : context.roster().members) {
-      if (linked_from_start(self, peer.id) && !(context.peer(peer.id).*ready)() &&
+      if (linked_in_small_job(self, peer.id) && !(context.peer(peer.id).*ready)() &&
           !context.peer(peer.id).gone()) {
         missing.push_back(peer.id);
       }
@@ -309,7 +290,7 @@ void Startup::welcome(const Member& newcomer) {
   const NodeId self = context.self();
   std::unique_ptr<Link> link;
   Status failure;
-  if (linked_from_start(self, newcomer.id)) {
+  if (linked_in_small_job(self, newcomer.id)) {
     failure = attempt([&] {
       link = connector_->dial(identity(context.roster(), context.members().member(self)),
                               identity(context.roster(), newcomer), newcomer.addresses,
@@ -321,8 +302,12 @@ void Startup::welcome(const Member& newcomer) {
                   to_string(newcomer), failure.message());
   }
   const Engine::Lock lock(engine_);
-  engine_.wait(forever, [&] { return context.evict(newcomer.id); });
-  context.admit(newcomer, std::move(link), failure);
+  engine_.wait(forever, [&] { return context.admit(newcomer); });
+  if (link) {
+    context.attach(newcomer.id, std::move(link));
+  } else if (!failure.ok()) {
+    context.note_departure(newcomer.id, failure);
+  }
 }
 
 }  // namespace pushmesh

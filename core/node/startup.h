@@ -16,13 +16,6 @@
 
 namespace pushmesh {
 
-/// Whether two nodes are linked: a worker with every node, and servers with their barriers'
-/// coordinator.
-bool linked_from_start(NodeId a, NodeId b);
-
-/// A link tells more, and sooner, so the scheduler's word counts only for a peer without one.
-void note_departure(Context& context, NodeId member, const Status& why);
-
 /// Takes a node into its job, on a thread of its own: finds its address, joins through the
 /// scheduler, and links it to its peers. It then keeps the membership until it is destroyed, and in
 /// an elastic job links to newcomers. The elder always dials, since only the younger is sure to

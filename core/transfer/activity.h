@@ -17,6 +17,8 @@ struct Activity {
   bool work_pending = false;
   /// The last poll left something waiting for what signals nothing: a device, or a closing link.
   bool watching = false;
+  /// An endpoint without a link has been given up, and the next poll must end its peer.
+  bool abandoned = false;
   /// How many things are under way, or likely to come, that move only while someone polls.
   int bulk = 0;
   /// Those with messages that the next poll must send.

@@ -4,16 +4,27 @@
 
 namespace pushmesh {
 
-void Endpoint::connect(std::unique_ptr<Link> link) {
+void Endpoint::attach(std::unique_ptr<Link> link) {
   link_ = std::move(link);
   capabilities_ = link_->capabilities();
+  eager_limit_ = capabilities_.max_frame / 2;
   connected_ = true;
-  send_heartbeat();
+  awaits_link_ = false;
+  std::list<std::vector<std::byte>> messages = std::exchange(frames_, {});
+  backlog_ = 0;
+  with_link([&](Link&) {
+    send_heartbeat();
+    for (std::vector<std::byte>& message : messages) {
+      queue(std::move(message));
+    }
+    send_backlog();
+  });
 }
 
 void Endpoint::disconnect(std::string why) {
-  if (connected_) {
-    connected_ = false;
+  if (connected_ || awaits_link_) {
+    activity_.abandoned = activity_.abandoned || awaits_link_;
+    connected_ = awaits_link_ = false;
     fault_text_ = std::move(why);
     activity_.work_pending = true;
   }
@@ -57,7 +68,10 @@ void Endpoint::end_slowly(std::size_t size) {
     end_batched(size);
     flush();
   } else {
-    if (connected_ && !silenced_) {
+    if (awaits_link_) {
+      connect();
+    }
+    if (awaits_link_ || (connected_ && !silenced_)) {
       draft_.resize(size);
       queue(std::exchange(draft_, {}));
     }
@@ -112,7 +126,7 @@ void Endpoint::queue(std::vector<std::byte> message) {
   };
   if (backlog_ + message.size() > max_backlog) {
     disconnect(fmt::format("it has left more than {} MiB of messages unread", max_backlog >> 20));
-  } else if (message.size() <= capabilities_.max_frame) {
+  } else if (awaits_link_ || message.size() <= capabilities_.max_frame) {
     add(std::move(message));
   } else {
     for (Bytes rest = message; !rest.empty();) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <list>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,22 +18,27 @@ namespace pushmesh {
 enum class Service : std::uint8_t { endpoint, transfer, exchange, collective, store, count };
 
 /// This end of a link, as messages of any size in order, with heartbeats that show whether the
-/// other end lives. What goes wrong with the link never throws at a sender: the endpoint stops
-/// being connected(), and drops what it is given.
+/// other end lives. The first message asks for the link, and messages wait until it has come. What
+/// goes wrong with the link never throws at a sender: the endpoint stops being connected(), and
+/// drops what it is given.
 class Endpoint : protected LinkEvents, Immovable {
  public:
   /// Bounds what a peer can make us buffer for one message.
   static constexpr std::size_t max_message = std::size_t{128} << 20;
   /// Bounds the messages that wait here for a peer that does not read them. Beyond it, it is lost.
   static constexpr std::size_t max_backlog = std::size_t{1} << 30;
+  /// The eager_limit() before there is a link: that of the transports with the smallest frames.
+  static constexpr std::size_t unlinked_eager_limit = std::size_t{8} << 10;
 
   /// Those of the link, also after it has gone; empty before it has come.
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
   /// How many bytes of tensors are better put in a message than sent by rendezvous.
-  [[nodiscard]] std::size_t eager_limit() const { return capabilities_.max_frame / 2; }
+  [[nodiscard]] std::size_t eager_limit() const { return eager_limit_; }
   [[nodiscard]] Activity& activity() const { return activity_; }
 
   [[nodiscard]] bool linked() const { return link_ != nullptr; }
+  /// It has never been linked, and has not been given up.
+  [[nodiscard]] bool awaits_link() const { return awaits_link_; }
   /// Linked, and nothing has gone wrong.
   [[nodiscard]] bool connected() const { return connected_; }
   /// Whether a message would have to wait. Protocol::on_room() says when that ends.
@@ -56,7 +61,7 @@ class Endpoint : protected LinkEvents, Immovable {
   /// Like send(), but the message may wait to share a frame, until the next send() or poll.
   template <typename Type, typename Fill>
   void send_soon(Service service, Type type, std::size_t bound, const Fill& fill) {
-    if (bound > eager_limit()) {
+    if (bound > eager_limit() || !connected_) {
       send(service, type, bound, fill);
       return;
     }
@@ -69,6 +74,9 @@ class Endpoint : protected LinkEvents, Immovable {
 
   /// Sends what send_soon() has gathered.
   void flush();
+
+  /// Starts to make the link, unless that has been done or the peer has been given up.
+  virtual void connect() = 0;
 
   /// Gives the peer up at the next poll. `why` completes "the peer was lost: ".
   void disconnect(std::string why);
@@ -111,7 +119,7 @@ class Endpoint : protected LinkEvents, Immovable {
     }
   }
 
-  void connect(std::unique_ptr<Link> link);
+  void attach(std::unique_ptr<Link> link);
   /// Hands the link the frames that had to wait. Returns whether any went.
   bool send_backlog();
   /// Sends a heartbeat, or gives the peer up, when that is due.
@@ -123,6 +131,7 @@ class Endpoint : protected LinkEvents, Immovable {
 
   std::unique_ptr<Link> link_;
   bool connected_ = false;
+  bool awaits_link_ = true;
   bool silenced_ = false;  ///< It has said goodbye, and neither sends nor delivers any more.
   Fault fault_ = Fault::given_up;
   std::string fault_text_;
@@ -169,6 +178,7 @@ class Endpoint : protected LinkEvents, Immovable {
 
   Activity& activity_;
   Capabilities capabilities_;
+  std::size_t eager_limit_ = unlinked_eager_limit;
   std::size_t backlog_ = 0;
   std::size_t batched_ = 0;
   bool flush_due_ = false;  ///< It is in Activity::unflushed.
@@ -185,8 +195,8 @@ class Endpoint : protected LinkEvents, Immovable {
   /// Where the message that is being written will go, if not straight to the link.
   enum class Detour : std::uint8_t { frame, batch, draft } detour_ = Detour::draft;
   std::vector<std::byte> draft_;
-  std::vector<std::byte> batch_;  ///< Messages, each after its size.
-  std::deque<std::vector<std::byte>> frames_;
+  std::vector<std::byte> batch_;              ///< Messages, each after its size.
+  std::list<std::vector<std::byte>> frames_;  ///< Whole messages, until there is a link.
   std::vector<std::byte> fragments_;
 
   friend void flush_batches(Activity& activity);

@@ -14,7 +14,8 @@ namespace pushmesh {
 inline std::function<LinkPair()> connector_of(SimulatedNetwork& network) {
   return [&network] {
     auto [first, second] = network.connect();
-    return LinkPair{std::move(first), std::move(second), [&network] { return network.step(); }};
+    return LinkPair{std::move(first), std::move(second), [&network] { return network.step(); },
+                    &network};
   };
 }
 

@@ -181,12 +181,13 @@ TEST_F(Transfers, MoreSchemasThanAServerRemembersAllArriveRight) {
 TEST_F(Transfers, ALinkThatIsSlowToCloseHoldsUpNeitherItsEvictionNorOtherPeers) {
   Team& team = start(2, 1, {.log_level = LogLevel::off});
   Context& server = team.server().context;
+  const Member newcomer{.id = {Role::worker, 1}, .arrival = 1};
   network().delay_closing(true);
-  EXPECT_FALSE(server.evict({Role::worker, 1}));
+  EXPECT_FALSE(server.admit(newcomer));
   exchange_once(team, bytes(100'000));
-  EXPECT_FALSE(server.evict({Role::worker, 1}));
+  EXPECT_FALSE(server.admit(newcomer));
   network().delay_closing(false);
-  team.run_until([&] { return server.evict({Role::worker, 1}); });
+  team.run_until([&] { return server.admit(newcomer); });
 }
 
 TEST_F(Transfers, AWithdrawnBarrierLetsTheCallersLaterOnesMoveUp) {

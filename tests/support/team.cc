@@ -1,13 +1,44 @@
 #include "support/team.h"
 
 #include <algorithm>
+#include <span>
+#include <tuple>
 
-#include "node/startup.h"
+#include "node/initial_links.h"
 #include "support/opaque_memory.h"
 
 namespace pushmesh {
 
 using namespace std::chrono_literals;
+
+namespace {
+
+Roster make_roster(int workers, int servers) {
+  Roster roster{.job = 1, .epoch = 1, .workers = workers, .servers = servers};
+  for (int index = 0; index < workers + servers; ++index) {
+    const NodeId id =
+        index < workers ? NodeId{Role::worker, index} : NodeId{Role::server, index - workers};
+    roster.members.push_back({.id = id, .host = "host", .pid = 100 + index});
+  }
+  return roster;
+}
+
+void number_within_hosts(Roster& roster) {
+  std::map<std::pair<Role, std::uint64_t>, int> counts;
+  for (Member& member : roster.members) {
+    if (member.placement.host != 0) {
+      member.placement.local_rank = counts[{member.id.role, member.placement.host}]++;
+    }
+  }
+}
+
+Status lost(const Actor& actor, const char* how) {
+  const NodeId id = actor.context.self();
+  return {Code::peer_lost, fmt::format("{} {}", to_string(actor.context.members().member(id)), how),
+          id};
+}
+
+}  // namespace
 
 Actor::Actor(const Settings& settings, const Roster& roster, NodeId id, Context::ClockSource clock,
              collective::Epochs::Ask ask)
@@ -21,27 +52,124 @@ Actor::Actor(const Settings& settings, const Roster& roster, NodeId id, Context:
   }
 }
 
-Team::Team(int workers, int servers, const Connect& connect, const Settings& settings)
-    : workers_(workers) {
-  Roster roster{.job = 1, .epoch = 1, .workers = workers, .servers = servers};
-  for (int index = 0; index < workers + servers; ++index) {
-    const NodeId id =
-        index < workers ? NodeId{Role::worker, index} : NodeId{Role::server, index - workers};
-    roster.members.push_back({.id = id, .host = "host", .pid = 100 + index});
-  }
-  for (const Member& member : roster.members) {
-    auto actor = std::make_unique<Actor>(
-        settings, roster, member.id, [this] { return now_; }, [](const control::Regroup&) {});
-    for (const auto& earlier : actors_) {
-      if (linked_from_start(member.id, earlier->context.self())) {
-        LinkPair pair = connect(member.id, earlier->context.self());
-        actor->context.attach(earlier->context.self(), std::move(pair.first));
-        earlier->context.attach(member.id, std::move(pair.second));
-        networks_.push_back(std::move(pair.step));
+Team::Team(int workers, int servers, Connect connect, const Settings& settings)
+    : workers_(workers), connect_(std::move(connect)) {
+  Roster roster = make_roster(workers, servers);
+  std::vector<std::tuple<NodeId, NodeId, LinkPair>> pairs;
+  std::uint64_t hosts = 0;
+  for (auto member = roster.members.begin(); member != roster.members.end(); ++member) {
+    for (Member& earlier : std::span(roster.members.begin(), member)) {
+      if (!linked_in_small_job(member->id, earlier.id)) {
+        continue;
       }
+      LinkPair pair = connect_(member->id, earlier.id);
+      if (pair.first->capabilities().same_host && member->placement.host == 0) {
+        earlier.placement.host = earlier.placement.host != 0 ? earlier.placement.host : ++hosts;
+        member->placement.host = earlier.placement.host;
+      }
+      pairs.emplace_back(member->id, earlier.id, std::move(pair));
     }
-    actors_.push_back(std::move(actor));
   }
+  number_within_hosts(roster);
+  assemble(roster, settings);
+  for (auto& [first, second, pair] : pairs) {
+    link(actor_of(first), actor_of(second), std::move(pair));
+  }
+}
+
+Team::Team(const Layout& layout, Connect connect, const Settings& settings)
+    : workers_(static_cast<int>(layout.hosts.size()) - layout.servers),
+      connect_(std::move(connect)) {
+  Roster roster = make_roster(workers_, layout.servers);
+  for (std::size_t index = 0; index < layout.hosts.size(); ++index) {
+    roster.members[index].placement = {.host = static_cast<std::uint64_t>(layout.hosts[index]) + 1,
+                                       .megabits = layout.megabits};
+  }
+  number_within_hosts(roster);
+  for (Member& member : roster.members) {
+    member.placement.card = static_cast<std::uint64_t>(member.placement.local_rank % layout.cards);
+  }
+  assemble(roster, settings);
+}
+
+void Team::assemble(const Roster& roster, const Settings& settings) {
+  for (const Member& member : roster.members) {
+    Actor& actor = *actors_.emplace_back(std::make_unique<Actor>(
+        settings, roster, member.id, [this] { return now_; }, [](const control::Regroup&) {}));
+    actor.context.set_dialer([this, &actor](const Member& to) {
+      dials_.push_back({&actor, to.id, after(now_, actor.context.settings().peer_timeout)});
+    });
+  }
+  records_.resize(actors_.size());
+}
+
+void Team::link(Actor& first, Actor& second, LinkPair pair) {
+  const std::size_t place =
+      pair.network == nullptr
+          ? networks_.size()
+          : shared_networks_.try_emplace(pair.network, networks_.size()).first->second;
+  if (place == networks_.size()) {
+    networks_.push_back({std::move(pair.step)});
+  }
+  ++networks_[place].pairs;
+  first.links += first.context.attach(second.context.self(), std::move(pair.first)) ? 1 : 0;
+  second.links += second.context.attach(first.context.self(), std::move(pair.second)) ? 1 : 0;
+}
+
+bool Team::answer(const Dial& dial) {
+  Context& context = dial.from->context;
+  Actor& target = actor_of(dial.to);
+  if (dial.from->departure || !context.peer(dial.to).awaits_link()) {
+    return true;
+  }
+  if (dial.from->frozen || (target.frozen && !target.departure && now_ < dial.deadline)) {
+    return false;
+  }
+  if (target.departure) {
+    context.fail_dial(dial.to, {Code::unavailable, "the connection was refused"});
+  } else if (target.frozen) {
+    context.fail_dial(dial.to, {Code::timeout, "no answer in time"});
+  } else {
+    link(*dial.from, target, connect_(context.self(), dial.to));
+  }
+  return true;
+}
+
+bool Team::answer_dials() {
+  bool moved = false;
+  for (const Dial& dial : std::exchange(dials_, {})) {
+    if (answer(dial)) {
+      moved = true;
+    } else {
+      dials_.push_back(dial);
+    }
+  }
+  return moved;
+}
+
+bool Team::tell_departures() {
+  for (std::size_t index = 0; index < actors_.size(); ++index) {
+    const Actor& actor = *actors_[index];
+    Record& record = records_[index];
+    record.frozen_since = actor.frozen ? std::min(record.frozen_since, now_) : never;
+    const bool silent =
+        actor.frozen && now_ - record.frozen_since >= actor.context.settings().peer_timeout;
+    if ((actor.departure || silent) && !std::exchange(record.departed, true)) {
+      departures_.emplace_back(actor.context.self(), actor.departure
+                                                         ? *actor.departure
+                                                         : lost(actor, "is frozen or cut off"));
+    }
+  }
+  bool moved = false;
+  for (std::size_t index = 0; index < actors_.size(); ++index) {
+    Actor& actor = *actors_[index];
+    Record& record = records_[index];
+    for (; !actor.frozen && !record.departed && record.told < departures_.size(); ++record.told) {
+      actor.context.note_departure(departures_[record.told].first, departures_[record.told].second);
+      moved = true;
+    }
+  }
+  return moved;
 }
 
 Team::~Team() {
@@ -65,13 +193,17 @@ void Team::kill(Actor& actor) {
   while (!actor.context.quiet()) {
     actor.context.poll();
   }
+  if (!actor.departure) {
+    actor.departure = lost(actor, "went without closing");
+  }
 }
 
 void Team::close(Actor& actor) {
   actor.context.begin_close();
-  run_until([&] { return actor.context.quiet(); });
+  run_until([&] { return actor.context.quiet() && !actor.context.dialling(); });
   actor.context.say_goodbye();
   run_until([&] { return actor.context.unlinked(); });
+  actor.departure.emplace();
 }
 
 bool Team::step() {
@@ -82,8 +214,12 @@ bool Team::step() {
       actor->context.run_timers();
     }
   }
-  for (const auto& network : networks_) {
-    moved = network() || moved;
+  moved = answer_dials() || moved;
+  moved = tell_departures() || moved;
+  for (const Network& network : networks_) {
+    for (std::size_t moves = 0; moves < network.pairs && network.step(); ++moves) {
+      moved = true;
+    }
   }
   return moved;
 }

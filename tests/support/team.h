@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/context.h"
@@ -32,10 +34,14 @@ struct Actor {
   std::unique_ptr<exchange::Client> client;
   std::unique_ptr<exchange::Server> server;
   bool frozen = false;  ///< It is not polled, as if it had been sent SIGSTOP.
+  int links = 0;        ///< How many a Team has given it.
+  /// What the scheduler would say of it once it has gone: ok if it closed.
+  std::optional<Status> departure;
 };
 
 /// A whole team in one thread, with a clock that moves only when told to. Operations and requests
-/// that it hands out are its own to clean up.
+/// that it hands out are its own to clean up. It makes the links that nodes ask for, and stands in
+/// for the scheduler in telling them of those that have closed, died or stayed frozen.
 class Team : Immovable {
  public:
   using Connect = std::function<LinkPair(NodeId, NodeId)>;
@@ -44,7 +50,17 @@ class Team : Immovable {
     return [connect = std::move(connect)](NodeId, NodeId) { return connect(); };
   }
 
-  Team(int workers, int servers, const Connect& connect, const Settings& settings = {});
+  struct Layout {
+    std::vector<int> hosts;  ///< The host of each worker, then of each server; from 0.
+    int servers = 0;
+    int cards = 1;  ///< Of each host. Its workers take one each in turn, and so do its servers.
+    int megabits = 0;
+  };
+
+  /// With the links that a small job has from the start. Nodes share a host if their link says so.
+  Team(int workers, int servers, Connect connect, const Settings& settings = {});
+  /// Without any links at first.
+  Team(const Layout& layout, Connect connect, const Settings& settings = {});
   ~Team();
 
   Actor& worker(int rank = 0) { return *actors_.at(rank); }
@@ -87,10 +103,39 @@ class Team : Immovable {
   }
 
  private:
+  struct Dial {
+    Actor* from;
+    NodeId to;
+    Time deadline;
+  };
+  /// What the scheduler knows of an actor.
+  struct Record {
+    std::size_t told = 0;  ///< How many of `departures_` it has heard of.
+    Time frozen_since = never;
+    bool departed = false;
+  };
+  struct Network {
+    std::function<bool()> step;
+    std::size_t pairs = 0;
+  };
+
+  Actor& actor_of(NodeId id) { return id.role == Role::worker ? worker(id.rank) : server(id.rank); }
+  void assemble(const Roster& roster, const Settings& settings);
+  void link(Actor& first, Actor& second, LinkPair pair);
+  /// Returns whether the dial is over.
+  bool answer(const Dial& dial);
+  bool answer_dials();
+  bool tell_departures();
+
   int workers_;
+  Connect connect_;
   Time now_ = Time{} + std::chrono::hours(1);
   std::vector<std::unique_ptr<Actor>> actors_;
-  std::vector<std::function<bool()>> networks_;
+  std::vector<Record> records_;  ///< Of `actors_`.
+  std::vector<std::pair<NodeId, Status>> departures_;
+  std::vector<Dial> dials_;
+  std::vector<Network> networks_;
+  std::map<const void*, std::size_t> shared_networks_;  ///< Places in `networks_`.
   std::vector<Operation*> operations_;
   std::vector<exchange::Request*> requests_;
 };

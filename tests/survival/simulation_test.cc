@@ -188,14 +188,19 @@ class Echo : Immovable {
   /// The node has been killed.
   ~Echo() { let_go(); }
 
-  void advance() {
+  /// Returns false once it has lost its scheduler and all its workers.
+  bool advance() {
     if (request_ == nullptr) {
-      request_ = server_.try_receive({});
-    } else if (response_ == nullptr) {
+      const Status outcome = attempt([&] { request_ = server_.try_receive({}); });
+      EXPECT_TRUE(outcome.ok() || server_.context().members().cut_off()) << outcome.message();
+      return outcome.ok();
+    }
+    if (response_ == nullptr) {
       response_ = &server_.respond(*request_, {request_->info.push, 1}, {}, {});
     } else if (response_->done()) {
       let_go();
     }
+    return true;
   }
 
  private:
@@ -314,7 +319,7 @@ class Ordeal {
     for (const auto& [process, role] : roles_) {
       bool well = process->member->failure.ok();  // Unless its predecessor still had the rank.
       if (process->running() && role == Role::server) {
-        echoes_.try_emplace(process, *process).first->second.advance();
+        well = echoes_.try_emplace(process, *process).first->second.advance();
       } else if (process->running()) {
         well = trainers_.try_emplace(process, *process).first->second.advance();
       }

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "node/startup.h"
-
 namespace pushmesh {
 
-World::World(std::uint32_t seed, Settings settings)
-    : settings_(std::move(settings)), control_(seed), network_(seed) {
+World::World(std::uint32_t seed, Settings settings, std::int32_t small)
+    : settings_(std::move(settings)), small_(small), control_(seed), network_(seed) {
   control_.start_scheduler(settings_);
 }
 
@@ -23,16 +21,27 @@ World::Process& World::start(Role role) {
   process.member->listener = {
       .assembled = [this, &process](const Roster& roster,
                                     NodeId self) { assemble(process, roster, self); },
-      .departed = [&process](
-                      NodeId id,
-                      const Status& why) { note_departure(process.actor->context, id, why); },
-      .arrived = [&process](const Member& member) { process.newcomers.push_back(member); },
+      .departed =
+          [&process](NodeId id, const Status& why) {
+            tell(process, [&process, id, why] { process.actor->context.note_departure(id, why); });
+          },
+      .arrived = [this, &process](const Member& member) { welcome(process, member); },
       .regrouped =
           [&process](const EpochMembers& epoch_members) {
-            process.actor->collectives->epochs().on_epoch_members(epoch_members);
+            tell(process, [&process, epoch_members] {
+              process.actor->collectives->epochs().on_epoch_members(epoch_members);
+            });
           },
       .cut_off =
-          [&process](const Status& why) { process.actor->collectives->epochs().on_cut_off(why); }};
+          [&process](const Status& why) {
+            tell(process, [&process, why] {
+              process.actor->context.members().note_cut_off();
+              for (const NodeId id : process.initial_peers) {
+                process.actor->context.peer(id).connect();
+              }
+              process.actor->collectives->epochs().on_cut_off(why);
+            });
+          }};
   return process;
 }
 
@@ -42,6 +51,37 @@ void World::assemble(Process& process, const Roster& roster, NodeId self) {
       [this, &process](const control::Regroup& request) {
         control_.regroup(*process.member, request);
       });
+  Context& context = process.actor->context;
+  context.set_dialer([this, &process](const Member& member) {
+    dials_.push_back({{&process, find(member)}, after(control_.now(), settings_.peer_timeout)});
+  });
+  process.initial_peers = initial_peers(roster, self, small_);
+  for (const NodeId id : process.initial_peers) {
+    if (!context.members().member(self).newcomer() && dials_first(self, id)) {
+      context.peer(id).connect();
+    }
+  }
+}
+
+void World::tell(Process& process, std::function<void()> event) {
+  if (process.news.empty()) {
+    event();
+  } else {
+    process.news.emplace_back([event = std::move(event)] {
+      event();
+      return true;
+    });
+  }
+}
+
+void World::welcome(Process& process, const Member& newcomer) const {
+  process.news.emplace_back([&context = process.actor->context, newcomer, small = small_] {
+    const bool admitted = context.admit(newcomer);
+    if (admitted && dials_newcomer(context.roster(), context.self(), newcomer.id, small)) {
+      context.peer(newcomer.id).connect();
+    }
+    return admitted;
+  });
 }
 
 void World::kill(Process& process) {
@@ -65,46 +105,50 @@ World::Process* World::find(const Member& member) {
   return found == processes_.end() ? nullptr : &*found;
 }
 
-void World::link(Process& process) {
-  Context& context = process.actor->context;
-  const bool newcomer = context.members().member(context.self()).newcomer();
-  process.ready = true;
-  for (const Member& member : context.roster().members) {
-    const Peer& peer = context.peer(member.id);
-    if (!linked_from_start(context.self(), member.id) || peer.gone() || peer.greeted()) {
-      continue;
-    }
-    process.ready = process.ready && !newcomer && peer.linked();
-    if (Process* other = find(member); !newcomer && !peer.linked() && other->actor) {
-      auto [ours, theirs] = network_.connect();
-      context.attach(member.id, std::move(ours));
-      other->actor->context.attach(context.self(), std::move(theirs));
-    }
-  }
+bool World::knows(const Process& process, const Process& other) {
+  return process.actor && other.member->roster &&
+         process.actor->context.members().member(other.member->id).incarnation ==
+             other.member->incarnation;
 }
 
-void World::welcome(Process& process) {
-  Context& context = process.actor->context;
-  const Member& newcomer = process.newcomers.front();
-  const Process& peer = *find(newcomer);
-  if (!context.evict(newcomer.id)) {
-    return;
+bool World::call(Dial& dial) {
+  auto [from, to] = dial.ends;
+  Context& context = from->actor->context;
+  const auto& members = context.roster().members;
+  const auto target = std::ranges::find(members, to->member->incarnation, &Member::incarnation);
+  if (from->dead || target == members.end() || !context.peer(target->id).awaits_link()) {
+    return true;
   }
-  if (!linked_from_start(context.self(), newcomer.id)) {
-    context.admit(newcomer, nullptr);
-  } else if (peer.dead) {
-    context.admit(newcomer, nullptr, {Code::unavailable, "the connection was refused"});
-  } else if (peer.actor && !peer.actor->frozen) {
-    auto [ours, theirs] = network_.connect();
-    Context& other = peer.actor->context;
-    if (other.members().member(context.self()).incarnation == process.member->incarnation) {
-      other.attach(context.self(), std::move(theirs));
-    }
-    context.admit(newcomer, std::move(ours));
-  } else {
-    return;
+  const bool crossed = std::ranges::any_of(dials_, [&](const Dial& other) {
+    return other.answered && other.ends[0] == dial.ends[1] && other.ends[1] == dial.ends[0];
+  });
+  if (from->actor->frozen || crossed) {
+    return false;
   }
-  process.newcomers.pop_front();
+  if (to->dead) {
+    context.fail_dial(target->id, {Code::unavailable, "the connection was refused"});
+    return true;
+  }
+  if (knows(*to, *from) && !to->actor->frozen) {
+    std::tie(dial.links[0], dial.links[1]) = network_.connect();
+    dial.answered = true;
+  } else if (control_.now() >= dial.deadline) {
+    context.fail_dial(target->id, {Code::timeout, "no answer in time"});
+    return true;
+  }
+  return false;
+}
+
+bool World::attach(Dial& dial) {
+  const std::size_t end = draw(2);
+  const Process& process = *dial.ends[end];
+  const Process& other = *dial.ends[1 - end];
+  if (process.dead || !knows(process, other)) {
+    dial.links[end].reset();
+  } else if (dial.links[end] && !process.actor->frozen) {
+    process.actor->context.attach(other.member->id, std::move(dial.links[end]));
+  }
+  return !dial.links[0] && !dial.links[1];
 }
 
 void World::step(Duration time) {
@@ -112,13 +156,24 @@ void World::step(Duration time) {
     if (process.dead || !process.actor || process.actor->frozen || draw(4) == 0) {
       continue;
     }
-    if (!process.ready) {
-      link(process);
-    } else if (!process.newcomers.empty() && draw(8) == 0) {
-      welcome(process);
+    Context& context = process.actor->context;
+    const Member& self = context.members().member(context.self());
+    process.ready = process.ready || std::ranges::all_of(process.initial_peers, [&](NodeId id) {
+                      const Peer& peer = context.peer(id);
+                      return peer.gone() || (self.newcomer() ? peer.greeted() : peer.linked()) ||
+                             context.members().member(id).arrival > self.arrival;
+                    });
+    if (!process.news.empty() && draw(8) == 0) {
+      while (!process.news.empty() && process.news.front()()) {
+        process.news.pop_front();
+      }
     }
-    process.actor->context.poll();
-    process.actor->context.run_timers();
+    context.poll();
+    context.run_timers();
+  }
+  for (auto dial = dials_.begin(); dial != dials_.end();) {
+    const bool over = draw(4) != 0 && (dial->answered ? attach(*dial) : call(*dial));
+    dial = over ? dials_.erase(dial) : std::next(dial);
   }
   for (std::uint32_t moves = draw(400); moves > 0 && network_.step();) {
     --moves;

@@ -1,12 +1,15 @@
 // An elastic job in one thread: the real scheduler, members and contexts, on simulated networks.
 #pragma once
 
+#include <array>
 #include <deque>
+#include <functional>
 #include <list>
 #include <memory>
 #include <vector>
 
 #include "cluster/simulation.h"
+#include "node/initial_links.h"
 #include "support/team.h"
 #include "transport/simulated_link.h"
 
@@ -18,14 +21,17 @@ class World : Immovable {
   struct Process {
     control::Simulation::Node* member = nullptr;
     std::unique_ptr<Actor> actor;  ///< Null until it has its roster.
-    std::deque<Member> newcomers;
+    /// The scheduler's news, from an arrival on. Each returns false until it has been dealt with.
+    std::deque<std::function<bool()>> news;
+    std::vector<NodeId> initial_peers;
     bool ready = false;
     bool dead = false;
 
     [[nodiscard]] bool running() const { return ready && !dead && !actor->frozen; }
   };
 
-  World(std::uint32_t seed, Settings settings);
+  /// A job of more than `small` nodes makes most of its links on demand.
+  World(std::uint32_t seed, Settings settings, std::int32_t small = small_job);
   ~World();
 
   Process& start(Role role);
@@ -40,15 +46,29 @@ class World : Immovable {
   control::Simulation& control() { return control_; }
 
  private:
+  /// A link in the making. Its ends are attached at different times.
+  struct Dial {
+    std::array<Process*, 2> ends;  ///< The dialer first.
+    Time deadline;
+    std::array<std::unique_ptr<Link>, 2> links;
+    bool answered = false;
+  };
+
   Process* find(const Member& member);
   void assemble(Process& process, const Roster& roster, NodeId self);
-  void link(Process& process);
-  void welcome(Process& process);
+  static void tell(Process& process, std::function<void()> event);
+  void welcome(Process& process, const Member& newcomer) const;
+  static bool knows(const Process& process, const Process& other);
+  /// Both return whether the dial is over.
+  bool call(Dial& dial);
+  bool attach(Dial& dial);
 
   Settings settings_;
+  std::int32_t small_;
   control::Simulation control_;
   SimulatedNetwork network_;
   std::list<Process> processes_;
+  std::list<Dial> dials_;
 };
 
 }  // namespace pushmesh

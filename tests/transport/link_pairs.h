@@ -18,6 +18,8 @@ struct LinkPair {
   /// Moves a simulated network on, and says whether anything moved; real ones move by themselves.
   /// Any thread may call it, even when the links are gone.
   std::function<bool()> step = [] { return false; };
+  /// If it is not null, the step() of any pair with the same value moves this one too.
+  const void* network = nullptr;
 };
 
 /// A real link, made by two connectors. The first end dials.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -36,9 +35,9 @@ struct Arrival {
 
 /// The network card at one end of a link.
 struct Port {
-  std::deque<std::vector<std::byte>> frames;  ///< On their way out, like `writes`.
-  std::deque<Write> writes;
-  std::deque<Arrival> inbox;
+  std::vector<std::vector<std::byte>> frames;  ///< On their way out, like `writes`.
+  std::vector<Write> writes;
+  std::vector<Arrival> inbox;
   std::map<std::uint64_t, Buffer> regions;  ///< By key. No key is used twice.
   std::uint64_t accepted = 0;
   bool events = false;  ///< Something has left since the last progress().
@@ -78,14 +77,14 @@ struct Route {
       land(from->writes.begin() + static_cast<std::ptrdiff_t>(choice % items));
     } else {
       to->inbox.push_back({std::move(from->frames.front())});
-      from->frames.pop_front();
+      from->frames.erase(from->frames.begin());
     }
     from->events = true;
     from->wake();
     to->wake();
   }
 
-  void land(const std::deque<Write>::iterator& write) const {
+  void land(const std::vector<Write>::iterator& write) const {
     const auto region = to->regions.find(write->target.address[0]);
     if (region == to->regions.end() || write->offset + write->source.size > region->second.size) {
       from->failure = to->failure = "a write hit memory that is not exposed";
@@ -204,7 +203,7 @@ class SimulatedLink final : public Link {
       return false;
     }
     released_ = port_.writes.empty() ? port_.accepted : port_.writes.front().accepted_before;
-    const std::deque<Arrival> arrivals = std::exchange(port_.inbox, {});
+    const std::vector<Arrival> arrivals = std::exchange(port_.inbox, {});
     fabric_->activate({out_.to, out_.from});
     lock.unlock();
     for (const Arrival& arrival : arrivals) {

@@ -41,6 +41,7 @@ void Call::bind(const pushmesh_exchange& exchange, const Submission& submission)
   }
   Peer* server = &context_.peer(id);
   bool changed = !std::exchange(described_, false) || server != server_ ||
+                 server->eager_limit() != eager_limit_ ||
                  submission.allow_short != ((flags_ & flag_allow_short) != 0);
   server_ = server;
   changed |= push_.assign(checked_tensors(exchange.push, exchange.push_count, "push"),
@@ -65,6 +66,7 @@ void Call::bind(const pushmesh_exchange& exchange, const Submission& submission)
   state_ = &client_.state_of(*server_);
   plain_ = push_.plain() && pull_.plain();
   large_ = false;
+  eager_limit_ = server_->eager_limit();
   bound_ = fixed_bound;
   schema_.begin(push_.size());
   eager_.clear();
@@ -76,7 +78,7 @@ void Call::bind(const pushmesh_exchange& exchange, const Submission& submission)
   for (const bool pushes : {true, false}) {
     const Operands& tensors = pushes ? push_ : pull_;
     const std::vector<std::uint64_t>& keys = pushes ? push_keys_ : pull_keys_;
-    std::size_t room = server_->eager_limit();
+    std::size_t room = eager_limit_;
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       const Operand& tensor = tensors[index];
       const std::uint64_t key = keys.empty() ? index : keys[index];
@@ -162,6 +164,7 @@ void Call::start(bool traced, bool gated) {
     context_.revisit(*this);
   }
   state_->queued.insert(*this);
+  server_->connect();
   client_.send_queued(*server_);
 }
 

@@ -23,7 +23,9 @@ class Call final : public Task, Immovable {
   /// last time is not worked out again.
   void bind(const pushmesh_exchange& exchange, const Submission& submission);
   /// Whether it can start again without bind(): it reserves nothing, and has its server still.
-  [[nodiscard]] bool stays_bound() const { return plain_ && !server_->gone(); }
+  [[nodiscard]] bool stays_bound() const {
+    return plain_ && !server_->gone() && eager_limit_ == server_->eager_limit();
+  }
   /// Frees what bind() reserved.
   void release();
 
@@ -105,6 +107,7 @@ class Call final : public Task, Immovable {
   std::vector<std::span<std::byte>> eager_pulls_;
   std::vector<std::uint64_t> large_keys_;  ///< Of the pushes that are not eager.
   std::size_t bound_ = 0;
+  std::size_t eager_limit_ = 0;  ///< The server's, which changes when its link comes.
 
   SendRequest send_{*this};
   RecvRequest recv_{*this};

@@ -7,6 +7,14 @@
 #include "ops/exchange/server.h"
 
 namespace pushmesh::exchange {
+namespace {
+
+/// A worker may have described its call before it had the link.
+std::size_t most_eager(const Peer& worker) {
+  return std::max(worker.eager_limit(), Peer::unlinked_eager_limit);
+}
+
+}  // namespace
 
 void Slots::add(const Tensor& tensor, std::span<const std::int32_t> workers,
                 std::span<const std::uint64_t> keys, const Memory& memory) {
@@ -161,7 +169,7 @@ Announcement Request::read(Peer& from, Reader body, ReceivedSchemas& schemas) {
       fail_malformed("a pull's region is too small");
     }
   }
-  if (eager_pull_bytes > worker->eager_limit()) {
+  if (eager_pull_bytes > most_eager(*worker)) {
     fail_malformed("too much of a reply is to be eager");
   }
   large = large_bytes != 0 || !pull_grant.empty();
@@ -205,7 +213,7 @@ void Response::submit(Request& request, std::span<const Tensor> tensors, Bytes m
   const std::uint64_t start = request.traced() ? clock_ns() : 0;
   tensors_.assign(tensors, Operand::Use::source, context().memory(), "reply");
   for (std::size_t index = 0; index < std::min(tensors_.size(), request.pulls.size()); ++index) {
-    if (request.pulls[index].eager && tensors_[index].size() <= request.worker->eager_limit()) {
+    if (request.pulls[index].eager && tensors_[index].size() <= most_eager(*request.worker)) {
       tensors_[index].bring_to_host(tensors_[index].size());
     }
   }

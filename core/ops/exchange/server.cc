@@ -220,7 +220,8 @@ template <typename Matches>
 std::vector<NodeId> Server::recall_offers(const Matches& matches) {
   std::vector<NodeId> holders;
   for (NodeId id{Role::worker, 0}; id.rank < context_.roster().workers; ++id.rank) {
-    if (Peer& worker = context_.peer(id); worker.rendezvous().preposted().recall_if(matches)) {
+    if (Peer& worker = context_.peer(id);
+        worker.linked() && worker.rendezvous().preposted().recall_if(matches)) {
       holders.push_back(id);
     }
   }

@@ -11,6 +11,11 @@ void MessageStream::send(const Head& head, Payload payload, std::int32_t priorit
   if (peer_.gone()) {
     return;
   }
+  if (peer_.awaits_link()) {
+    peer_.connect();
+    unsent_.push_back({{head, std::move(payload)}, priority});
+    return;
+  }
   const std::uint64_t size = payload.size();
   if (size <= Payload::max_eager) {
     peer_.send(Service::store, Type::eager, sizeof head + size, [&](Writer& out) {
@@ -35,6 +40,15 @@ void MessageStream::send(const Head& head, Payload payload, std::int32_t priorit
                  out.varint(size);
                  out.varint(announcement);
                });
+  });
+}
+
+void MessageStream::on_link() {
+  // Their senders were told that these have gone, so the link cannot go on without them.
+  peer_.with_link([&](Link&) {
+    for (auto& [message, priority] : std::exchange(unsent_, {})) {
+      send(message.head, std::move(message.payload), priority);
+    }
   });
 }
 
@@ -115,6 +129,7 @@ void MessageStream::advance() {
 }
 
 void MessageStream::on_departure() {
+  unsent_.clear();
   arriving_.clear();
   sending_.clear();
   mark_bulk();
@@ -141,6 +156,12 @@ void Rpc::on_arrival(Peer& peer) {
   if (peer.id().role == peer_role_) {
     streams_[peer.id().rank] = make_stream(peer.id().rank);
     on_newcomer(peer.id().rank);
+  }
+}
+
+void Rpc::on_room(Peer& peer) {
+  if (peer.id().role == peer_role_) {
+    streams_[peer.id().rank]->on_link();
   }
 }
 

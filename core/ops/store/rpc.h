@@ -100,6 +100,8 @@ class MessageStream final : Task, Immovable {
   /// Does nothing if the peer is gone.
   void send(const Head& head, Payload payload, std::int32_t priority);
   void on_message(std::uint8_t type, Reader& body);
+  /// Sends what has waited for the link.
+  void on_link();
   void on_departure();
 
  private:
@@ -122,6 +124,11 @@ class MessageStream final : Task, Immovable {
     std::uint64_t size = 0;  ///< 0 unless the payload is to come by `request`.
   };
 
+  struct Unsent {
+    Message message;
+    std::int32_t priority;
+  };
+
   /// Delivers the messages that have arrived whole.
   void advance() override;
   void on_announced(Incoming& incoming, std::uint64_t size, Announcement announcement);
@@ -131,6 +138,7 @@ class MessageStream final : Task, Immovable {
   Peer& peer_;
   Deliver deliver_;
   BulkMark bulk_;
+  std::list<Unsent> unsent_;
   std::list<Outgoing> sending_;
   std::list<Incoming> arriving_;
 };
@@ -141,6 +149,7 @@ class Rpc : public Protocol {
   void on_message(Peer& from, std::uint8_t type, Reader body) final;
   void on_departure(Peer& peer) final;
   void on_arrival(Peer& peer) final;
+  void on_room(Peer& peer) final;
 
   [[nodiscard]] Context& context() const { return context_; }
   [[nodiscard]] Budget& budget() const { return context_.memory().budget(); }
