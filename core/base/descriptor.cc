@@ -2,8 +2,10 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "base/process.h"
@@ -50,6 +52,16 @@ bool Signal::raised() const noexcept {
 void Signal::wait(Time deadline) const noexcept {
   pollfd entry{fd(), POLLIN, 0};
   while (poll(&entry, 1, milliseconds_until(deadline)) < 0 && errno == EINTR) {
+  }
+}
+
+void raise_descriptor_limit(std::int64_t count) {
+  const rlim_t wanted = 2 * static_cast<rlim_t>(count);
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < wanted) {
+    limit.rlim_cur = std::min(wanted, limit.rlim_max);
+    // If that is not enough, the call that finds no descriptor names the limit.
+    setrlimit(RLIMIT_NOFILE, &limit);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <utility>
 
@@ -40,5 +41,9 @@ class Signal {
  private:
   Descriptor event_;
 };
+
+/// Raises the process's soft limit on descriptors, if `count` of them would take over half of it,
+/// until they take half or it meets the hard limit. The other half is the application's.
+void raise_descriptor_limit(std::int64_t count);
 
 }  // namespace pushmesh

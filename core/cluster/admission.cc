@@ -96,8 +96,7 @@ bool SchedulerProtocol::supersede(const Join& join) {
 }
 
 std::string SchedulerProtocol::shortage(Size size, std::int32_t teams) const {
-  const std::int64_t nodes =
-      std::int64_t{size.workers.value_or(0) + size.servers.value_or(0)} * teams;
+  const std::int64_t nodes = size.nodes() * teams;
   if (nodes <= capacity_) {
     return {};
   }
@@ -158,6 +157,7 @@ void SchedulerProtocol::slot(const Connection& from, const Join& join) {
   state.contenders.erase(from);
   sessions_[from] = {join.team, join.attempt, awake_};
   incarnations_[join.member.incarnation] = from;
+  most_nodes_ = std::max({most_nodes_, join.size.nodes() * team_count_, std::ssize(sessions_)});
   if (state.team.assembled()) {
     admit(state, from, join);
     return;

@@ -324,7 +324,7 @@ void require_descriptors() {
 std::int64_t connection_capacity() {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
   getrlimit(RLIMIT_NOFILE, &limit);
-  return static_cast<std::int64_t>(std::clamp<rlim_t>(limit.rlim_cur, headroom, INT32_MAX)) -
+  return static_cast<std::int64_t>(std::clamp<rlim_t>(limit.rlim_max, headroom, INT32_MAX)) -
          headroom;
 }
 

@@ -81,7 +81,7 @@ class ControlSocket : Immovable {
 /// Throws unavailable unless enough descriptors are left to open a channel.
 void require_descriptors();
 
-/// How many connections a scheduler's limit on descriptors leaves room for, at most.
+/// How many connections a scheduler's hard limit on descriptors leaves room for, at most.
 std::int64_t connection_capacity();
 
 }  // namespace pushmesh::control

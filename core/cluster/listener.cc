@@ -93,10 +93,7 @@ Descriptor spare_descriptor() { return {eventfd(0, EFD_CLOEXEC), "cannot create 
 }  // namespace
 
 UnauthenticatedConnections::UnauthenticatedConnections(std::uint16_t port)
-    : port_(port),
-      limit_(unauthenticated_limit()),
-      grip_(spare_descriptor()),
-      filler_(spare_descriptor()) {}
+    : port_(port), grip_(spare_descriptor()), filler_(spare_descriptor()) {}
 
 void UnauthenticatedConnections::add(int fd) {
   if (const ino_t inode = socket_inode(fd); inode != 0) {
@@ -109,7 +106,9 @@ void UnauthenticatedConnections::remove(int fd) {
 }
 
 void UnauthenticatedConnections::trim() {
-  for (; entries_.size() > limit_; entries_.pop_front()) {
+  // The process's limit rises once the scheduler knows the job's size.
+  const std::size_t limit = entries_.empty() ? 0 : unauthenticated_limit();
+  for (; entries_.size() > limit; entries_.pop_front()) {
     drop(entries_.front());
   }
 }

@@ -51,7 +51,6 @@ class UnauthenticatedConnections {
   void drop(const Entry& entry);
 
   std::uint16_t port_;
-  std::size_t limit_;
   std::deque<Entry> entries_;  ///< Oldest first.
   /// A number to hold a connection under, set aside for when none is free, and what fills it.
   Descriptor grip_;

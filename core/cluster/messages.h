@@ -52,6 +52,7 @@ struct Size {
   [[nodiscard]] std::optional<std::int32_t> of(Role role) const {
     return role == Role::worker ? workers : servers;
   }
+  [[nodiscard]] std::int64_t nodes() const { return workers.value_or(0) + servers.value_or(0); }
 };
 
 struct Elasticity {

@@ -96,6 +96,10 @@ struct Scheduler::State {
   }
 
   void step(Time deadline, const Signal* interrupt) {
+    if (protocol.most_nodes() > provided_for) {
+      provided_for = protocol.most_nodes();
+      raise_descriptor_limit(provided_for);
+    }
     deadline = std::min({deadline, protocol.next_tick(), job_monitor.status_poller().next_tick()});
     channel->wait(unreachable.empty() ? deadline : Time::min(), interrupt);
     wake.clear();
@@ -162,6 +166,7 @@ struct Scheduler::State {
   std::unique_ptr<control::ControlSocket> channel;
   Descriptor advertisement;
   std::vector<control::Connection> unreachable;
+  std::int64_t provided_for = 0;  ///< The nodes for which the limit on descriptors was last raised.
 
   std::mutex mutex;
   std::condition_variable changed;

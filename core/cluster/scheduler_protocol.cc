@@ -23,6 +23,7 @@ SchedulerProtocol::SchedulerProtocol(Settings settings, const Digest& secret, st
       log_(settings_.log_level),
       secret_(secret),
       capacity_(capacity),
+      most_nodes_(Size{settings_.workers, settings_.servers}.nodes() * settings_.teams),
       team_count_(settings_.teams),
       heartbeat_interval_(std::clamp(settings_.peer_timeout / 8, shortest_heartbeat_interval,
                                      longest_heartbeat_interval)),

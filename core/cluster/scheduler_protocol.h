@@ -46,6 +46,9 @@ class SchedulerProtocol {
   /// Random, and no secret.
   [[nodiscard]] std::uint64_t id() const;
 
+  /// The most nodes that the job has had, or is said to have.
+  [[nodiscard]] std::int64_t most_nodes() const { return most_nodes_; }
+
   /// How the job ended, once it has.
   [[nodiscard]] const std::optional<Status>& outcome() const { return outcome_; }
 
@@ -122,6 +125,7 @@ class SchedulerProtocol {
   Log log_;
   Digest secret_;
   std::int64_t capacity_;
+  std::int64_t most_nodes_;
   std::int32_t team_count_;
   std::string job_name_;  ///< The scheduler's own, or the fullest that a node has given.
   Duration heartbeat_interval_;

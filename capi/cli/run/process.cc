@@ -23,7 +23,7 @@ constexpr int not_found_status = 127;
 
 /// Runs between fork and exec, where nothing may lock or allocate. It returns only on failure.
 void execute(char* const* arguments, char* const* environment, const std::array<int, 3>& streams,
-             const cpu_set_t* cores, pid_t parent) {
+             const cpu_set_t* cores, const rlimit& descriptors, pid_t parent) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) {
@@ -37,6 +37,7 @@ void execute(char* const* arguments, char* const* environment, const std::array<
       return;
     }
   }
+  setrlimit(RLIMIT_NOFILE, &descriptors);
   std::signal(SIGPIPE, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);
@@ -72,8 +73,16 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   return pointers;
 }
 
+rlimit lift_descriptor_limit() {
+  rlimit usual{};
+  check_system(getrlimit(RLIMIT_NOFILE, &usual), "read the limit on descriptors");
+  const rlimit lifted{usual.rlim_max, usual.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &lifted);  // If it is refused, a small job still runs.
+  return usual;
+}
+
 pid_t spawn(std::vector<std::string> command, std::vector<std::string> variables,
-            const std::array<int, 3>& streams, const cpu_set_t* cores) {
+            const std::array<int, 3>& streams, const cpu_set_t* cores, const rlimit& descriptors) {
   for (char** variable = environ; *variable != nullptr; ++variable) {
     variables.emplace_back(*variable);
   }
@@ -84,7 +93,7 @@ pid_t spawn(std::vector<std::string> command, std::vector<std::string> variables
   const pid_t parent = getpid();
   const pid_t pid = check_system(fork(), "start a process");
   if (pid == 0) {
-    execute(arguments.data(), environment.data(), streams, cores, parent);
+    execute(arguments.data(), environment.data(), streams, cores, descriptors, parent);
     const int number = errno;
     std::ignore = write(report.writer.get(), &number, sizeof number);
     _exit(not_found_status);

@@ -104,12 +104,12 @@ class Supervisor {
       const int input = worker && id.rank == 0 ? STDIN_FILENO : nothing.get();
       const Descriptor output = relay_.add(STDOUT_FILENO, job_.prefix_stdout ? prefix : "");
       const Descriptor errors = relay_.add(STDERR_FILENO, prefix);
-      const pid_t pid =
-          spawn(worker ? job_.worker_command : job_.server_command,
-                {fmt::format("PUSHMESH_ROLE={}", pushmesh_role_name(id.role)),
-                 fmt::format("PUSHMESH_RANK={}", id.rank)},
-                {input, output.get(), errors.get()},
-                cores_.empty() ? nullptr : &cores_[id.rank + (worker ? 0 : job_.workers)]);
+      const pid_t pid = spawn(
+          worker ? job_.worker_command : job_.server_command,
+          {fmt::format("PUSHMESH_ROLE={}", pushmesh_role_name(id.role)),
+           fmt::format("PUSHMESH_RANK={}", id.rank)},
+          {input, output.get(), errors.get()},
+          cores_.empty() ? nullptr : &cores_[id.rank + (worker ? 0 : job_.workers)], users_limit_);
       alive_[pid] = id;
     } catch (const Failure& failure) {
       relay_.note(failure.what());
@@ -283,6 +283,8 @@ class Supervisor {
   const Job& job_;
   const Clock::duration grace_;
   const Signals& signals_;
+  /// Each process costs this one two pipes and a connection, but runs under the user's own limit.
+  const rlimit users_limit_ = lift_descriptor_limit();
   Scheduler scheduler_;
   Placeholders placeholders_;
   Relay relay_;
