@@ -1,6 +1,6 @@
 add_executable(pushmesh_cli
   main.cc info.cc local_jobs.cc node_options.cc roles.cc signals.cc status.cc
-  bench/addends.cc bench/allreduce.cc bench/bench.cc bench/bench_worker.cc bench/exchange.cc
+  bench/addends.cc bench/bench.cc bench/bench_worker.cc bench/collective.cc bench/exchange.cc
   bench/exchange_report.cc bench/exchange_server.cc bench/exchange_worker.cc bench/gpu.cc
   bench/payload.cc bench/resnet.cc bench/sendrecv.cc bench/sizes.cc bench/store.cc
   bench/summary.cc bench/train.cc

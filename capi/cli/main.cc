@@ -8,7 +8,7 @@
 #include <functional>
 #include <map>
 
-#include "bench/allreduce.h"
+#include "bench/collective.h"
 #include "bench/exchange.h"
 #include "bench/sendrecv.h"
 #include "bench/store.h"
@@ -201,6 +201,11 @@ class Program {
     bench.require_subcommand(0, 1);
     add_exchange(bench);
     add_allreduce(bench);
+    add_collective(bench, Collective::allgather, "Time joining a piece from each worker, on all");
+    add_collective(bench, Collective::reduce_scatter,
+                   "Time sums of which each worker gets a piece");
+    add_collective(bench, Collective::broadcast, "Time copies from worker 0 to all others");
+    add_collective(bench, Collective::alltoall, "Time a piece from each worker to each");
     add_sendrecv(bench);
     add_store(bench);
     bench.add_subcommand("train", "Time PyTorch training; it needs the Python package");
@@ -225,30 +230,36 @@ class Program {
     add_bench_options(exchange, exchange_.bench);
   }
 
+  CLI::App& add_collective(CLI::App& bench, Collective collective, const char* summary) {
+    CLI::App& command =
+        add_command(bench, collective_names.at(static_cast<std::size_t>(collective)), summary,
+                    [this, collective] { return bench_collective(collective, collective_); });
+    command.add_option("--size", collective_.size, size_help)->type_name("BYTES");
+    command.add_option("--dtype", collective_.dtype, "The elements' type. Default: float32.")
+        ->type_name("NAME");
+    command.add_flag("--prepared", collective_.bench.prepared,
+                     "Prepare each call once, and start it in every round");
+    add_device_option(command, collective_.bench);
+    add_bench_options(command, collective_.bench);
+    return command;
+  }
+
   void add_allreduce(CLI::App& bench) {
-    CLI::App& allreduce = add_command(bench, "allreduce", "Time sums over all workers, in place",
-                                      [this] { return bench_allreduce(allreduce_); });
-    CLI::Option* size =
-        allreduce.add_option("--size", allreduce_.size, size_help)->type_name("BYTES");
+    CLI::App& allreduce =
+        add_collective(bench, Collective::allreduce, "Time sums over all workers, in place");
     allreduce
-        .add_option("--preset", allreduce_.preset, "resnet50: a model's gradients, one by one")
+        .add_option("--preset", collective_.preset, "resnet50: a model's gradients, one by one")
         ->transform(CLI::IsMember({"resnet50"}, CLI::ignore_case).description(""))
-        ->excludes(size)
+        ->excludes("--size")
         ->type_name("NAME");
-    allreduce.add_option("--dtype", allreduce_.dtype, "The elements' type. Default: float32.")
-        ->type_name("NAME");
-    allreduce.add_option("--schedule", allreduce_.schedule, "Default: auto.")
+    allreduce.add_option("--schedule", collective_.schedule, "Default: auto.")
         ->transform(
             CLI::IsMember(Command(schedule_names.begin(), schedule_names.end()), CLI::ignore_case))
         ->type_name("NAME");
     allreduce
-        .add_option("--compression", allreduce_.compression,
+        .add_option("--compression", collective_.compression,
                     "float16 or bfloat16, for float32 between hosts. Default: none.")
         ->type_name("NAME");
-    allreduce.add_flag("--prepared", allreduce_.bench.prepared,
-                       "Prepare each sum once, and start it in every round");
-    add_device_option(allreduce, allreduce_.bench);
-    add_bench_options(allreduce, allreduce_.bench);
   }
 
   void add_sendrecv(CLI::App& bench) {
@@ -314,7 +325,7 @@ class Program {
   NodeOptions node_;
   StatusOptions status_;
   ExchangeOptions exchange_;
-  AllreduceOptions allreduce_;
+  CollectiveOptions collective_;
   SendrecvOptions sendrecv_;
   StoreOptions store_;
   bool json_ = false;

@@ -73,6 +73,40 @@ pushmesh_status pushmesh_worker_allreduce(pushmesh_worker* worker, const pushmes
   return status;
 }
 
+pushmesh_status pushmesh_worker_broadcast(pushmesh_worker* worker, const pushmesh_tensor* tensor,
+                                          int32_t root, const pushmesh_op_options* options,
+                                          pushmesh_op** op, pushmesh_error** error) {
+  const pushmesh_tensor sent = spoiled(tensor, "broadcast");
+  return REAL(pushmesh_worker_broadcast)(worker, &sent, root, options, op, error);
+}
+
+pushmesh_status pushmesh_worker_allgather(pushmesh_worker* worker, const pushmesh_tensor* input,
+                                          const pushmesh_tensor* output,
+                                          const pushmesh_op_options* options, pushmesh_op** op,
+                                          pushmesh_error** error) {
+  const pushmesh_tensor sent = spoiled(input, "allgather");
+  return REAL(pushmesh_worker_allgather)(worker, &sent, output, options, op, error);
+}
+
+pushmesh_status pushmesh_worker_reduce_scatter(pushmesh_worker* worker,
+                                               const pushmesh_tensor* input,
+                                               const pushmesh_tensor* output,
+                                               const pushmesh_reduce_options* reduce,
+                                               const pushmesh_op_options* options, pushmesh_op** op,
+                                               pushmesh_error** error) {
+  const pushmesh_tensor sent = spoiled(input, "reduce_scatter");
+  return REAL(pushmesh_worker_reduce_scatter)(worker, &sent, output, reduce, options, op, error);
+}
+
+pushmesh_status pushmesh_worker_alltoall(pushmesh_worker* worker, const pushmesh_tensor* input,
+                                         const pushmesh_tensor* output, const int64_t* splits,
+                                         uint64_t split_count, const pushmesh_op_options* options,
+                                         pushmesh_op** op, pushmesh_error** error) {
+  const pushmesh_tensor sent = spoiled(input, "alltoall");
+  return REAL(pushmesh_worker_alltoall)(worker, &sent, output, splits, split_count, options, op,
+                                        error);
+}
+
 pushmesh_status pushmesh_table_push(pushmesh_table* table, const pushmesh_tensor* keys,
                                     const pushmesh_tensor* values,
                                     const pushmesh_op_options* options, pushmesh_op** op,

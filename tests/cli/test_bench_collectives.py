@@ -1,4 +1,4 @@
-"""`pushmesh bench allreduce` and `bench sendrecv`: what they do, and never how fast."""
+"""`pushmesh bench` of the collectives and of sendrecv: what they do, and never how fast."""
 
 import os
 
@@ -41,6 +41,33 @@ def test_allreduce_options(cli, arguments, expected):
     reports = cli(*ALLREDUCE, "--json", "--size=0,16,256k:1M:4", *arguments.split()).reports()
     assert [report["size"] for report in reports] == [0, 16, 1 << 18, 1 << 20]
     assert all(report.items() >= expected.items() for report in reports)
+
+
+@pytest.mark.parametrize("flags", [[], ["--prepared", "--alloc", "--transport=tcp"]])
+@pytest.mark.parametrize("name", ["allgather", "reduce_scatter", "broadcast", "alltoall"])
+def test_the_other_collectives_round_sizes_down_to_equal_pieces(cli, name, flags):
+    options = ["-w3", "--size=0,16,1M", "--iterations=2", "--json", *flags]
+    reports = cli("bench", name, *options).reports()
+    sizes, share = ([0, 16, 1 << 20], 1) if name == "broadcast" else ([0, 12, 1048572], 2 / 3)
+    assert [(each["benchmark"], each["size"]) for each in reports] == [(name, n) for n in sizes]
+    algorithm, bus = (reports[-1][f"{kind}_bytes_per_second"] for kind in ("algbw", "busbw"))
+    assert bus == pytest.approx(algorithm * share, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "complaint"),
+    [
+        ("allgather", 7007, "wrong data in round 1: element 1000 of 7007"),
+        ("reduce_scatter", 1001, "wrong sum in round 1: element 142 of 143"),
+        ("broadcast", 1001, "wrong data in round 1"),
+        ("alltoall", 1001, "wrong data from worker 0 in round 1: element 142 of 143"),
+    ],
+)
+def test_wrong_results_fail_the_other_collectives(cli, faulty_library, name, size, complaint):
+    env = {"LD_PRELOAD": str(faulty_library), "FAULT": f"flipped {name}"}
+    result = cli("bench", name, "-w7", "--dtype=uint8", f"--size={size}", env=env)
+    assert (result.status, result.out) == (1, "")
+    assert complaint in result.err
 
 
 @pytest.mark.parametrize("flags", [[], ["--prepared"]])

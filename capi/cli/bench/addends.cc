@@ -74,19 +74,25 @@ Addends::Addends(pushmesh_dtype dtype, std::int32_t rank, std::int32_t workers)
 
 std::uint64_t Addends::element_size(pushmesh_dtype dtype) { return format_of(dtype).bits / 8; }
 
-std::size_t Addends::shift() const { return round_ % ADDEND_PERIOD * width_; }
-
-void Addends::fill_next(std::span<std::uint8_t> data) {
-  ++round_;
-  pattern_repeat(data.data(), data.size(), &own_[shift()], own_.size() / 2);
+std::size_t Addends::shift(std::uint64_t start) const {
+  return (round_ + (start / width_)) % ADDEND_PERIOD * width_;
 }
 
-void Addends::check(std::span<const std::uint8_t> data) const {
+void Addends::fill(std::span<std::uint8_t> data) const {
+  pattern_repeat(data.data(), data.size(), &own_[shift(0)], own_.size() / 2);
+}
+
+void Addends::fill_with_sums(std::span<std::uint8_t> data, std::uint64_t start) const {
+  pattern_repeat(data.data(), data.size(), &sums_[shift(start)], sums_.size() / 2);
+}
+
+void Addends::check(std::span<const std::uint8_t> data, std::uint64_t start,
+                    std::string_view what) const {
   const std::uint64_t offset =
-      pattern_compare(data.data(), data.size(), &sums_[shift()], sums_.size() / 2);
+      pattern_compare(data.data(), data.size(), &sums_[shift(start)], sums_.size() / 2);
   if (offset != data.size()) {
-    throw Failure(fmt::format("wrong sum in round {}: element {} of {}", round_, offset / width_,
-                              data.size() / width_));
+    throw Failure(fmt::format("wrong {} in round {}: element {} of {}", what, round_,
+                              offset / width_, data.size() / width_));
   }
 }
 

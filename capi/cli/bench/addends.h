@@ -2,13 +2,15 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "library.h"
 
 namespace pushmesh::cli {
 
-/// What one worker adds in each round of `bench allreduce`, and the sums that it must get.
+/// What one worker adds in each round of `bench allreduce`, and the sums that it must get. The
+/// collectives that only move data move those sums.
 class Addends {
  public:
   /// Throws if `dtype` is not one whose sums can be checked.
@@ -17,14 +19,19 @@ class Addends {
   /// The bytes of one element. It throws likewise.
   static std::uint64_t element_size(pushmesh_dtype dtype);
 
-  /// Moves on to the next round, and fills `data` for it.
-  void fill_next(std::span<std::uint8_t> data);
+  void next_round() { ++round_; }
 
-  /// Throws unless `data` holds this round's sums.
-  void check(std::span<const std::uint8_t> data) const;
+  /// Fills `data` with this round's addends.
+  void fill(std::span<std::uint8_t> data) const;
+
+  /// Fills `data` with this round's sums, from the one at byte `start` on.
+  void fill_with_sums(std::span<std::uint8_t> data, std::uint64_t start) const;
+
+  /// Throws unless `data` holds those. Its message calls them `what`.
+  void check(std::span<const std::uint8_t> data, std::uint64_t start, std::string_view what) const;
 
  private:
-  [[nodiscard]] std::size_t shift() const;
+  [[nodiscard]] std::size_t shift(std::uint64_t start) const;
 
   std::size_t width_;
   std::vector<std::uint8_t> own_;   ///< Two periods, so that one can start at any element.

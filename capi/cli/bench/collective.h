@@ -1,7 +1,8 @@
-// `pushmesh bench allreduce`.
+// `pushmesh bench allreduce`, and the other collectives.
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -9,11 +10,15 @@
 
 namespace pushmesh::cli {
 
+enum class Collective : std::uint8_t { allreduce, allgather, reduce_scatter, broadcast, alltoall };
+inline constexpr std::array collective_names = {"allreduce", "allgather", "reduce_scatter",
+                                                "broadcast", "alltoall"};
+
 /// In the order of pushmesh_schedule and of pushmesh_compression.
 inline constexpr std::array schedule_names = {"auto", "ring"};
 inline constexpr std::array compression_names = {"none", "float16", "bfloat16"};
 
-struct AllreduceOptions {
+struct CollectiveOptions {
   BenchOptions bench;
   std::optional<std::string> size;
   std::string preset;
@@ -23,6 +28,6 @@ struct AllreduceOptions {
 };
 
 /// Returns the exit status.
-int bench_allreduce(const AllreduceOptions& options);
+int bench_collective(Collective collective, const CollectiveOptions& options);
 
 }  // namespace pushmesh::cli
