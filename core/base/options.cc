@@ -148,7 +148,7 @@ void Options::set(std::string_view name, std::optional<std::string_view> value) 
 Settings Options::resolve(Role role, const Environment& environment,
                           const Ancestry& ancestry) const {
   reject_misspelt_variables(environment);
-  Settings settings;
+  Settings settings{.role = role};
   read_dmlc_options(role, environment, settings);
   bool host_chosen = false;
   for (const OptionRow& row : option_rows()) {

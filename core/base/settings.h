@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/node_id.h"
 
 namespace pushmesh {
 
@@ -19,6 +20,7 @@ inline constexpr int max_rdma_queue_pairs = 8;
 
 /// A node's options, parsed and merged from all their sources. options.cc describes each.
 struct Settings {
+  Role role = Role::worker;                    ///< What they were resolved for.
   std::string scheduler;                       ///< "host:port", or empty for a job of one.
   bool host_scheduler = false;                 ///< This node runs the scheduler inside itself.
   std::vector<std::string> scheduler_aliases;  ///< Further numeric addresses of its host.

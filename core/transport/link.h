@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "base/immovable.h"
@@ -66,6 +67,32 @@ class LinkEvents {
   ~LinkEvents() = default;
 };
 
+/// Hears that a link's progress() has work, so that nobody has to ask the links that have none.
+class LinkWatcher {
+ public:
+  /// It may be called on any thread, under the link's locks, and without cause.
+  virtual void on_ready() noexcept = 0;
+
+ protected:
+  ~LinkWatcher() = default;
+};
+
+/// The queues in which all that happens on several links shows. One thread at a time calls it.
+class CompletionSource : Immovable {
+ public:
+  virtual ~CompletionSource() = default;
+
+  /// Empties each queue once, and tells the watchers of the links that have work.
+  virtual void drain() = 0;
+
+  /// These are as those of Link, and stand for those of all the watched links. Work that is there
+  /// already when arm() is called goes to the watchers.
+  [[nodiscard]] virtual int descriptor() const = 0;
+  virtual void arm() = 0;
+  virtual void disarm(bool ready) = 0;
+  virtual void maintain() = 0;
+};
+
 /// A connection to one peer: small frames, in order, and bulk writes into regions that the receiver
 /// exported. Writes are ordered neither with frames nor with each other; a receiver counts bytes.
 ///
@@ -124,7 +151,17 @@ class Link : Immovable {
   /// Sends and receives what it can. Returns whether anything happened.
   virtual bool progress(LinkEvents& events) = 0;
 
-  /// What to poll() for at present.
+  /// Returns whether the link will tell `watcher`, until it is closed, whenever progress() has new
+  /// work. progress() then needs calling once now, after each notice, and after each call of it
+  /// that returned true.
+  virtual bool notify(LinkWatcher& /*watcher*/) { return false; }
+
+  /// If a link that notifies has one, its user drains, arms and maintains that, and need not arm
+  /// the link.
+  [[nodiscard]] virtual std::shared_ptr<CompletionSource> source() const { return nullptr; }
+
+  /// What to poll() for at present. The descriptor is always the same, and so are the events unless
+  /// the link is descriptor_driven.
   [[nodiscard]] virtual pollfd interest() const = 0;
 
   /// Prepares to sleep: until disarm(), interest() becomes ready when something arrives, the peer

@@ -70,12 +70,13 @@ TEST_F(Unprivileged, SeveralLinksFitEightMebibytesAndLargerTensorsAreCopiedWithO
   while (links.size() < 6) {
     links.push_back(nodes.connect());
   }
-  EXPECT_THAT(log_of([&] {
-                expect_to_arrive(links[0], 20 * mib, Backing::ordinary);
-                expect_to_arrive(links[1], 9 * mib, Backing::ordinary);
-              }),
-              IsOneWarning("20971520 bytes with rxe1:1.* is 8192 KiB, and at least 27... KiB are "
-                           "needed; raise it with `ulimit -l"));
+  EXPECT_THAT(
+      log_of([&] {
+        expect_to_arrive(links[0], 20 * mib, Backing::ordinary);
+        expect_to_arrive(links[1], 9 * mib, Backing::ordinary);
+      }),
+      IsOneWarning("20971520 bytes with rxe1:1.* is 8192 KiB, and at least 2[12]... KiB are "
+                   "needed; raise it with `ulimit -l"));
   EXPECT_EQ(links[0].acceptor.link->counters().bytes_copied, 20 * mib);
 
   // Each node warns once, and now it is the sender's turn.
@@ -91,10 +92,24 @@ TEST_F(Unprivileged, ALinkWhoseOwnBuffersDoNotFitNamesTheLimitAndTheValueNeeded)
     set_limit(limit);
     return failure_of([] { Nodes(rdma_on("rxe0"), rdma_on("rxe1")).connect(); });
   };
-  EXPECT_THAT(failure(0).message(), ContainsRegex("is 0 KiB, and at least 5.. KiB are needed"));
-  EXPECT_THAT(failure(64 * kib).message(), ContainsRegex("is 64 KiB, and at least 5.. KiB"));
-  EXPECT_THAT(failure(mib).message(), ContainsRegex("is 1024 KiB, and at least 1... KiB"));
-  EXPECT_THAT(failure(1200 * kib), IsOk());
+  EXPECT_THAT(failure(0).message(), ContainsRegex("is 0 KiB, and at least .. KiB are needed"));
+  EXPECT_THAT(failure(32 * kib).message(), ContainsRegex("is 32 KiB, and at least .. KiB"));
+  EXPECT_THAT(failure(100 * kib).message(), ContainsRegex("is 100 KiB, and at least [0-9]+ KiB"));
+  EXPECT_THAT(failure(128 * kib), IsOk());
+}
+
+TEST_F(Unprivileged, ABusyLinkWhoseLargeBuffersDoNotFitGoesOnWithAWarningFromEachEnd) {
+  set_limit(256 * kib);
+  Ends link = Nodes(rdma_on("rxe0"), rdma_on("rxe1")).connect();
+  const std::string log = log_of([&] {
+    for (int round = 0; round < 3; ++round) {
+      expect_to_arrive(link, 300 * kib, Backing::ordinary);
+      link.dialer.link->maintain();
+      link.acceptor.link->maintain();
+    }
+  });
+  EXPECT_EQ(std::ranges::count(log, '\n'), 2) << log;
+  EXPECT_THAT(log, ContainsRegex("keeps its small buffers.*is 256 KiB, and at least 4.. KiB"));
 }
 
 void expect_tcp_after_one_warning(const char* dialer, const char* acceptor, const char* pattern) {
@@ -110,7 +125,7 @@ void expect_tcp_after_one_warning(const char* dialer, const char* acceptor, cons
 }
 
 TEST_F(Unprivileged, AutoUsesTcpWhenNothingCanBeLocked) {
-  set_limit(64 * kib);
+  set_limit(32 * kib);
   expect_tcp_after_one_warning("rxe0", "rxe1", "cannot use rdma with server 0.*locked memory");
 }
 
@@ -162,13 +177,39 @@ TEST_F(Island, PortsThatCannotReachEachOtherAreFoundOutBeforeTheLinkIsUsed) {
   // Now addresses resolve and queue pairs connect, but packets go nowhere.
   shell("ip neighbour replace 192.0.2.1 lladdr 02:00:00:00:00:01 dev island");
   shell("ip neighbour replace 198.51.100.1 lladdr 02:00:00:00:00:02 dev rail0");
-  expect_tcp_after_one_warning("rxe0", "rxe2",
-                               "slower transport: its RDMA port at 198.51.100.1 does not answer");
+  Nodes across(rdma_on("rxe0", "auto"), rdma_on("rxe2", "auto"));
+  Nodes along({}, rdma_on("rxe1", "auto"));
+  EXPECT_THAT(log_of([&] {
+                for (int count = 0; count < 2; ++count) {
+                  EXPECT_STREQ(across.connect().dialer.link->capabilities().transport, "tcp");
+                }
+                EXPECT_STREQ(along.connect(across).dialer.link->capabilities().transport, "rdma");
+              }),
+              IsOneWarning("slower transport: its RDMA port at 198.51.100.1 does not answer"));
+  EXPECT_THAT(failure_of([] { Nodes(rdma_on("rxe0"), rdma_on("rxe2")).connect(); }),
+              FailsWith(Code::unavailable, "does not answer.*may be on different rails"));
 
   Settings link_local = rdma_on("rxe2");
   link_local.rdma_gid_index = 0;
   EXPECT_THAT(failure_of([&] { Nodes(rdma_on("rxe0"), link_local).connect(); }),
               FailsWith(Code::unavailable, "peer uses RoCE v2 at fe80.*PUSHMESH_TRANSPORT=rdma"));
+}
+
+TEST_F(Island, AWorkerOnEitherRailReachesAServerThatIsOnBoth) {
+  set_port(true);
+  for (const char* listed : {"", "rxe1,rxe2"}) {
+    for (const char* own : {"rxe0", "rxe2"}) {
+      SCOPED_TRACE(testing::Message() << own << " to " << listed);
+      Settings serving = rdma_on(listed);
+      serving.role = Role::server;
+      Nodes nodes(rdma_on(own), serving);
+      for (int count = 0; count < 2; ++count) {
+        Ends link = nodes.connect();
+        expect_to_arrive(link, 100 * kib, Backing::ordinary);
+        expect_to_arrive(link, 100 * kib, Backing::shareable);
+      }
+    }
+  }
 }
 
 TEST_F(Island, APortThatGoesDownUnderALinkIsNamed) {

@@ -3,10 +3,12 @@
 
 #include <filesystem>
 #include <fstream>
+#include <random>
 
 #include "rdma/nodes.h"
 #include "support/failure.h"
 #include "transport/conformance.h"
+#include "transport/rdma/rdma_transport.h"
 
 namespace pushmesh {
 namespace {
@@ -39,6 +41,23 @@ std::uint64_t pinned_kib() {
 class OneRail : public Connected {
  protected:
   OneRail() : Connected(connect_over_rdma("rxe0", "rxe1")) {}
+
+  /// Lets so many ticks pass in which only what the links themselves send moves.
+  void rest(int ticks) {
+    for (int tick = 0; tick < ticks; ++tick) {
+      sender.progress();
+      receiver.progress();
+      sender.link->maintain();
+      receiver.link->maintain();
+    }
+  }
+
+  void rest_until_pinned(std::uint64_t kibs) {
+    repeat_until([&] {
+      rest(1);
+      return pinned_kib() == kibs;
+    });
+  }
 
   /// Returns the region, revoked.
   Region send(const Patch& source, const Patch& destination) {
@@ -76,7 +95,53 @@ TEST_F(OneRail, OtherMemoryIsCopiedIfSmallAndRegisteredForTheOneWriteIfLarge) {
   EXPECT_NE(send(Patch(20 * mib, Backing::ordinary).fill(2), {20 * mib, Backing::ordinary}).direct,
             0);
   EXPECT_EQ(std::pair(sent().bytes_copied, received().bytes_copied), std::pair(mib - 1, mib - 1));
-  EXPECT_EQ(pinned_kib(), before);
+  rest_until_pinned(before);
+}
+
+TEST(Rings, OfALinkThatIsLittleUsedPin64KiBAtEachEnd) {
+  Nodes nodes(rdma_on("rxe0"), rdma_on("rxe1"));
+  const std::uint64_t before = pinned_kib();
+  Ends link = nodes.connect();
+  for (std::size_t count = 1; count <= 10; ++count) {
+    repeat_until([&] {
+      link.dialer.progress();
+      return link.dialer.try_send(random_bytes(16 * kib, count));
+    });
+    repeat_until([&] { return link.acceptor.progress() && link.acceptor.frames.size() == count; });
+    link.dialer.link->maintain();
+    link.acceptor.link->maintain();
+  }
+  EXPECT_EQ(pinned_kib(), before + 2 * 64);
+}
+
+TEST_F(OneRail, RingsAreLargeWhileTheirDirectionIsBusy) {
+  const std::uint64_t before = pinned_kib();
+  for (std::uint64_t round = 0; round < 3; ++round) {
+    send(Patch(900 * kib, Backing::ordinary).fill(round), {900 * kib, Backing::ordinary});
+    rest(10);
+    EXPECT_EQ(pinned_kib(), before + 2 * 292) << "one stage and one inbox";
+    const std::uint64_t writes = sent().writes;
+    send(Patch(640 * kib, Backing::ordinary).fill(round), {640 * kib, Backing::ordinary});
+    EXPECT_EQ(sent().writes - writes, 640 / 32);
+    rest_until_pinned(before);
+  }
+}
+
+TEST_F(OneRail, FramesKeepTheirOrderWhileRingsComeAndGo) {
+  std::mt19937_64 random(1);
+  std::vector<std::string> frames;
+  for (int count = 0; count < 600; ++count) {
+    frames.push_back(random_bytes(1 + random() % (16 * kib), random()));
+    run_until([&] { return sender.try_send(frames.back()); });
+    run_until([&] { return receiver.try_send(frames.back()); });
+    // Only one end at a time, so that the other has records and notices yet to read.
+    for (int tick = random() % 16 == 0 ? 25 : 0; tick > 0; --tick) {
+      (count % 2 == 0 ? sender : receiver).link->maintain();
+    }
+  }
+  run_until(
+      [&] { return std::min(sender.frames.size(), receiver.frames.size()) == frames.size(); });
+  EXPECT_TRUE(sender.frames == frames && receiver.frames == frames);
 }
 
 TEST_F(OneRail, NewPagesAtAnOldAddressAreTheOnesUsed) {
@@ -158,6 +223,55 @@ TEST_P(TwoRails, ShareALargeTensor) {
   EXPECT_GE(device_counter("rxe1", "sent_pkts") - before[1], nearly_half);
 }
 
+TEST(Server, UsesAllItsCardsAndSpreadsItsLinksFramesOverThem) {
+  Nodes nodes(rdma_on("rxe0,rxe1"), {.role = Role::server, .transport = "rdma"});
+  for (const char* device : {"rxe0", "rxe1", "rxe0"}) {
+    Ends link = nodes.connect();
+    const std::uint64_t before = device_counter(device, "rcvd_pkts");
+    ASSERT_TRUE(link.dialer.try_send(random_bytes(16 * kib, 1)));
+    repeat_until([&] { return link.acceptor.progress() && !link.acceptor.frames.empty(); });
+    EXPECT_GE(device_counter(device, "rcvd_pkts") - before, 16 * kib / 4096) << device;
+  }
+  const auto cards = [](Role role) {
+    const Cards found = rdma::open_transport({.role = role}, {"127.0.0.1"})->cards();
+    return std::pair(found.count, found.megabits);
+  };
+  EXPECT_EQ(cards(Role::server), std::pair(2, 10'000));
+  EXPECT_EQ(cards(Role::worker), std::pair(1, 10'000));
+}
+
+TEST(SharedQueues, OneDrainNamesJustTheLinksThatHaveWork) {
+  struct Watcher final : LinkWatcher {
+    void on_ready() noexcept override { ++notices; }
+    int notices = 0;
+  };
+  std::array<Watcher, 10> watchers;
+  Nodes nodes(rdma_on("rxe0"), rdma_on("rxe1"));
+  std::deque<Ends> links;
+  for (Watcher& watcher : watchers) {
+    ASSERT_TRUE(links.emplace_back(nodes.connect()).acceptor.link->notify(watcher));
+  }
+  const std::shared_ptr<CompletionSource> source = links[0].acceptor.link->source();
+  ASSERT_EQ(source, links[9].acceptor.link->source());
+
+  source->arm();
+  ASSERT_TRUE(links[9].dialer.try_send("news"));
+  ASSERT_TRUE(becomes_ready({source->descriptor(), POLLIN, 0}));
+  source->disarm(true);
+  source->drain();
+  EXPECT_EQ(watchers[9].notices, 1);
+  EXPECT_TRUE(links[9].acceptor.progress());
+  EXPECT_THAT(links[9].acceptor.frames, testing::ElementsAre("news"));
+
+  links[4].dialer.link.reset();
+  repeat_until([&] {
+    source->maintain();
+    return watchers[4].notices != 0;
+  });
+  EXPECT_EQ(progress_until_lost(links[4].acceptor).code(), Code::peer_lost);
+  EXPECT_EQ(std::ranges::count(watchers, 0, &Watcher::notices), 8);
+}
+
 TEST(SharedQueues, ManyLinksThatFloodOneNodeNeverOverrunIt) {
   const std::uint64_t overruns = device_counter("rxe1", "send_rnr_err");
   Nodes nodes(rdma_on("rxe0"), rdma_on("rxe1"));
@@ -224,7 +338,12 @@ TEST(SharedQueues, LinksComeAndGoWhileAnotherThreadUsesOne) {
   }
   churn.get();
   EXPECT_THAT(steady.acceptor.frames, testing::Each("steady"));
-  EXPECT_EQ(std::pair(descriptors(), pinned_kib()), before);
+  repeat_until([&] {
+    steady.dialer.progress();
+    steady.dialer.link->maintain();
+    steady.acceptor.progress();
+    return std::pair(descriptors(), pinned_kib()) == before;
+  });
 }
 
 TEST(Settings, ShapeTheLinksPackets) {

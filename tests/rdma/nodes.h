@@ -28,10 +28,13 @@ class Nodes {
     });
   }
 
-  Ends connect() {
+  Ends connect() { return connect(*this); }
+
+  /// From the dialer of `from`.
+  Ends connect(Nodes& from) {
     Addresses addresses = acceptor_.addresses();
     addresses.erase("shm");
-    Ends ends{End(dialer_.dial(worker, server, addresses, deadline_in(patience), Signal())),
+    Ends ends{End(from.dialer_.dial(worker, server, addresses, deadline_in(patience), Signal())),
               End(nullptr)};
     repeat_until([&] {
       const std::scoped_lock lock(mutex_);

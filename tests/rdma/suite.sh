@@ -51,7 +51,8 @@ part_gpu() (
 part_command() {
   expect 0 'rdma: available.*rxe0:1 is active.*GID 1: RoCE v2, 192.0.2.1 on rail0.*unlimited' \
     pushmesh info &&
-    expect 0 'would use rxe0:1 with GID 1 ' env PUSHMESH_INTERFACE=rail0 pushmesh info &&
+    expect 0 'a server would use rxe0:1 with GID 1, rxe1:1 with GID 1' pushmesh info &&
+    expect 0 'node would use rxe0:1 with GID 1 ' env PUSHMESH_INTERFACE=rail0 pushmesh info &&
     expect 0 'would use rxe1:1 with GID 1 ' env PUSHMESH_INTERFACE=rail1 pushmesh info &&
     expect 0 'rdma: unavailable.*is 64 KiB, and at least.*rxe0:1 is active' \
       unprivileged 64 pushmesh info &&

@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "support/failure.h"
+#include "transport/rdma/pairing.h"
 #include "transport/rdma/ports.h"
 
 namespace pushmesh::rdma {
@@ -94,8 +95,11 @@ TEST(RdmaPorts, NamesAreTakenInTheirOrderAndChecked) {
   EXPECT_THAT(failure({.rdma_devices = "a,a:1"}), FailsWith(Code::invalid_argument, "a:1 twice"));
   EXPECT_THAT(failure({.rdma_gid_index = 3}),
               FailsWith(Code::invalid_argument, "no such GID, but it has GID 0: InfiniBand"));
-  ports.insert(ports.end(), {infiniband("d"), infiniband("e")});
-  EXPECT_THAT(failure({.rdma_devices = "a,b,c,d,e"}), FailsWith(Code::invalid_argument, "5 ports"));
+  std::string many = "a";
+  for (std::size_t count = 0; count < max_ports; ++count) {
+    many += ',' + ports.emplace_back(infiniband(std::to_string(count).c_str())).device;
+  }
+  EXPECT_THAT(failure({.rdma_devices = many}), FailsWith(Code::invalid_argument, "17 ports"));
   ports = {roce("a")};
   EXPECT_THAT(failure({.rdma_mtu = 2048}), FailsWith(Code::invalid_argument, "a:1, which is 1024"));
 }
@@ -151,6 +155,132 @@ TEST(RdmaRoutes, PortsOfDifferentKindsAreRefused) {
   EXPECT_THAT(failure(address_of(rail_of(roce("b"), {.rdma_gid_index = 3}))),
               FailsWith(Code::unavailable, "peer uses RoCE v2 at fd00::1"));
   EXPECT_THAT(failure({}), FailsWith(Code::peer_lost, "impossible"));
+}
+
+/// A host with `count` InfiniBand cards, whose fabrics all have the default prefix.
+std::vector<Port> infiniband_host(int count) {
+  std::vector<Port> ports;
+  ports.reserve(count);
+  for (int card = 0; card < count; ++card) {
+    ports.push_back(infiniband(fmt::format("mlx5_{}", card).c_str()));
+  }
+  return ports;
+}
+
+/// A host with a RoCE card in each of the subnets 10.0.x.0/24.
+std::vector<Port> roce_host(int host, const std::vector<int>& subnets) {
+  std::vector<Port> ports;
+  for (const int subnet : subnets) {
+    Port& port = ports.emplace_back(roce(fmt::format("mlx5_{}", ports.size()).c_str()));
+    port.gids = {gid(0, Fabric::roce_v2, fmt::format("::ffff:10.0.{}.{}", subnet, host).c_str())};
+    port.gids[0].prefix_bits = 96 + 24;
+  }
+  return ports;
+}
+
+std::vector<Rail> server_on(const std::vector<Port>& ports) {
+  return choose_rails(ports, {}, {.all_ports = true});
+}
+
+std::vector<Rail> node_on(const std::vector<Port>& ports, const std::string& devices) {
+  return choose_rails(ports, {.rdma_devices = devices}, {});
+}
+
+/// Such as "mlx5_3-mlx5_3", with " ?" if it is a guess. Both ends must come to the same.
+std::string pairs_of(const std::vector<Rail>& dialer, const std::vector<Rail>& acceptor,
+                     std::uint32_t turn = 0) {
+  std::vector<RailAddress> first(dialer.size());
+  std::vector<RailAddress> second(acceptor.size());
+  std::ranges::transform(dialer, first.begin(), address_of);
+  std::ranges::transform(acceptor, second.begin(), address_of);
+  const Pairing here = pair_rails({first, turn}, {second, turn}, Side::dialer);
+  const Pairing there = pair_rails({second, turn}, {first, turn}, Side::acceptor);
+  EXPECT_EQ(here.guessed, there.guessed);
+  EXPECT_TRUE(std::ranges::equal(here.pairs, there.pairs, [](RailPair one, RailPair other) {
+    return one.own == other.peer && one.peer == other.own;
+  }));
+  std::string text;
+  for (const auto& [own, peer] : here.pairs) {
+    text += fmt::format("{}{}-{}", text.empty() ? "" : " ", dialer.at(own).port.device,
+                        acceptor.at(peer).port.device);
+  }
+  return here.guessed ? text + " ?" : text;
+}
+
+TEST(RdmaPorts, AServerTakesAllOfTheBestKindAndSaysHowManyThatIs) {
+  std::vector<Port> ports = infiniband_host(10);
+  ports[4].state = Port::State::down;
+  ports.push_back(roce("mlx5_10", "eth0", 25));
+  const Cards all = describe_cards(server_on(ports));
+  EXPECT_EQ(std::pair(all.count, all.megabits), std::pair(9, 200'000));
+  EXPECT_EQ(describe_cards(choose_rails(ports, {}, {})).count, 1);
+  EXPECT_EQ(describe_cards(node_on(ports, "mlx5_0")).first, all.first);
+  EXPECT_NE(describe_cards(node_on(ports, "mlx5_1")).first, all.first);
+  EXPECT_THAT(chosen(ports, {.interface = "eth0"}, {.interface = "eth0", .all_ports = true}),
+              ElementsAre("mlx5_10:1"));
+}
+
+TEST(RdmaPairing, AWorkersCardMeetsTheServersOfTheSameNumber) {
+  const std::vector<int> routed{11, 12, 13, 14, 15, 16, 17, 18};
+  for (const auto& [worker, server] :
+       {std::pair(infiniband_host(8), infiniband_host(8)),
+        std::pair(roce_host(1, {1, 2, 3, 4, 5, 6, 7, 8}), roce_host(2, routed)),
+        std::pair(roce_host(1, std::vector(8, 0)), roce_host(2, std::vector(8, 0)))}) {
+    for (std::uint32_t card = 0; card < 8; ++card) {
+      const std::string name = fmt::format("mlx5_{}", card);
+      EXPECT_EQ(pairs_of(node_on(worker, name), server_on(server), 5), name + '-' + name);
+      EXPECT_EQ(pairs_of(server_on(server), node_on(worker, name), 2), name + '-' + name);
+    }
+  }
+}
+
+TEST(RdmaPairing, NumbersSurviveOtherNamesAFailedCardAndAContainer) {
+  std::vector<Port> shifted = infiniband_host(12);
+  shifted.erase(shifted.begin(), shifted.begin() + 4);
+  std::vector<Port> server = infiniband_host(8);
+  server[1].state = Port::State::down;
+  server[1].gigabits = 10;
+  EXPECT_EQ(pairs_of(node_on(shifted, "mlx5_10"), server_on(server)), "mlx5_10-mlx5_6");
+  EXPECT_EQ(pairs_of(node_on({infiniband("mlx5_3")}, ""), server_on(server)), "mlx5_3-mlx5_3");
+}
+
+TEST(RdmaPairing, ASubnetCountsForMoreThanANumber) {
+  const std::vector<Port> first = roce_host(1, {1, 2, 3});
+  const std::vector<Port> second = roce_host(2, {2, 1, 3});
+  EXPECT_EQ(pairs_of(node_on(first, "mlx5_0"), server_on(second)), "mlx5_0-mlx5_1");
+  EXPECT_EQ(pairs_of(server_on(first), server_on(second)),
+            "mlx5_1-mlx5_0 mlx5_0-mlx5_1 mlx5_2-mlx5_2");
+  const std::vector fabrics{infiniband("a", 1, "fec0:0:0:1::1"), infiniband("b", 1, "fec0::1")};
+  EXPECT_EQ(pairs_of(node_on({infiniband("a", 2, "fec0::2")}, ""), server_on(fabrics)), "a-b");
+}
+
+TEST(RdmaPairing, LinksTakeTurnsOnCardsThatAreEquallyGood) {
+  const std::vector<Rail> server = server_on(roce_host(1, std::vector(8, 0)));
+  const std::vector<Rail> worker = node_on(roce_host(2, {0}), "");
+  for (std::uint32_t turn = 0; turn < 16; ++turn) {
+    EXPECT_EQ(pairs_of(worker, server, turn), fmt::format("mlx5_0-mlx5_{}", turn % 8));
+  }
+  EXPECT_EQ(pairs_of(server, server, 6), "mlx5_6-mlx5_6 mlx5_7-mlx5_7 mlx5_0-mlx5_0 mlx5_1-mlx5_1");
+}
+
+TEST(RdmaPairing, TwoListsOfOneLengthPairInOrder) {
+  const std::vector<Port> host = infiniband_host(4);
+  EXPECT_EQ(pairs_of(node_on(host, "mlx5_0,mlx5_1"), node_on(host, "mlx5_1,mlx5_0")),
+            "mlx5_0-mlx5_1 mlx5_1-mlx5_0 ?");
+  EXPECT_EQ(pairs_of(node_on(host, "mlx5_3"), node_on(host, "mlx5_1,mlx5_0"), 1),
+            "mlx5_3-mlx5_1 ?");
+}
+
+TEST(RdmaPairing, WorkersOnDifferentRailsAreOnlyAGuess) {
+  for (const auto& host : {infiniband_host(4), roce_host(1, {1, 2, 3, 4})}) {
+    EXPECT_EQ(pairs_of(node_on(host, "mlx5_1"), node_on(host, "mlx5_2")), "mlx5_1-mlx5_2 ?");
+    EXPECT_EQ(pairs_of(node_on(host, "mlx5_2"), node_on(host, "mlx5_2")), "mlx5_2-mlx5_2");
+  }
+}
+
+TEST(RdmaPairing, PortsOfAnotherKindArePassedOver) {
+  const std::vector mixed{roce("a"), infiniband("b")};
+  EXPECT_EQ(pairs_of(node_on({infiniband("a")}, ""), node_on(mixed, "a,b")), "a-b");
 }
 
 /// The sysfs of a server with three GPUs: one behind a switch with two cards, one behind a switch

@@ -1,38 +1,40 @@
 #include "transport/rdma/connection.h"
 
-#include <sys/mman.h>
-
-#include <cerrno>
+#include <vector>
 
 #include "base/status.h"
 
 namespace pushmesh::rdma {
+namespace {
 
-Rings::Rings(Device& device) {
-  // Shared pages stay where they are when the process forks.
-  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) {
-    fail_system("cannot allocate a link's buffers", errno);
+std::vector<Device*> devices_of(const Hub& hub, std::span<const LinkRail> paths) {
+  std::vector<Device*> devices;
+  for (const LinkRail& path : paths) {
+    devices.push_back(&hub.device(path.port));
   }
-  memory_.reset(static_cast<std::byte*>(memory));
-  inbox_ = device.register_memory(memory_.get(), ring_memory, Access::destination);
-  if (inbox_) {
-    stage_ = device.register_memory(stage(), ring_memory, Access::source);
-  }
-  if (!stage_) {
-    device.fail_to("register a link's buffers", inbox_ ? ring_memory : size);
+  return devices;
+}
+
+}  // namespace
+
+Connection::Connection(std::shared_ptr<Hub> node, std::span<const LinkRail> paths)
+    : hub(std::move(node)),
+      device(hub->device(paths.front().port)),
+      registrar(*hub, devices_of(*hub, paths), counters) {
+  queue_pairs.emplace_back(*hub, 0, paths.front(), notifier, counters);
+  for (std::size_t rail = 0; rail < paths.size(); ++rail) {
+    for (std::uint32_t count = 0; count < paths[rail].route.queue_pairs; ++count) {
+      queue_pairs.emplace_back(*hub, rail, paths[rail], notifier, counters);
+    }
   }
 }
 
-RemoteMemory Rings::inbox_for_peer() const {
-  return {reinterpret_cast<std::uintptr_t>(inbox()), {inbox_->rkey}};
+void Connection::grow(std::optional<Ring>& ring, Access access) {
+  try {
+    ring.emplace(device, large_ring, access);
+  } catch (const Error& error) {
+    hub->note_ring_refusal(error.what());
+  }
 }
-
-ibv_sge Rings::staged(std::size_t offset, std::size_t length) const {
-  return {reinterpret_cast<std::uintptr_t>(stage() + offset), static_cast<std::uint32_t>(length),
-          stage_->lkey};
-}
-
-void Rings::Unmap::operator()(std::byte* memory) const { munmap(memory, size); }
 
 }  // namespace pushmesh::rdma

@@ -257,6 +257,7 @@ std::vector<Port> list_ports() {
   for (ibv_device* device : DeviceList()) {
     for (Port& port : ports_of(device)) {
       read_topology("/sys", port);
+      read_subnets(port);
       ports.push_back(std::move(port));
     }
   }

@@ -34,7 +34,7 @@ Hub::Hub(Settings settings, const std::vector<Rail>& rails)
   }
 }
 
-Hub::LinkEntry Hub::create_pair(std::size_t rail) {
+Hub::LinkEntry Hub::create_pair(std::size_t rail, const Notifier& notifier) {
   const std::scoped_lock seating(entries_mutex_);
   auto& [device, channel, queues] = rails_[rail];
   auto found = std::ranges::find(queues, false, &SharedQueues::full);
@@ -48,7 +48,7 @@ Hub::LinkEntry Hub::create_pair(std::size_t rail) {
     armed_ = false;
   }
   LinkEntry link_entry{.queues = &*found};
-  link_entry.pair = found->create_pair(link_entry.max_inline);
+  link_entry.pair = found->create_pair(notifier, link_entry.max_inline);
   return link_entry;
 }
 
@@ -59,9 +59,9 @@ void Hub::add_to_poller(int fd, void* tag) {
   }
 }
 
-void Hub::watch(int socket, std::atomic<bool>& ended) {
+void Hub::watch(int socket, Notifier& notifier) {
   const std::scoped_lock lock(mutex_);
-  add_to_poller(socket, &ended);
+  add_to_poller(socket, &notifier);
 }
 
 void Hub::unwatch(int socket) noexcept {
@@ -69,13 +69,23 @@ void Hub::unwatch(int socket) noexcept {
   epoll_ctl(poller_.get(), EPOLL_CTL_DEL, socket, nullptr);
 }
 
-void Hub::survey() {
+void Hub::drain() {
+  const std::scoped_lock lock(mutex_);
+  for (RailState& rail : rails_) {
+    for (SharedQueues& queues : rail.queues) {
+      queues.drain();
+    }
+  }
+}
+
+void Hub::maintain() {
   std::array<epoll_event, 64> events;
   const std::scoped_lock lock(mutex_);
   const int count = epoll_wait(poller_.get(), events.data(), events.size(), 0);
   for (int index = 0; index < count; ++index) {
-    if (void* ended = events[index].data.ptr) {
-      *static_cast<std::atomic<bool>*>(ended) = true;
+    if (auto* notifier = static_cast<Notifier*>(events[index].data.ptr)) {
+      notifier->ended = true;
+      notifier->notify();
     }
   }
 }
@@ -89,7 +99,8 @@ void Hub::arm() {
     // Events are taken only here, just before a poll, so none is ever taken from a sleeper.
     ibv_cq* woken = nullptr;
     void* context = nullptr;
-    while (verbs().get_cq_event(rail.channel.get(), &woken, &context) == 0) {
+    while (!rail.queues.empty() &&
+           verbs().get_cq_event(rail.channel.get(), &woken, &context) == 0) {
       verbs().ack_cq_events(woken, 1);
     }
     for (SharedQueues& queues : rail.queues) {
@@ -100,7 +111,14 @@ void Hub::arm() {
 
 void Hub::disarm(bool ready) {
   if (armed_.exchange(false) && ready) {
-    survey();
+    maintain();
+  }
+}
+
+void Hub::note_ring_refusal(const char* why) {
+  if (!warned_.exchange(true)) {
+    Log(settings_.log_level)(LogLevel::warning,
+                             "a busy link keeps its small buffers, which is slower: {}", why);
   }
 }
 

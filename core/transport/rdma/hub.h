@@ -13,7 +13,7 @@ namespace pushmesh::rdma {
 
 /// What one node's links share: its devices, their queues, and one descriptor to sleep on. Links
 /// keep it alive. Thread-safe, since links are set up and dropped while others are in use.
-class Hub : Immovable {
+class Hub final : public CompletionSource {
  public:
   Hub(Settings settings, const std::vector<Rail>& rails);
 
@@ -27,23 +27,25 @@ class Hub : Immovable {
     std::uint32_t max_inline = 0;
   };
   /// Makes a queue pair, which goes back through SharedQueues::destroy_pair().
-  LinkEntry create_pair(std::size_t rail);
+  LinkEntry create_pair(std::size_t rail, const Notifier& notifier);
 
-  /// Has survey() set `ended` once `socket` is readable, until unwatch().
-  void watch(int socket, std::atomic<bool>& ended);
+  /// Has maintain() end the link once `socket` is readable, until unwatch().
+  void watch(int socket, Notifier& notifier);
   void unwatch(int socket) noexcept;
-  void survey();
+  void maintain() override;
+
+  void drain() override;
 
   /// Readable when a socket has ended, and after arm() when anything completes.
-  [[nodiscard]] int descriptor() const { return poller_.get(); }
+  [[nodiscard]] int descriptor() const override { return poller_.get(); }
 
-  /// A node arms all of its links and then disarms them all, so only the first call of each run
-  /// does anything. What completed earlier is in the entries afterwards.
-  void arm();
-  void disarm(bool ready);
+  /// Links that nobody watches each pass these on, so only the first call of a run does anything.
+  void arm() override;
+  void disarm(bool ready) override;
 
   /// Says, once, that memory is being copied since registering `size` bytes failed with `cause`.
   void note_refusal(const Device& device, std::uint64_t size, int cause);
+  void note_ring_refusal(const char* why);
   void note_gpu_refusal(const Device& device, int cause);
 
  private:

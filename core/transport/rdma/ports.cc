@@ -15,9 +15,13 @@ namespace {
 
 using Candidates = std::vector<const Port*>;
 
-bool is_link_local(const GidValue& value) {
-  return is_ipv4(value) ? value[12] == 169 && value[13] == 254
-                        : value[0] == 0xfe && (value[1] & 0xc0) == 0x80;
+/// FNV-1a.
+std::uint32_t hash_of(const std::string& name) {
+  std::uint32_t hash = 2166136261;
+  for (const char letter : name) {
+    hash = (hash ^ static_cast<std::uint8_t>(letter)) * 16777619;
+  }
+  return hash;
 }
 
 std::string describe(const Gid& gid) {
@@ -54,6 +58,21 @@ Rail make_rail(const Port& port, const Settings& settings, const AffinityHint& n
   }
   return {port, choose_gid(port, settings, node), settings.rdma_mtu.value_or(port.mtu),
           settings.rdma_queue_pairs.value_or(std::min(port.bond_members, max_rdma_queue_pairs))};
+}
+
+/// Ports that are down count too, so that one which fails does not renumber the others.
+void number_card(Rail& rail, const std::vector<Port>& ports) {
+  const auto order = [](const Port& port) {
+    return std::tuple(port.device.size(), port.device, port.number);  // mlx5_2 before mlx5_10.
+  };
+  rail.cards = 0;
+  for (const Port& port : ports) {
+    if (port.ethernet == rail.port.ethernet &&
+        (port.gigabits == rail.port.gigabits || port.state != Port::State::active)) {
+      ++rail.cards;
+      rail.card += order(port) < order(rail.port) ? 1 : 0;
+    }
+  }
 }
 
 /// Throws, with each one's obstacle, if that leaves none.
@@ -98,9 +117,9 @@ Candidates choose_named(const Candidates& ports, std::string_view list) {
     }
     chosen.push_back(port);
   }
-  if (chosen.size() > max_rails) {
+  if (chosen.size() > max_ports) {
     fail(Code::invalid_argument, "rdma_devices names {} ports, and a node can use {}",
-         chosen.size(), max_rails);
+         chosen.size(), max_ports);
   }
   return chosen;
 }
@@ -123,9 +142,9 @@ Candidates choose_best(Candidates ports, const Settings& settings, const Affinit
   };
   const auto best = merit(*std::ranges::max_element(ports, {}, merit));
   std::erase_if(ports, [&](const Port* port) { return merit(port) != best; });
-  if (shared_depth(*ports.front(), node.gpu) > 1) {
-    // Ports behind the GPU's own switch were put there for it.
-    ports.resize(std::min(ports.size(), max_rails));
+  // Ports behind the GPU's own switch were put there for it.
+  if (node.all_ports || shared_depth(*ports.front(), node.gpu) > 1) {
+    ports.resize(std::min(ports.size(), max_ports));
     return ports;
   }
   return {*std::ranges::max_element(ports, {}, has_address)};
@@ -142,6 +161,18 @@ const char* fabric_name(Fabric fabric) {
 bool is_ipv4(const GidValue& value) {
   constexpr std::array<std::uint8_t, 12> prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
   return std::equal(prefix.begin(), prefix.end(), value.begin());
+}
+
+bool is_link_local(const GidValue& value) {
+  return is_ipv4(value) ? value[12] == 169 && value[13] == 254
+                        : value[0] == 0xfe && (value[1] & 0xc0) == 0x80;
+}
+
+bool same_prefix(const GidValue& first, const GidValue& second, std::size_t bits) {
+  const auto [left, right] = std::ranges::mismatch(first, second);
+  return left == first.end() ||
+         bits <= 8 * static_cast<std::size_t>(left - first.begin()) +
+                     std::countl_zero(static_cast<std::uint8_t>(*left ^ *right));
 }
 
 std::string address_text(const GidValue& value) {
@@ -183,6 +214,8 @@ std::vector<Rail> choose_rails(const std::vector<Port>& ports, const Settings& s
                               ? choose_best(usable(all), settings, node)
                               : choose_named(all, settings.rdma_devices)) {
     rails.push_back(make_rail(*port, settings, node));
+    rails.back().named = !settings.rdma_devices.empty();
+    number_card(rails.back(), ports);
   }
   return rails;
 }
@@ -218,7 +251,26 @@ RailAddress address_of(const Rail& rail) {
           .queue_pairs = static_cast<std::uint32_t>(rail.queue_pairs),
           .lid = rail.port.lid,
           .fabric = rail.gid.fabric,
-          .needs_gid = rail.port.needs_gid};
+          .needs_gid = rail.port.needs_gid,
+          .name = hash_of(rail.port.name()),
+          .prefix_bits = rail.gid.prefix_bits,
+          .card = static_cast<std::uint8_t>(rail.card),
+          .cards = static_cast<std::uint8_t>(rail.cards),
+          .named = rail.named};
+}
+
+bool same_kind(const RailAddress& first, const RailAddress& second) {
+  return first.fabric == second.fabric &&
+         (first.fabric != Fabric::roce_v2 || is_ipv4(first.gid) == is_ipv4(second.gid));
+}
+
+Cards describe_cards(const std::vector<Rail>& rails) {
+  const auto megabits = [](const Rail& rail) {
+    return static_cast<int>(rail.port.gigabits * rail.port.bond_members * 1000);
+  };
+  return {.first = hash_of(rails.front().port.name()),
+          .count = static_cast<int>(rails.size()),
+          .megabits = megabits(*std::ranges::min_element(rails, {}, megabits))};
 }
 
 Route plan_route(const Rail& rail, const RailAddress& peer) {
@@ -227,8 +279,7 @@ Route plan_route(const Rail& rail, const RailAddress& peer) {
     fail_malformed("it describes an impossible RDMA port");
   }
   const RailAddress own = address_of(rail);
-  if (own.fabric != peer.fabric ||
-      (own.fabric == Fabric::roce_v2 && is_ipv4(own.gid) != is_ipv4(peer.gid))) {
+  if (!same_kind(own, peer)) {
     fail(Code::unavailable,
          "{} uses {} at {}, but the peer uses {} at {}; choose ports of one kind with "
          "rdma_devices and rdma_gid_index",
@@ -241,7 +292,7 @@ Route plan_route(const Rail& rail, const RailAddress& peer) {
          rail.port.name(), max_message, max_record);
   }
   // The first half of an InfiniBand GID is its subnet, and LIDs mean nothing outside of that.
-  const bool same_subnet = std::equal(own.gid.begin(), own.gid.begin() + 8, peer.gid.begin());
+  const bool same_subnet = same_prefix(own.gid, peer.gid, 64);
   return {.gid = peer.gid,
           .lid = peer.lid,
           .global = own.fabric != Fabric::infiniband || !same_subnet || own.needs_gid != 0 ||

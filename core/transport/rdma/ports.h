@@ -10,11 +10,14 @@
 
 #include "base/environment.h"
 #include "base/settings.h"
+#include "transport/transport.h"
 
 namespace pushmesh::rdma {
 
-/// A region has room for one key for each.
+/// Of a link. A region has room for one key for each.
 inline constexpr std::size_t max_rails = 4;
+/// Of a node.
+inline constexpr std::size_t max_ports = 16;
 
 enum class Fabric : std::uint8_t { infiniband, roce_v1, roce_v2 };
 const char* fabric_name(Fabric fabric);
@@ -22,6 +25,8 @@ const char* fabric_name(Fabric fabric);
 /// On Ethernet it is an IP address, with IPv4 mapped into IPv6.
 using GidValue = std::array<std::uint8_t, 16>;
 bool is_ipv4(const GidValue& value);
+bool is_link_local(const GidValue& value);
+bool same_prefix(const GidValue& first, const GidValue& second, std::size_t bits);
 std::string address_text(const GidValue& value);
 
 struct Gid {
@@ -29,6 +34,7 @@ struct Gid {
   Fabric fabric = Fabric::infiniband;
   GidValue value{};
   std::string interface;
+  std::uint8_t prefix_bits = 64;  ///< How much of the value names its subnet.
 };
 
 struct PciPlace {
@@ -70,6 +76,9 @@ struct Rail {
   Gid gid;
   std::uint32_t mtu = 0;
   int queue_pairs = 1;  ///< For tensors, in each link.
+  int card = 0;         ///< Its number among the machine's ports that are like it.
+  int cards = 1;        ///< How many those are.
+  bool named = false;   ///< By the option rdma_devices.
 };
 
 /// What a node would like its ports to be near.
@@ -77,6 +86,7 @@ struct AffinityHint {
   std::string address;    ///< The numeric one that it advertises.
   std::string interface;  ///< The one that has that address.
   std::optional<PciPlace> gpu;
+  bool all_ports = false;  ///< Its peers are on every rail, so it is near all that are as good.
 };
 
 /// At least one rail. Throws invalid_argument for settings that do not fit these ports, and
@@ -96,9 +106,20 @@ struct RailAddress {
   std::uint16_t lid = 0;
   Fabric fabric = Fabric::infiniband;
   std::uint8_t needs_gid = 0;
+  std::uint32_t name = 0;  ///< A hash.
+  std::uint8_t prefix_bits = 0;
+  std::uint8_t card = 0;
+  std::uint8_t cards = 0;
+  std::uint8_t named = 0;
 };
 
 RailAddress address_of(const Rail& rail);
+
+/// Whether they speak one protocol.
+bool same_kind(const RailAddress& first, const RailAddress& second);
+
+/// What Transport::cards() says of a node with these rails.
+Cards describe_cards(const std::vector<Rail>& rails);
 
 /// The way from a rail to a peer's. Both ends agree on all but the addresses.
 struct Route {
@@ -117,6 +138,9 @@ Route plan_route(const Rail& rail, const RailAddress& peer);
 
 /// Fills in the port's speed, place, interfaces and bond, as far as they can be read.
 void read_topology(const std::string& sysfs, Port& port);
+
+/// Fills in the prefixes of an Ethernet port's GIDs, from the netmasks of this machine's addresses.
+void read_subnets(Port& port);
 
 /// The GPU that the option rdma_gpu means. If `wish` is empty it is guessed from `environment`.
 /// Throws invalid_argument if `wish` names one that is not there.

@@ -1,7 +1,7 @@
 // What crosses the queue pairs of a link.
 //
-//   write, immediate 0       A record for the receiver's ring: a frame, or a piece of a write to
-//                            memory that is not registered. First queue pair only.
+//   write, immediate 0       A record for the receiver's inbox, of any RecordKind. First queue
+//                            pair only.
 //   write, other immediate   Bytes for the region of that id, straight into place.
 //   empty send               The immediate is a Credit. One of nothing means that the link closes.
 //
@@ -24,13 +24,26 @@ inline constexpr RegionId no_region = 0;
 /// What a receiver has dealt with since it last said so.
 struct Credit {
   std::uint16_t writes = 0;
-  std::uint16_t lines = 0;  ///< Of its ring.
+  std::uint16_t lines = 0;  ///< Of its inbox.
 };
 
-/// A frame follows if `region` is no_region, and otherwise a 64-bit offset and a piece.
+enum class RecordKind : std::uint32_t {
+  frame,
+  piece,  ///< Of a write to memory that is not registered: a PieceHeader, and the bytes.
+  offer,  ///< The RemoteMemory of a large inbox, which the record's sender has set up.
+  large,  ///< Further records go to the inbox that was offered.
+  small,  ///< Further records go to the start of the first inbox, and the large one can be freed.
+};
+
 struct RecordHeader {
   Credit credit;
+  RecordKind kind = RecordKind::frame;
+};
+
+struct PieceHeader {
+  std::uint64_t offset = 0;
   RegionId region = no_region;
+  std::uint32_t unused = 0;
 };
 
 inline constexpr std::size_t line_size = 64;
@@ -39,8 +52,17 @@ inline constexpr std::size_t max_piece = std::size_t{32} << 10;
 inline constexpr std::size_t max_record = max_piece + line_size;
 
 /// A record that starts near the end of a ring runs on past it, so that none is ever split.
-inline constexpr std::size_t ring_size = std::size_t{256} << 10;
-inline constexpr std::size_t ring_memory = ring_size + max_piece + 4096;
+struct RingShape {
+  std::size_t size = 0;
+  std::size_t memory = 0;
+  std::size_t piece = 0;  ///< The most of a write that one record holds.
+  std::size_t spare = 0;  ///< What writes leave free, so that an urgent frame finds room.
+};
+
+inline constexpr RingShape large_ring{256 << 10, 292 << 10, max_piece, max_frame + line_size};
+inline constexpr RingShape small_inbox{27 << 10, 44 << 10, 8 << 10, 1 << 10};
+/// It has no room to run on. A record that would have to waits until the stage is empty.
+inline constexpr RingShape small_stage{20 << 10, 20 << 10, 8 << 10, 1 << 10};
 
 /// The room that a record takes.
 constexpr std::size_t padded(std::size_t size) {
@@ -53,9 +75,13 @@ inline constexpr std::uint32_t window = 64;
 /// Credit rides on records. It is sent by itself only when this part of either kind is owed.
 inline constexpr std::uint32_t credit_parts = 4;
 
-/// The most messages that can await a receiver: the window, the credits that need no credit, and
-/// the one that closes.
-inline constexpr std::uint32_t max_arrivals = window + 2 * credit_parts + 1;
+static_assert(small_inbox.size - small_inbox.size / credit_parts >= max_frame + line_size &&
+                  small_inbox.memory - small_inbox.size >= max_frame + line_size,
+              "a drained inbox must have room for the largest frame, wherever that starts");
+
+/// The most messages that can await a receiver: the window; the credits that need no credit, for
+/// writes, for each inbox and for each change of inbox; and the one that closes.
+inline constexpr std::uint32_t max_arrivals = window + 3 * credit_parts + 2 + 1;
 
 /// Region::address, for a direct region.
 struct RemoteMemory {

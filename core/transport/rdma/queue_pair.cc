@@ -34,27 +34,29 @@ std::uint32_t random_packet_number() {
 
 }  // namespace
 
-QueuePair::QueuePair(Hub& hub, std::size_t rail, const Route& route, LinkCounters& counters)
+QueuePair::QueuePair(Hub& hub, std::size_t rail, const LinkRail& path, const Notifier& notifier,
+                     LinkCounters& counters)
     : hub_(hub),
+      device_(hub.device(path.port)),
       rail_(rail),
-      route_(route),
+      route_(path.route),
+      notifier_(notifier),
       counters_(counters),
       first_packet_(random_packet_number()) {
   completions_.arrivals.reserve(max_arrivals);
-  entry_ = hub.create_pair(rail);
+  entry_ = hub.create_pair(path.port, notifier);
 }
 
 void QueuePair::connect(const QueuePairAddress& peer) {
-  const Device& device = hub_.device(rail_);
   const Settings& settings = hub_.settings();
-  const auto port = static_cast<std::uint8_t>(device.rail().port.number);
+  const auto port = static_cast<std::uint8_t>(device_.rail().port.number);
   ibv_qp_attr attributes{
       .path_mtu = static_cast<ibv_mtu>(std::countr_zero(route_.mtu / 128)),
       .rq_psn = peer.first_packet,
       .sq_psn = first_packet_,
       .dest_qp_num = peer.number,
       .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
-      .ah_attr = {.grh = {.sgid_index = static_cast<std::uint8_t>(device.rail().gid.index),
+      .ah_attr = {.grh = {.sgid_index = static_cast<std::uint8_t>(device_.rail().gid.index),
                           .hop_limit = hop_limit,
                           .traffic_class = settings.rdma_traffic_class},
                   .dlid = route_.lid,
@@ -80,7 +82,7 @@ void QueuePair::connect(const QueuePairAddress& peer) {
       fail(Code::unavailable,
            "cannot connect a queue pair on {} ({}); check rdma_gid_index, rdma_service_level and "
            "the kernel's log",
-           device.name(), std::generic_category().message(cause));
+           device_.name(), std::generic_category().message(cause));
     }
   };
   enter(IBV_QPS_INIT, IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT);
@@ -130,6 +132,9 @@ void QueuePair::flush() {
   if (!failed()) {
     refusal_ = ibv_post_send(entry_.pair, batch_.data(), &refused);
   }
+  if (refusal_ != 0) {
+    notifier_.notify();
+  }
   counters_.work_requests += batched_;
   ++counters_.doorbells;
   batched_ = 0;
@@ -138,29 +143,27 @@ void QueuePair::flush() {
 }
 
 std::string QueuePair::silence() const {
-  const Device& device = hub_.device(rail_);
-  if (!device.active()) {
+  if (!device_.active()) {
     return fmt::format("this node's RDMA port {} is down; check its cable and its interface",
-                       device.name());
+                       device_.name());
   }
   return fmt::format(
       "its RDMA port at {} does not answer {} (GID {}); check that it is up, that the network "
       "between them carries RDMA with an MTU of {}, and rdma_devices, rdma_gid_index and rdma_mtu",
-      route_.global ? address_text(route_.gid) : fmt::format("LID {}", route_.lid), device.name(),
-      device.rail().gid.index, route_.mtu);
+      route_.global ? address_text(route_.gid) : fmt::format("LID {}", route_.lid), device_.name(),
+      device_.rail().gid.index, route_.mtu);
 }
 
 std::string QueuePair::failure() const {
-  const Device& device = hub_.device(rail_);
-  if (completions_.status == IBV_WC_RETRY_EXC_ERR || !device.active()) {
+  if (completions_.status == IBV_WC_RETRY_EXC_ERR || !device_.active()) {
     return silence();
   }
   if (completions_.status == IBV_WC_SUCCESS) {
-    return fmt::format("{} refused a work request ({}); see the kernel's log", device.name(),
+    return fmt::format("{} refused a work request ({}); see the kernel's log", device_.name(),
                        std::generic_category().message(std::abs(refusal_)));
   }
   return fmt::format("an RDMA operation on {} failed with \"{}\" (vendor code {:#x}); {}",
-                     device.name(), verbs().wc_status_str(completions_.status),
+                     device_.name(), verbs().wc_status_str(completions_.status),
                      completions_.vendor_error,
                      completions_.status == IBV_WC_REM_ACCESS_ERR
                          ? "it no longer has that memory registered, so look at why it let go"

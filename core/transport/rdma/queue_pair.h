@@ -30,10 +30,18 @@ struct Work {
 /// Stands for a work request in QueuePair::done().
 using Ticket = std::uint64_t;
 
+/// One of a link's rails.
+struct LinkRail {
+  std::size_t port = 0;  ///< Among the hub's.
+  Route route;
+};
+
 /// One reliable-connected queue pair. It posts in batches, and asks for few completions.
 class QueuePair : Immovable {
  public:
-  QueuePair(Hub& hub, std::size_t rail, const Route& route, LinkCounters& counters);
+  /// `rail` is the place of `path` among the link's.
+  QueuePair(Hub& hub, std::size_t rail, const LinkRail& path, const Notifier& notifier,
+            LinkCounters& counters);
   ~QueuePair() { close(); }
 
   [[nodiscard]] std::size_t rail() const { return rail_; }
@@ -52,7 +60,7 @@ class QueuePair : Immovable {
   /// Whether the card has finished with the work's parts. It means nothing before flush().
   [[nodiscard]] bool done(Ticket ticket) const { return ticket <= completions_.completed; }
 
-  /// Polls. Returns whether anything happened.
+  /// Takes what the hub has drained. Returns whether there was anything.
   bool collect() { return entry_.queues->collect(*entry_.pair, completions_); }
   [[nodiscard]] bool has_completions() const {
     return entry_.queues->has_completions(*entry_.pair);
@@ -75,8 +83,10 @@ class QueuePair : Immovable {
   static constexpr std::size_t max_batch = 16;
 
   Hub& hub_;
+  const Device& device_;
   std::size_t rail_;
   Route route_;
+  const Notifier& notifier_;
   LinkCounters& counters_;
   std::uint32_t first_packet_;
   Completions completions_;

@@ -21,9 +21,10 @@ class RdmaLink final : public Link {
         connection_(std::move(connection)),
         hub_(*connection_->hub),
         queue_pairs_(connection_->queue_pairs),
+        notifier_(connection_->notifier),
         socket_(std::move(socket)),
         sender_(*connection_) {
-    hub_.watch(socket_.get(), ended_);
+    hub_.watch(socket_.get(), notifier_);
   }
 
   ~RdmaLink() override { close(); }
@@ -60,6 +61,9 @@ class RdmaLink final : public Link {
   bool progress(LinkEvents& events) override {
     // Judged first, so that all that came before the end is polled after it.
     const bool over = broken();
+    if (over || !watched_) {
+      hub_.drain();
+    }
     bool moved = false;
     delivering_ = true;
     for (QueuePair& queue_pair : queue_pairs_) {
@@ -76,6 +80,16 @@ class RdmaLink final : public Link {
     return moved;
   }
 
+  bool notify(LinkWatcher& watcher) override {
+    notifier_.watcher = &watcher;
+    watched_ = true;
+    return true;
+  }
+
+  [[nodiscard]] std::shared_ptr<CompletionSource> source() const override {
+    return connection_->hub;
+  }
+
   [[nodiscard]] pollfd interest() const override { return {hub_.descriptor(), POLLIN, 0}; }
 
   bool arm() override {
@@ -85,7 +99,14 @@ class RdmaLink final : public Link {
   }
 
   void disarm(bool ready) override { hub_.disarm(ready); }
-  void maintain() override { hub_.survey(); }
+
+  void maintain() override {
+    if (!watched_) {
+      hub_.maintain();
+    }
+    inbox_load_.tick();
+    sender_.tick();
+  }
 
   bool try_close() noexcept override {
     if (!socket_) {
@@ -116,13 +137,13 @@ class RdmaLink final : public Link {
 
  private:
   [[nodiscard]] bool broken() const {
-    return ended_ || std::ranges::any_of(queue_pairs_, &QueuePair::failed);
+    return notifier_.ended || std::ranges::any_of(queue_pairs_, &QueuePair::failed);
   }
 
   [[noreturn]] void fail_lost() {
     // A peer that has gone makes work fail too, which would only mislead.
-    hub_.survey();
-    if (ended_) {
+    hub_.maintain();
+    if (notifier_.ended) {
       fail(Code::peer_lost, "its connection closed");
     }
     fail(Code::peer_lost, "{}", std::ranges::find_if(queue_pairs_, &QueuePair::failed)->failure());
@@ -137,56 +158,94 @@ class RdmaLink final : public Link {
     } else if (arrival.immediate != 0) {
       sender_.receive(std::bit_cast<Credit>(arrival.immediate));
     } else {
-      ended_ = true;
+      notifier_.ended = true;
     }
   }
 
   void deliver_record(std::size_t size, LinkEvents& events) {
-    if (size <= sizeof(RecordHeader) || size > max_record) {
+    if (size < sizeof(RecordHeader) || size > max_record || !inbox_.holds(size)) {
       fail_malformed("a frame or a write has an impossible size");
     }
-    Reader record({connection_->rings.inbox() + inbox_.offset(), size});
-    inbox_.head += padded(size);
+    Reader record({inbox_memory_ + inbox_.offset(), size});
+    inbox_.push(size);
+    inbox_.pop(size);
     const auto header = record.fixed<RecordHeader>();
     sender_.receive(header.credit);
-    if (header.region == no_region) {
+    if (header.kind == RecordKind::frame && record.left() != 0) {
       events.on_frame(record.raw(record.left()));
+    } else if (header.kind == RecordKind::piece) {
+      deliver_piece(record, events);
     } else {
-      const auto offset = record.fixed<std::uint64_t>();
-      const Bytes piece = record.raw(record.left());
-      if (std::byte* target = events.locate(header.region, offset, piece.size())) {
-        copy_block(target, piece.data(), piece.size());
-        connection_->counters.bytes_copied += piece.size();
-      }
-      events.on_landed(header.region, piece.size());
+      take_notice(header.kind, record);
     }
-    // Only now, since a handler's frame would carry the credit off while it still reads the ring.
+    // Only now, since a handler's frame would carry the credit off while it still reads the inbox.
     sender_.owe(padded(size));
+    if (inbox_load_.add(padded(size)) && !connection_->large_inbox) {
+      connection_->grow(connection_->large_inbox, Access::destination);
+      if (connection_->large_inbox) {
+        sender_.offer_inbox();
+      }
+    }
+  }
+
+  void deliver_piece(Reader& record, LinkEvents& events) {
+    const auto place = record.fixed<PieceHeader>();
+    const Bytes piece = record.raw(record.left());
+    if (std::byte* target = events.locate(place.region, place.offset, piece.size())) {
+      copy_block(target, piece.data(), piece.size());
+      connection_->counters.bytes_copied += piece.size();
+    }
+    events.on_landed(place.region, piece.size());
+  }
+
+  void take_notice(RecordKind kind, Reader& record) {
+    std::optional<Ring>& large = connection_->large_inbox;
+    const bool in_large = inbox_memory_ != connection_->inbox.data();
+    if (kind == RecordKind::offer) {
+      sender_.accept_inbox(record.fixed<RemoteMemory>());
+    } else if (kind == RecordKind::large && large && !in_large && !sender_.offer_due()) {
+      read_from(*large, large_ring);
+    } else if (kind == RecordKind::small && in_large) {
+      read_from(connection_->inbox, small_inbox);
+      large.reset();
+    } else {
+      fail_malformed("a record is of an impossible kind");
+    }
+  }
+
+  void read_from(const Ring& inbox, const RingShape& shape) {
+    inbox_memory_ = inbox.data();
+    inbox_ = RingSpace(shape);
+    sender_.note_inbox(shape);
   }
 
   /// Or never will be. Destroying a queue pair discards what it has not sent.
   bool frames_are_through() {
     QueuePair& queue_pair = connection_->record_lane();
-    if (ended_ || queue_pair.failed()) {
+    if (notifier_.ended || queue_pair.failed()) {
       return true;
     }
     farewell_ = farewell_ ? farewell_ : sender_.say_farewell();
     queue_pair.flush();
+    hub_.drain();
     queue_pair.collect();
     if ((farewell_ && queue_pair.done(*farewell_)) || Clock::now() >= linger_deadline_) {
       return true;
     }
-    hub_.survey();
+    hub_.maintain();
     return false;
   }
 
   std::unique_ptr<Connection> connection_;
   Hub& hub_;
   std::deque<QueuePair>& queue_pairs_;
+  Notifier& notifier_;
   Descriptor socket_;
   Sender sender_;
-  RingSpace inbox_;
-  std::atomic<bool> ended_ = false;  ///< The peer has closed its end, or died.
+  RingSpace inbox_{small_inbox};
+  const std::byte* inbox_memory_ = connection_->inbox.data();
+  RingLoad inbox_load_;
+  bool watched_ = false;
   bool delivering_ = false;
   Time linger_deadline_ = never;
   std::optional<Ticket> farewell_;

@@ -16,17 +16,29 @@ namespace {
 
 class RdmaTransport final : public tcp::SocketTransport {
  public:
-  RdmaTransport(const std::vector<std::string>& hosts, std::shared_ptr<Hub> hub)
-      : SocketTransport(hosts), hub_(std::move(hub)) {}
+  RdmaTransport(const std::vector<std::string>& hosts, std::shared_ptr<Hub> hub, Cards cards)
+      : SocketTransport(hosts), hub_(std::move(hub)), cards_(cards) {}
+
+  [[nodiscard]] Cards cards() const override { return cards_; }
 
   [[nodiscard]] std::unique_ptr<LinkSetup> set_up(Side side) const override {
-    return make_setup(hub_, side, patience_);
+    return make_setup(hub_, side, history_);
   }
 
  private:
   std::shared_ptr<Hub> hub_;
-  mutable ProbePatience patience_;
+  Cards cards_;
+  mutable SetupHistory history_;
 };
+
+/// A server that has been given a GPU keeps to the ports near it, as a worker does.
+bool serves_all_rails(const Settings& settings, const Environment& environment) {
+  const bool has_gpu =
+      settings.rdma_gpu.empty()
+          ? settings.receive_device || !variable(environment, "STEPMESH_GPU").empty()
+          : normalize(settings.rdma_gpu) != "none";
+  return settings.role == Role::server && !has_gpu;
+}
 
 std::vector<Rail> choose_for(const std::vector<Port>& ports, const Settings& settings,
                              const std::string& host) {
@@ -37,7 +49,9 @@ std::vector<Rail> choose_for(const std::vector<Port>& ports, const Settings& set
         node.interface = interface.name;
       }
     }
-    node.gpu = find_gpu("/sys", settings.rdma_gpu, process_environment());
+    const Environment environment = process_environment();
+    node.all_ports = serves_all_rails(settings, environment);
+    node.gpu = node.all_ports ? std::nullopt : find_gpu("/sys", settings.rdma_gpu, environment);
   }
   return choose_rails(ports, settings, node);
 }
@@ -70,7 +84,8 @@ std::unique_ptr<Transport> open_transport(const Settings& settings,
   try {
     const std::vector<Rail> rails = choose_for(list_ports(), settings, hosts.front());
     log(LogLevel::info, "RDMA uses {}", describe(rails));
-    return std::make_unique<RdmaTransport>(hosts, std::make_shared<Hub>(settings, rails));
+    return std::make_unique<RdmaTransport>(hosts, std::make_shared<Hub>(settings, rails),
+                                           describe_cards(rails));
   } catch (const Error& error) {
     // Most machines have no RDMA, which is worth a warning only to someone who has asked for it.
     if (settings.transport == "auto" && !settings.rdma_devices.empty() &&
@@ -94,8 +109,13 @@ std::vector<std::string> report() {
                                                         : interface_address(settings.interface);
     const std::vector<Rail> rails = choose_for(ports, settings, host);
     const Hub hub(settings, rails);
-    const Rings rings(hub.device(0));
+    const Ring ring(hub.device(0), large_ring, Access::destination);
     details.push_back("a node would use " + describe(rails));
+    Settings as_server = settings;
+    as_server.role = Role::server;
+    if (const auto all = choose_for(ports, as_server, host); describe(all) != describe(rails)) {
+      details.push_back("a server would use " + describe(all));
+    }
   } catch (const Error& error) {
     std::string lines = error.what();
     for (const std::string& detail : details) {

@@ -60,9 +60,9 @@ Registration Registrar::of_segment(Device& device, Segment& segment, Access acce
 }
 
 bool Registrar::reaches(const Buffer& buffer) {
-  for (std::size_t rail = 0; buffer.segment != nullptr && rail < rails_; ++rail) {
+  for (std::size_t rail = 0; buffer.segment != nullptr && rail < devices_.size(); ++rail) {
     Segment& segment = *buffer.segment;
-    Device& device = hub_.device(rail);
+    Device& device = *devices_[rail];
     Attachment& kept = attachment_of(segment, device);
     if (kept.retry_at != never) {
       // With all access at once, since nothing could be copied instead if more were refused later.
@@ -85,7 +85,7 @@ bool Registrar::reaches(const Buffer& buffer) {
 }
 
 Registration Registrar::find(std::size_t rail, const Buffer& buffer, Access access) {
-  Device& device = hub_.device(rail);
+  Device& device = *devices_[rail];
   if (buffer.segment != nullptr) {
     if (Registration kept = of_segment(device, *buffer.segment, access)) {
       return kept;
@@ -106,7 +106,7 @@ Registration Registrar::find(std::size_t rail, const Buffer& buffer, Access acce
 Region Registrar::expose(RegionId id, const Buffer& buffer) {
   Region region{.id = id, .size = buffer.size};
   RemoteMemory memory{.address = reinterpret_cast<std::uintptr_t>(buffer.data)};
-  for (std::size_t rail = 0; rail < rails_; ++rail) {
+  for (std::size_t rail = 0; rail < devices_.size(); ++rail) {
     Registration registration = find(rail, buffer, Access::destination);
     if (!registration) {
       revoke(region);

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "transport/link.h"
 #include "transport/rdma/hub.h"
@@ -19,8 +21,9 @@ class Registrar {
   /// Registering and releasing memory costs about as much as copying this much of it.
   static constexpr std::uint64_t least_worthwhile = std::uint64_t{1} << 20;
 
-  Registrar(Hub& hub, std::size_t rails, LinkCounters& counters)
-      : hub_(hub), rails_(rails), counters_(counters) {}
+  /// With the device of each of the link's rails.
+  Registrar(Hub& hub, std::vector<Device*> devices, LinkCounters& counters)
+      : hub_(hub), devices_(std::move(devices)), counters_(counters) {}
 
   /// The registration of the buffer's segment, or else a new one for the buffer alone if that is
   /// worth it. Null means that the bytes are to be copied.
@@ -38,7 +41,7 @@ class Registrar {
   Registration attempt(Device& device, std::byte* data, std::uint64_t size, Access access);
 
   Hub& hub_;
-  std::size_t rails_;
+  std::vector<Device*> devices_;
   LinkCounters& counters_;
   /// What regions have that no segment keeps for them.
   std::unordered_map<RegionId, std::array<Registration, max_rails>> exposed_;

@@ -13,9 +13,8 @@ constexpr std::size_t record_lane = 0;
 /// The stage is registered on the first rail only.
 constexpr std::size_t stage_queue_pair = 1;
 
-/// Writes leave this much credit and room, so that an urgent frame finds some.
+/// Writes leave this much credit, so that an urgent frame finds some.
 constexpr std::uint32_t credits_for_frames = 8;
-constexpr std::size_t room_for_frames = padded(sizeof(RecordHeader) + max_frame);
 
 /// A region is cut into one stripe for each queue pair, within these bounds.
 constexpr std::uint64_t least_stripe = std::uint64_t{64} << 10;
@@ -36,15 +35,24 @@ Work credit_message(Credit credit) {
 }  // namespace
 
 Sender::Sender(Connection& connection)
-    : connection_(connection), backlogs_(connection.queue_pairs.size()) {}
+    : connection_(connection),
+      inbox_address_(connection.peer_inbox),
+      backlogs_(connection.queue_pairs.size()) {}
 
-bool Sender::can_stage(std::size_t size) const { return stage_.fits(size) && !staged_.full(); }
-
-bool Sender::can_record(std::size_t size) const {
-  return can_stage(size) && peer_inbox_.fits(size) && connection_.record_lane().has_room();
+bool Sender::can_stage(std::size_t size, std::size_t spare) const {
+  return stage_.fits(size, spare) && !staged_.full();
 }
 
-std::byte* Sender::stage() const { return connection_.rings.stage() + stage_.offset(); }
+bool Sender::can_record(std::size_t size, std::size_t spare) const {
+  return can_stage(size, spare) && peer_inbox_.fits(size, spare) &&
+         connection_.record_lane().has_room();
+}
+
+const Ring& Sender::stage_ring() const {
+  return connection_.large_stage ? *connection_.large_stage : connection_.stage;
+}
+
+std::byte* Sender::stage() const { return stage_ring().data() + stage_.offset(); }
 
 std::byte* Sender::begin_frame(std::size_t size) {
   return credits_ != 0 && can_record(sizeof(RecordHeader) + size) ? stage() + sizeof(RecordHeader)
@@ -52,7 +60,7 @@ std::byte* Sender::begin_frame(std::size_t size) {
 }
 
 void Sender::end_frame(std::size_t size) {
-  send_record(no_region, sizeof(RecordHeader) + size, {});
+  send_record(RecordKind::frame, sizeof(RecordHeader) + size, {});
   --credits_;
   ++connection_.counters.frames;
 }
@@ -107,8 +115,9 @@ std::uint64_t Sender::write_direct(const Buffer& source, const Region& target,
     return stripe.size;
   }
 
-  const std::size_t size = std::min<std::uint64_t>(source.size, max_piece);
-  if (!can_stage(size + room_for_frames) || !connection_.queue_pairs[stage_queue_pair].has_room()) {
+  const std::size_t size = std::min<std::uint64_t>(source.size, stage_.shape().piece);
+  if (!can_stage(size, stage_.shape().spare) ||
+      !connection_.queue_pairs[stage_queue_pair].has_room()) {
     return 0;
   }
   copy_block(stage(), source.data, size);
@@ -119,42 +128,58 @@ std::uint64_t Sender::write_direct(const Buffer& source, const Region& target,
 }
 
 std::uint64_t Sender::write_piece(const Buffer& source, RegionId region, std::uint64_t offset) {
-  constexpr std::size_t header = sizeof(RecordHeader) + sizeof offset;
-  const Buffer piece = source.slice(0, std::min<std::uint64_t>(source.size, max_piece));
-  if (!can_record(header + piece.size + room_for_frames)) {
+  constexpr std::size_t header = sizeof(RecordHeader) + sizeof(PieceHeader);
+  const RingShape& shape =
+      stage_.shape().size < peer_inbox_.shape().size ? stage_.shape() : peer_inbox_.shape();
+  const Buffer piece = source.slice(0, std::min<std::uint64_t>(source.size, shape.piece));
+  if (!can_record(header + piece.size, shape.spare)) {
     return 0;
   }
-  std::memcpy(stage() + sizeof(RecordHeader), &offset, sizeof offset);
+  const PieceHeader place{offset, region};
+  std::memcpy(stage() + sizeof(RecordHeader), &place, sizeof place);
   if (Registration registration = connection_.registrar.find(0, piece, Access::source)) {
-    const Ticket ticket = send_record(region, header, part_of(piece, registration));
+    const Ticket ticket = send_record(RecordKind::piece, header, part_of(piece, registration));
     lend(record_lane, ticket, piece.size, std::move(registration));
   } else {
     copy_block(stage() + header, piece.data, piece.size);
     connection_.counters.bytes_copied += piece.size;
-    send_record(region, header + piece.size, {});
+    send_record(RecordKind::piece, header + piece.size, {});
   }
   return piece.size;
 }
 
 /// The record is `staged` bytes, of which this fills in the header, and then `borrowed`.
-Ticket Sender::send_record(RegionId region, std::size_t staged, const ibv_sge& borrowed) {
-  const RecordHeader header{std::exchange(owed_, {}), region};
+Ticket Sender::send_record(RecordKind kind, std::size_t staged, const ibv_sge& borrowed) {
+  const RecordHeader header{std::exchange(owed_, {}), kind};
+  credit_due_ = false;
   std::memcpy(stage(), &header, sizeof header);
   const Work work{.immediate = no_region,
                   .parts = {ibv_sge{}, borrowed},
-                  .address = connection_.peer_inbox.address + peer_inbox_.offset(),
-                  .key = connection_.peer_inbox.keys[0],
+                  .address = inbox_address_.address + peer_inbox_.offset(),
+                  .key = inbox_address_.keys[0],
                   .awaited = borrowed.length != 0};
-  peer_inbox_.head += padded(staged + borrowed.length);
+  peer_inbox_.push(staged + borrowed.length);
+  inbox_load_.add(padded(staged + borrowed.length));
   return send_staged(record_lane, work, staged);
 }
 
 Ticket Sender::send_staged(std::size_t queue_pair, Work work, std::size_t size) {
-  work.parts[0] = connection_.rings.staged(stage_.offset(), size);
-  stage_.head += padded(size);
+  work.parts[0] = stage_ring().part(stage_.offset(), size);
+  stage_.push(size);
   const Ticket ticket = connection_.queue_pairs[queue_pair].add(work);
-  staged_.push({queue_pair, ticket, stage_.head});
+  staged_.push({queue_pair, ticket, size});
+  if (stage_load_.add(padded(size)) && !connection_.large_stage) {
+    grow_stage();
+  }
   return ticket;
+}
+
+[[gnu::noinline]] void Sender::grow_stage() {
+  connection_.grow(connection_.large_stage, Access::source);
+  if (connection_.large_stage) {
+    stage_ = RingSpace(large_ring);
+    former_stage_entries_ = staged_.size();
+  }
 }
 
 void Sender::lend(std::size_t queue_pair, Ticket ticket, std::uint64_t size,
@@ -170,19 +195,27 @@ void Sender::flush() {
   for (; !staged_.empty() &&
          connection_.queue_pairs[staged_.front().queue_pair].done(staged_.front().ticket);
        staged_.pop()) {
-    stage_.tail = staged_.front().end;
+    if (former_stage_entries_ != 0) {
+      --former_stage_entries_;
+    } else {
+      stage_.pop(staged_.front().size);
+    }
   }
   if (staged_.empty()) {
-    stage_ = {};  // Small frames then keep to one cache line.
+    stage_ = RingSpace(stage_.shape());  // Small frames then keep to one cache line.
   }
 }
 
 void Sender::settle() {
+  if (offer_due_ || offered_inbox_) {
+    send_notices();
+  }
   const bool due =
-      owed_.writes >= window / credit_parts || owed_.lines >= ring_size / line_size / credit_parts;
+      credit_due_ || owed_.writes >= window / credit_parts || owed_.lines >= lines_due_;
   // A queue pair without room has a completion to come, and so another call.
   if (due && connection_.record_lane().has_room()) {
     connection_.record_lane().add(credit_message(std::exchange(owed_, {})));
+    credit_due_ = false;
   }
   flush();
   for (; !loans_.empty() &&
@@ -194,9 +227,68 @@ void Sender::settle() {
 
 void Sender::receive(Credit credit) {
   credits_ += credit.writes;
-  peer_inbox_.tail += credit.lines * line_size;
-  if (credits_ > window || peer_inbox_.tail > peer_inbox_.head) {
+  const std::size_t freed = credit.lines * line_size;
+  if (credits_ > window || freed > former_inbox_used_ + peer_inbox_.used()) {
     fail_malformed("it gave credit for what was never sent");
+  }
+  const std::size_t former = std::min(freed, former_inbox_used_);
+  former_inbox_used_ -= former;
+  peer_inbox_.pop(freed - former);
+}
+
+void Sender::note_inbox(const RingShape& shape) {
+  lines_due_ = shape.size / line_size / credit_parts;
+  credit_due_ = true;
+}
+
+void Sender::accept_inbox(const RemoteMemory& inbox) {
+  if (offered_inbox_) {
+    fail_malformed("it offers a second large inbox");
+  }
+  offered_inbox_ = inbox;
+  inbox_load_ = {};
+}
+
+/// What finds no room is tried again by settle(), for which the credit that frees some is a cause.
+void Sender::send_notices() {
+  const auto has_room = [&] { return credits_ != 0 && can_record(line_size); };
+  if (offer_due_ && has_room()) {
+    const RemoteMemory inbox = connection_.large_inbox->for_peer();
+    std::memcpy(stage() + sizeof(RecordHeader), &inbox, sizeof inbox);
+    send_record(RecordKind::offer, sizeof(RecordHeader) + sizeof inbox, {});
+    --credits_;
+    offer_due_ = false;
+  }
+  if (!offered_inbox_ || former_inbox_used_ != 0 || !has_room()) {
+    return;
+  }
+  if (!in_large_inbox_) {
+    move_to(RecordKind::large, *offered_inbox_, large_ring);
+  } else if (inbox_load_.idle()) {
+    move_to(RecordKind::small, connection_.peer_inbox, small_inbox);
+    offered_inbox_.reset();
+  }
+}
+
+void Sender::move_to(RecordKind kind, const RemoteMemory& inbox, const RingShape& shape) {
+  send_record(kind, sizeof(RecordHeader), {});
+  --credits_;
+  former_inbox_used_ = peer_inbox_.used();
+  inbox_address_ = inbox;
+  peer_inbox_ = RingSpace(shape);
+  in_large_inbox_ = kind == RecordKind::large;
+}
+
+void Sender::tick() {
+  inbox_load_.tick();
+  stage_load_.tick();
+  if (offered_inbox_ && inbox_load_.idle()) {
+    send_notices();
+    flush();
+  }
+  if (connection_.large_stage && stage_load_.idle() && staged_.empty()) {
+    connection_.large_stage.reset();
+    stage_ = RingSpace(small_stage);
   }
 }
 

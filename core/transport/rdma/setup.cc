@@ -5,24 +5,29 @@
 
 #include "base/status.h"
 #include "transport/rdma/connection.h"
+#include "transport/rdma/pairing.h"
 #include "transport/tcp/tcp_transport.h"
 #include "transport/transport.h"
 
 namespace pushmesh::rdma {
 namespace {
 
-/// Both sides send the first three, each in answer to the other's last. The dialer then writes on
-/// every queue pair, and sends `proven` when all is acknowledged. `refusal` can take the place of
-/// any.
+/// Both sides send the first three, each in answer to the other's last, except that the acceptor
+/// connects second: failing to can take a second, for which its other peers would wait. The dialer
+/// then writes on every queue pair, and sends `proven` when all is acknowledged. `refusal` can take
+/// the place of any.
 enum class Topic : std::uint32_t { none, rails, queue_pairs, connected, proven, refusal };
 
 struct SetupMessage {
   Topic topic = Topic::none;
-  std::uint32_t rail_count = 0;
-  std::array<RailAddress, max_rails> rails{};
+  std::uint16_t rail_count = 0;
+  std::uint16_t turn = 0;
+  std::array<RailAddress, max_ports> rails{};
   std::array<QueuePairAddress, 1 + max_rails * max_rdma_queue_pairs> queue_pairs{};
   RemoteMemory inbox;
   std::array<char, 512> reason{};
+
+  [[nodiscard]] RailOffer offer() const { return {std::span(rails).first(rail_count), turn}; }
 };
 
 /// Several packets of any MTU, since a switch that drops large ones passes an empty write.
@@ -30,8 +35,8 @@ constexpr std::size_t probe_size = 8192;
 
 class Setup final : public LinkSetup {
  public:
-  Setup(std::shared_ptr<Hub> hub, Side side, ProbePatience& patience)
-      : hub_(std::move(hub)), side_(side), patience_(patience) {}
+  Setup(std::shared_ptr<Hub> hub, Side side, SetupHistory& history)
+      : hub_(std::move(hub)), side_(side), history_(history) {}
 
   std::unique_ptr<Link> advance(Descriptor& socket) override {
     socket_ = socket.get();
@@ -59,14 +64,18 @@ class Setup final : public LinkSetup {
  private:
   void send(const SetupMessage& note) const { send_note(socket_, note); }
 
+  ProbePatience& patience() { return guessed_ ? history_.guessed : history_.matched; }
+
   void introduce_rails() {
     tcp::set_option(socket_, TCP_NODELAY, 1);
     SetupMessage note{.topic = Topic::rails,
-                      .rail_count = static_cast<std::uint32_t>(hub_->rail_count())};
+                      .rail_count = static_cast<std::uint16_t>(hub_->rail_count()),
+                      .turn = static_cast<std::uint16_t>(history_.turn++)};
     for (std::size_t rail = 0; rail < note.rail_count; ++rail) {
       note.rails.at(rail) = address_of(hub_->device(rail).rail());
     }
     send(note);
+    introduction_ = note;
     awaited_ = Topic::rails;
   }
 
@@ -80,7 +89,7 @@ class Setup final : public LinkSetup {
       answer();
     } catch (const Error& error) {
       if (side_ == Side::dialer) {
-        throw;
+        fail_to_reach(error.status().code(), error.what());
       }
       SetupMessage note{.topic = Topic::refusal};
       std::string_view(error.what()).copy(note.reason.data(), note.reason.size() - 1);
@@ -88,6 +97,14 @@ class Setup final : public LinkSetup {
       connection_.reset();
       awaited_ = Topic::refusal;
     }
+  }
+
+  [[noreturn]] void fail_to_reach(Code code, const std::string& why) const {
+    const bool hint = guessed_ && connection_ && code == Code::unavailable;
+    fail(code, "{}{}", why,
+         hint ? "; the two ports share neither a subnet nor a number, so they may be on different "
+                "rails"
+              : "");
   }
 
   void answer() {
@@ -102,35 +119,38 @@ class Setup final : public LinkSetup {
       create_queue_pairs();
       awaited_ = Topic::queue_pairs;
     } else if (awaited_ == Topic::queue_pairs) {
-      connect_queue_pairs();
+      connection_->peer_inbox = incoming_.inbox;
+      peer_queue_pairs_ = incoming_.queue_pairs;
+      if (side_ == Side::dialer) {
+        connect_queue_pairs();
+      }
       awaited_ = Topic::connected;
     } else {
-      if (side_ == Side::dialer) {
-        send_probes();
-      }
+      side_ == Side::dialer ? send_probes() : connect_queue_pairs();
       awaited_ = Topic::proven;
     }
   }
 
-  /// Rails pair up in order, as far as both sides have them.
   void create_queue_pairs() {
-    if (incoming_.rail_count == 0) {
-      fail_malformed("it has no RDMA port");
+    if (incoming_.rail_count == 0 || incoming_.rail_count > max_ports) {
+      fail_malformed("it has an impossible number of RDMA ports");
     }
-    std::vector<Route> routes(std::min<std::size_t>(incoming_.rail_count, hub_->rail_count()));
-    for (std::size_t rail = 0; rail < routes.size(); ++rail) {
-      routes[rail] = plan_route(hub_->device(rail).rail(), incoming_.rails.at(rail));
+    const Pairing pairing = pair_rails(introduction_.offer(), incoming_.offer(), side_);
+    guessed_ = pairing.guessed;
+    std::vector<LinkRail> paths;
+    paths.reserve(pairing.pairs.size());
+    for (const auto& [own, peer] : pairing.pairs) {
+      paths.push_back({own, plan_route(hub_->device(own).rail(), incoming_.rails.at(peer))});
     }
-    connection_ = std::make_unique<Connection>(hub_, routes);
-    SetupMessage note{.topic = Topic::queue_pairs, .inbox = connection_->rings.inbox_for_peer()};
+    connection_ = std::make_unique<Connection>(hub_, paths);
+    SetupMessage note{.topic = Topic::queue_pairs, .inbox = connection_->inbox.for_peer()};
     std::ranges::transform(connection_->queue_pairs, note.queue_pairs.begin(), &QueuePair::address);
     send(note);
   }
 
   void connect_queue_pairs() {
-    connection_->peer_inbox = incoming_.inbox;
     for (std::size_t index = 0; index < connection_->queue_pairs.size(); ++index) {
-      connection_->queue_pairs[index].connect(incoming_.queue_pairs.at(index));
+      connection_->queue_pairs[index].connect(peer_queue_pairs_.at(index));
     }
     send({.topic = Topic::connected});
   }
@@ -138,7 +158,7 @@ class Setup final : public LinkSetup {
   /// Without an immediate, so that the peer sees nothing of them.
   void send_probes() {
     Work work{.opcode = IBV_WR_RDMA_WRITE,
-              .parts = {connection_->rings.staged(0, probe_size)},
+              .parts = {connection_->stage.part(0, probe_size)},
               .address = connection_->peer_inbox.address,
               .key = connection_->peer_inbox.keys[0],
               .awaited = true};
@@ -149,11 +169,12 @@ class Setup final : public LinkSetup {
       probes_.push_back(queue_pair.add(work));
       queue_pair.flush();
     }
-    probe_deadline_ = deadline_in(patience_.get());
+    probe_deadline_ = deadline_in(patience().get());
   }
 
   bool probes_answered() {
     const bool late = Clock::now() >= probe_deadline_;
+    hub_->drain();
     for (std::size_t index = 0; index < probes_.size(); ++index) {
       QueuePair& queue_pair = connection_->queue_pairs[index];
       queue_pair.collect();
@@ -163,21 +184,24 @@ class Setup final : public LinkSetup {
       if (!late && !queue_pair.failed()) {
         return false;
       }
-      patience_.unanswered();
-      fail(Code::unavailable, "{}",
-           queue_pair.failed() ? queue_pair.failure() : queue_pair.silence());
+      patience().unanswered();
+      fail_to_reach(Code::unavailable,
+                    queue_pair.failed() ? queue_pair.failure() : queue_pair.silence());
     }
-    patience_.answered();
+    patience().answered();
     connection_->counters = {};
     return true;
   }
 
   std::shared_ptr<Hub> hub_;
   Side side_;
-  ProbePatience& patience_;
+  SetupHistory& history_;
   int socket_ = -1;
   Topic awaited_ = Topic::none;  ///< `refusal` once this side has refused.
+  SetupMessage introduction_;
   SetupMessage incoming_;
+  decltype(SetupMessage::queue_pairs) peer_queue_pairs_{};
+  bool guessed_ = false;
   NoteReader<SetupMessage> reader_;
   std::unique_ptr<Connection> connection_;
   std::vector<Ticket> probes_;
@@ -186,9 +210,8 @@ class Setup final : public LinkSetup {
 
 }  // namespace
 
-std::unique_ptr<LinkSetup> make_setup(std::shared_ptr<Hub> hub, Side side,
-                                      ProbePatience& patience) {
-  return std::make_unique<Setup>(std::move(hub), side, patience);
+std::unique_ptr<LinkSetup> make_setup(std::shared_ptr<Hub> hub, Side side, SetupHistory& history) {
+  return std::make_unique<Setup>(std::move(hub), side, history);
 }
 
 }  // namespace pushmesh::rdma

@@ -62,7 +62,7 @@ bool SharedQueues::full() const {
   return inbound_.size() >= capacity_;
 }
 
-ibv_qp* SharedQueues::create_pair(std::uint32_t& max_inline) {
+ibv_qp* SharedQueues::create_pair(const Notifier& notifier, std::uint32_t& max_inline) {
   for (std::uint32_t wanted = wanted_inline;; wanted /= 2) {
     ibv_qp_init_attr shape{
         .send_cq = completions_.get(),
@@ -73,7 +73,9 @@ ibv_qp* SharedQueues::create_pair(std::uint32_t& max_inline) {
     if (Handle<ibv_qp> pair{verbs().create_qp(device_.domain(), &shape)}) {
       max_inline = std::min(wanted_inline, shape.cap.max_inline_data);
       const std::scoped_lock lock(mutex_);
-      inbound_[pair->qp_num].completions.arrivals.reserve(max_arrivals);
+      Inbound inbound{.notifier = &notifier};
+      inbound.completions.arrivals.reserve(max_arrivals);
+      inbound_[pair->qp_num] = std::move(inbound);
       return pair.release();
     }
     if (wanted == 0) {
@@ -92,10 +94,14 @@ void SharedQueues::destroy_pair(ibv_qp* pair) noexcept {
   post_receives(max_arrivals);
 }
 
+void SharedQueues::drain() {
+  const std::scoped_lock lock(mutex_);
+  poll();
+}
+
 bool SharedQueues::collect(const ibv_qp& pair, Completions& completions) {
   completions.arrivals.clear();
   const std::scoped_lock lock(mutex_);
-  poll();
   Inbound& inbound = inbound_.at(pair.qp_num);
   if (!std::exchange(inbound.fresh, false)) {
     return false;
@@ -141,7 +147,9 @@ void SharedQueues::sort(const ibv_wc& completion) {
   if (found == inbound_.end()) {
     return;
   }
-  found->second.fresh = true;
+  if (!std::exchange(found->second.fresh, true)) {
+    found->second.notifier->notify();
+  }
   Completions& completions = found->second.completions;
   if (completion.status != IBV_WC_SUCCESS) {
     if (completions.status == IBV_WC_SUCCESS) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
 #include "base/immovable.h"
+#include "transport/link.h"
 #include "transport/rdma/device.h"
 
 namespace pushmesh::rdma {
@@ -25,6 +27,18 @@ struct Completions {
   std::uint32_t vendor_error = 0;
 };
 
+/// How whichever thread finds work for a link tells it.
+struct Notifier {
+  void notify() const {
+    if (LinkWatcher* const target = watcher.load()) {
+      target->on_ready();
+    }
+  }
+
+  std::atomic<LinkWatcher*> watcher = nullptr;
+  std::atomic<bool> ended = false;  ///< The peer has closed its end, or died.
+};
+
 /// A completion queue and a receive queue that several queue pairs share. Both have room for all
 /// that those can have outstanding, so neither is ever overrun. Thread-safe: whoever polls sorts
 /// the completions for everyone.
@@ -40,22 +54,26 @@ class SharedQueues : Immovable {
   [[nodiscard]] std::uint32_t send_depth() const { return send_depth_; }
 
   /// Stores in `max_inline` how many bytes fit into a work request itself.
-  ibv_qp* create_pair(std::uint32_t& max_inline);
+  ibv_qp* create_pair(const Notifier& notifier, std::uint32_t& max_inline);
   void destroy_pair(ibv_qp* pair) noexcept;
 
-  /// Polls, and brings `completions` up to date, replacing its arrivals. Returns whether it
+  /// Polls until the completion queue is empty, and notifies the queue pairs that had something.
+  void drain();
+
+  /// Brings `completions` up to what has been drained, replacing its arrivals. Returns whether it
   /// changed.
   bool collect(const ibv_qp& pair, Completions& completions);
 
-  /// Whether collect() would find something that has been polled already.
+  /// Whether collect() would find something.
   [[nodiscard]] bool has_completions(const ibv_qp& pair) const;
 
-  /// Polls, and has the next completion wake the channel.
+  /// Drains, and has the next completion wake the channel.
   void arm();
 
  private:
   struct Inbound {
     Completions completions;
+    const Notifier* notifier = nullptr;
     bool fresh = false;
   };
 

@@ -1,5 +1,10 @@
+#include <ifaddrs.h>
+#include <netinet/in.h>
+
 #include <algorithm>
+#include <bit>
 #include <charconv>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -102,7 +107,40 @@ std::string_view without_leading_zeros(std::string_view address) {
   return address.substr(std::min(address.find_first_not_of("0:"), address.size()));
 }
 
+/// An IPv4 address or netmask goes into the last four bytes of `base`.
+GidValue to_gid_value(const sockaddr& address, GidValue base) {
+  if (address.sa_family == AF_INET) {
+    std::memcpy(&base[12], &reinterpret_cast<const sockaddr_in&>(address).sin_addr, 4);
+  } else if (address.sa_family == AF_INET6) {
+    std::memcpy(base.data(), &reinterpret_cast<const sockaddr_in6&>(address).sin6_addr, 16);
+  }
+  return base;
+}
+
 }  // namespace
+
+void read_subnets(Port& port) {
+  ifaddrs* entries = nullptr;
+  if (!port.ethernet || getifaddrs(&entries) != 0) {
+    entries = nullptr;
+  }
+  GidValue ones;
+  ones.fill(0xff);
+  for (Gid& gid : port.gids) {
+    // Without its netmask, an IPv4 address is in a subnet with no other.
+    gid.prefix_bits = is_ipv4(gid.value) ? 128 : 64;
+    for (const ifaddrs* entry = entries; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_netmask != nullptr &&
+          to_gid_value(*entry->ifa_addr, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}) == gid.value) {
+        gid.prefix_bits = 0;
+        for (const std::uint8_t byte : to_gid_value(*entry->ifa_netmask, ones)) {
+          gid.prefix_bits += std::popcount(byte);
+        }
+      }
+    }
+  }
+  freeifaddrs(entries);
+}
 
 void read_topology(const std::string& sysfs, Port& port) {
   const Path device = Path(sysfs) / "class/infiniband" / port.device;
