@@ -13,13 +13,14 @@ foreach(program memcpy_peer socket_peer)
   target_link_libraries(${program} PRIVATE bench_peer)
 endforeach()
 
-foreach(program idle_node instructions)
+foreach(program idle_node instructions many_workers)
   add_executable(${program} ${program}.c)
   target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/examples/c)
   target_link_libraries(${program} PRIVATE pushmesh)
 endforeach()
 
-add_custom_target(bench_programs DEPENDS pushmesh_cli memcpy_peer socket_peer idle_node)
+add_custom_target(bench_programs DEPENDS pushmesh_cli memcpy_peer socket_peer idle_node
+                                         many_workers)
 
 # FindMPI would cache its first answer, and so keep the old MPI after a change of mpicc.
 if(PUSHMESH_MPICC)
@@ -28,7 +29,7 @@ if(PUSHMESH_MPICC)
                     COMMAND_ERROR_IS_FATAL ANY)
     separate_arguments(mpi_${question} UNIX_COMMAND "${answer}")
   endforeach()
-  foreach(program mpi_peer mpi_allreduce)
+  foreach(program mpi_peer mpi_collective)
     add_executable(${program} ${program}.c)
     target_include_directories(${program} SYSTEM PRIVATE ${mpi_incdirs})
     target_link_libraries(${program} PRIVATE bench_timing ${mpi_link})

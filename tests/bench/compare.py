@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import field
+import large_jobs
 from quiet import QuietRuns
 from rows import ROWS, Row, select
 
@@ -60,7 +61,7 @@ def table_line(row: Row, medians: list[float], rounds: list[tuple[float, ...]]) 
 
 
 def format_cells(cells: list[str]) -> str:
-    return "{:<24} {:<23} {:>10} {:>30} {:>7} {:>15} {:>8}  {}".format(*cells).rstrip()
+    return "{:<26} {:<23} {:>10} {:>30} {:>7} {:>15} {:>8}  {}".format(*cells).rstrip()
 
 
 def main() -> None:
@@ -78,7 +79,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.netlab_rounds, arguments.attempts) < 1:
         parser.error("--rounds, --netlab-rounds and --attempts must be at least 1")
-    rows = select(ROWS + field.ROWS, arguments.rows)
+    rows = select(ROWS + field.ROWS + large_jobs.ROWS, arguments.rows)
 
     cores = two_cores()
     os.sched_setaffinity(0, cores)
@@ -98,7 +99,7 @@ def main() -> None:
         print(f"Medians of {arguments.rounds} rounds, of which a hypervisor took {stolen:.1%}")
     if slow:
         print(obstacle or f"netlab: links of {NETLAB_RATE}, rounds: {arguments.netlab_rounds}")
-    if any(command[0] == programs.mpirun for command in commands):
+    if any(programs.mpirun in command for command in results):
         print(f"Open MPI {programs.mpi_version} ({programs.mpirun})")
     print(format_cells(["row", "figure", "Pushmesh", "other", "result", "by round", "target", ""]))
     medians = {}

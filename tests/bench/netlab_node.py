@@ -1,10 +1,12 @@
-"""Runs a `pushmesh bench` command as the node that belongs on this host of netlab.sh.
+"""Runs a `pushmesh bench` command as the nodes that belong on this host of netlab.sh.
 
-    netlab.sh HOSTS RATE python netlab_node.py WORKERS pushmesh bench allreduce ...
+    netlab.sh HOSTS RATE python netlab_node.py [--per-host N] WORKER_HOSTS pushmesh bench ...
 
-The first WORKERS hosts are workers and the others servers, which report their peak memory.
+The first WORKER_HOSTS hosts have N workers each, and the others a server, which reports its peak
+memory.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -13,12 +15,19 @@ import sys
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--per-host", type=int, default=1)
+    parser.add_argument("worker_hosts", type=int)
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    arguments = parser.parse_args()
     host, hosts = int(os.environ["NETLAB_HOST"]), int(os.environ["NETLAB_HOSTS"])
-    workers = int(sys.argv[1])
-    role, rank = ("worker", host) if host < workers else ("server", host - workers)
+    each, worker_hosts = arguments.per_host, arguments.worker_hosts
+    role = "worker" if host < worker_hosts else "server"
+    ranks = range(host * each, (host + 1) * each) if role == "worker" else [host - worker_hosts]
     job = ["--scheduler=host0:7400", "--host-scheduler=1", "--join-timeout=60"]
-    place = [f"-w{workers}", f"-s{hosts - workers}", f"--role={role}", f"--rank={rank}"]
-    status = subprocess.call([*sys.argv[2:], *job, *place])
+    place = [f"-w{worker_hosts * each}", f"-s{hosts - worker_hosts}", f"--role={role}"]
+    nodes = [subprocess.Popen([*arguments.command, *job, *place, f"--rank={n}"]) for n in ranks]
+    status = max((node.wait() for node in nodes), key=abs)
     if role == "server":
         kibibytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         # One write, because the hosts share their output.

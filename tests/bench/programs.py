@@ -18,7 +18,10 @@ Report = dict[str, Any]
 HERE = Path(__file__).parent
 BUILT = HERE.resolve().parents[1] / "build/bench"
 NETLAB = str(HERE / "netlab.sh")
-NETLAB_RATE = "400mbit"
+NETLAB_MEGABITS = 400
+NETLAB_RATE = f"{NETLAB_MEGABITS}mbit"
+#: The layout of the `hosts_` commands.
+HOSTS = PER_HOST = 4
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,43 @@ class Programs:
         peer = python("gloo_peer.py", sums.flag, f"--iterations={sums.iterations}")
         return on_netlab(workers, *peer)
 
+    def hosts_collective(self, name: str, size: int) -> Command:
+        node = python("netlab_node.py", f"--per-host={PER_HOST}", str(HOSTS))
+        return on_netlab(
+            HOSTS, *node, *self._bench(name, "auto", f"--size={size}", "--iterations=5")
+        )
+
+    def hosts_gloo(self, name: str, size: int) -> Command:
+        options = (f"--collective={name}", f"--size={size}", f"--per-host={PER_HOST}")
+        return on_netlab(HOSTS, *python("gloo_peer.py", *options, "--iterations=5"))
+
+    def hosts_mpi(self, name: str, size: int) -> Command:
+        """mpirun runs on host 0. Its ranks outnumber the cores, so they yield when idle."""
+        shell = 'test "$NETLAB_HOST" != 0 || exec "$0" --mca plm_rsh_agent "$NETLAB_RSH" "$@"'
+        slots = ",".join(f"host{host}:{PER_HOST}" for host in range(HOSTS))
+        options = (
+            f"--allow-run-as-root -np {HOSTS * PER_HOST} -H {slots} --bind-to none"
+            " --mca mpi_yield_when_idle 1 --mca btl_tcp_if_include eth0"
+            f" --mca pml ob1 --mca btl self,{self._mpi_shared_memory},tcp"
+        )
+        peer = (str(self.folder / "mpi_collective"), name, str(size), "0.001")  # Five rounds.
+        return on_netlab(HOSTS, "sh", "-c", shell, self.mpirun, *options.split(), *peer)
+
+    def hosts_fsdp(self) -> Command:
+        """malloc keeps freed tensors, as a GPU's allocator does, which saves page faults."""
+        malloc = ("env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={1 << 30}")
+        return on_netlab(HOSTS, *malloc, *python("fsdp_step.py", f"--per-host={PER_HOST}"))
+
+    def many_workers(self, workers: int) -> Command:
+        run = (str(self.folder / "pushmesh"), "run", f"-w{workers}", "--transport=tcp")
+        return (*run, "--", str(self.folder / "many_workers"))
+
+    def start_up(self, workers: int) -> Command:
+        return python("cpu_time.py", *self.many_workers(workers), "start")
+
     def gloo(self, size: int, workers: int = 2) -> Command:
         iterations = max(5, round(40 * self.seconds))
-        counts = (f"--iterations={iterations}", f"--workers={workers}")
+        counts = (f"--iterations={iterations}", f"--per-host={workers}")
         return python("gloo_peer.py", f"--size={size}", *counts)
 
     def torch_peer(self, library: str, workload: Workload) -> Command:
@@ -85,7 +122,7 @@ class Programs:
         return self._mpirun(transport, ucx) + self._peer("mpi_peer", workload.push, workload.pull)
 
     def mpi_allreduce(self, size: int, transport: str, ucx: bool = False) -> Command:
-        return self._mpirun(transport, ucx) + self._peer("mpi_allreduce", size)
+        return self._mpirun(transport, ucx) + self._peer("mpi_collective", "allreduce", size)
 
     def python_small(self) -> Command:
         return self._pair(*python("python_small.py"))
@@ -107,14 +144,17 @@ class Programs:
             raise SystemExit(f"{self.mpirun} is not Open MPI's: {banner}")
         return version[1]
 
+    @property
+    def _mpi_shared_memory(self) -> str:
+        return "sm" if int(self.mpi_version.split(".")[0]) >= 5 else "vader"
+
     def _bench(self, name: str, transport: str, *options: str) -> Command:
         common = (f"--transport={transport}", f"--seconds={self.seconds}", "--json")
         return (str(self.folder / "pushmesh"), "bench", name, *common, *options)
 
     def _mpirun(self, transport: str, ucx: bool) -> Command:
         """The peers pin themselves, to the same cores as all the rest."""
-        shared_memory = "sm" if int(self.mpi_version.split(".")[0]) >= 5 else "vader"
-        layer = "tcp --mca btl_tcp_if_include lo" if transport == "tcp" else shared_memory
+        layer = "tcp --mca btl_tcp_if_include lo" if transport == "tcp" else self._mpi_shared_memory
         options = "-np 2 --oversubscribe --bind-to none --mca mpi_yield_when_idle 0"
         if ucx:  # Open MPI takes UCX only for an RDMA card, unless it is told otherwise.
             lanes = "tcp -x UCX_NET_DEVICES=lo" if transport == "tcp" else "sm"
@@ -125,9 +165,9 @@ class Programs:
         root = ("--allow-run-as-root",) if os.geteuid() == 0 else ()
         return (self.mpirun, *root, *options.split())
 
-    def _peer(self, name: str, *sizes: int) -> Command:
-        numbers = (*sizes, self.seconds, *self.cores)
-        return (str(self.folder / name), *map(str, numbers))
+    def _peer(self, name: str, *work: int | str) -> Command:
+        arguments = (*work, self.seconds, *self.cores)
+        return (str(self.folder / name), *map(str, arguments))
 
     def _pair(self, *command: str, bind: bool = False) -> Command:
         """With `bind` each role has a core of its own, as in `pushmesh bench`."""
