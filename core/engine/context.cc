@@ -73,10 +73,8 @@ bool Context::attach(NodeId id, std::unique_ptr<Link> link) {
   if (!isolation_.empty() || !target.awaits_link()) {
     return false;
   }
-  linked_.push_back(&target);
+  poller_.add(target, std::move(link));
   forget_dial(target);
-  target.attach(std::move(link));
-  descriptor_driven_ += target.capabilities().descriptor_driven ? 1 : 0;
   ++activity_.events;
   log_(LogLevel::info, "{}: linked to {} by {}", to_string(self()), target.name(),
        target.capabilities().transport);
@@ -114,7 +112,7 @@ void Context::note_departure(NodeId id, const Status& why) {
 }
 
 bool Context::links_pending() const {
-  return dialling() || std::ranges::any_of(linked_, [](const Peer* peer) {
+  return dialling() || std::ranges::any_of(poller_.peers(), [](const Peer* peer) {
            return peer->linked() && !peer->greeted();
          });
 }
@@ -171,7 +169,6 @@ void Context::announce_departure(Peer& peer, std::size_t& told) {
 void Context::note_unlinked(const Peer& peer) noexcept {
   unlinking_ = true;
   forget_dial(peer);
-  descriptor_driven_ -= peer.capabilities().descriptor_driven ? 1 : 0;
   if (!peer.left_cleanly() && !closed_) {
     journal_.log_last(self(), Code::peer_lost, now_);
   }
@@ -186,14 +183,7 @@ bool Context::poll() {
   activity_.work_pending = activity_.watching = false;
   bool moved = false;
   try {
-    // For a few sockets, trying each is quicker than asking first which are ready.
-    if (descriptor_driven_ > 2) {
-      moved = poll_by_descriptor();
-    } else {
-      for (Peer* peer : linked_) {
-        moved = peer->poll(true) || moved;
-      }
-    }
+    moved = poller_.poll();
   } catch (const std::exception&) {
     forget_unlinked();
     throw;
@@ -215,7 +205,7 @@ bool Context::poll() {
 
 [[gnu::noinline]] void Context::forget_unlinked() {
   unlinking_ = false;
-  std::erase_if(linked_, [](const Peer* peer) { return !peer->linked(); });
+  poller_.forget_unlinked();
 }
 
 [[gnu::noinline]] void Context::watch_devices() {
@@ -249,21 +239,6 @@ bool Context::poll() {
   }
 }
 
-[[gnu::noinline]] bool Context::poll_by_descriptor() {
-  readiness_.clear();
-  for (const Peer* peer : linked_) {
-    readiness_.push_back(peer->capabilities().descriptor_driven ? peer->interest()
-                                                                : pollfd{.fd = -1});
-  }
-  const bool known = ::poll(readiness_.data(), readiness_.size(), 0) >= 0;
-  bool moved = false;
-  for (std::size_t index = 0; index < linked_.size(); ++index) {
-    const pollfd& entry = readiness_[index];
-    moved = linked_[index]->poll(!known || entry.fd < 0 || entry.revents != 0) || moved;
-  }
-  return moved;
-}
-
 void Context::revisit(Task& task) {
   if (!task.revisit_due_) {
     revisits_.push_back(&task);
@@ -273,27 +248,6 @@ void Context::revisit(Task& task) {
       activity_.work_pending = true;
     }
   }
-}
-
-bool Context::arm(std::vector<pollfd>& interests) {
-  if (activity_.work_pending) {
-    return false;
-  }
-  for (Peer* peer : linked_) {
-    armed_.emplace_back(peer);
-    if (!peer->arm()) {
-      return false;
-    }
-    interests.push_back(peer->interest());
-  }
-  return true;
-}
-
-[[gnu::noinline]] void Context::disarm(std::span<const pollfd> results) {
-  for (std::size_t index = 0; index < armed_.size(); ++index) {
-    armed_[index]->disarm(index < results.size() && results[index].revents != 0);
-  }
-  armed_.clear();
 }
 
 Time Context::run_timers() {
@@ -311,9 +265,7 @@ Time Context::run_timers() {
   const Duration elapsed = std::min(now_ - last_tick_, 2 * tick_interval_);
   last_tick_ = now_;
   next_tick_ = now_ + tick_interval_;
-  for (Peer* peer : linked_) {
-    peer->tick(elapsed);
-  }
+  poller_.tick(elapsed);
   expire_dials();
   tell_protocols([](Protocol& protocol) { protocol.on_tick(); });
   operations_.log_stalls();
@@ -360,7 +312,7 @@ void Context::begin_close() {
 
 void Context::say_goodbye() {
   said_goodbye_ = true;
-  for (Peer* peer : linked_) {
+  for (Peer* peer : poller_.peers()) {
     peer->say_goodbye();
   }
 }

@@ -13,6 +13,7 @@
 #include "engine/journal.h"
 #include "engine/membership.h"
 #include "engine/operation_table.h"
+#include "engine/poller.h"
 #include "memory/memory.h"
 
 namespace pushmesh {
@@ -102,9 +103,11 @@ class Context : Immovable {
 
   /// Prepares to sleep, and appends what to poll() for. Returns false if there is work already.
   /// disarm() follows in either case. Nothing wakes the sleeper for what Activity::watching means.
-  bool arm(std::vector<pollfd>& interests);
+  bool arm(std::vector<pollfd>& interests) {
+    return !activity_.work_pending && poller_.arm(interests);
+  }
   /// `results` starts with what arm() appended, after poll(), or is empty.
-  void disarm(std::span<const pollfd> results);
+  void disarm(std::span<const pollfd> results) { poller_.disarm(results); }
 
   monitor::Report report(const monitor::Query& query);
 
@@ -116,7 +119,7 @@ class Context : Immovable {
   [[nodiscard]] bool dialling() const { return !dials_.empty(); }
   /// It also answers links that come later. Then wait a bounded time for unlinked().
   void say_goodbye();
-  [[nodiscard]] bool unlinked() const { return linked_.empty(); }
+  [[nodiscard]] bool unlinked() const { return poller_.peers().empty(); }
   /// Breaks the links that are left. Then wait for quiet() again.
   void end_close();
   [[nodiscard]] bool closed() const { return closed_; }
@@ -150,7 +153,6 @@ class Context : Immovable {
   void expire_dials();
   void end_abandoned();
 
-  bool poll_by_descriptor();
   void forget_unlinked();
   void watch_devices();
   void tick();
@@ -165,11 +167,8 @@ class Context : Immovable {
   std::string isolation_;  ///< Why it makes no more links. Empty while it does.
   Dialer dialer_;
   std::vector<Dial> dials_;
-  bool unlinking_ = false;  ///< Some of `linked_` no longer are.
-  std::vector<Peer*> linked_;
-  std::vector<PeerRef> armed_;
-  std::size_t descriptor_driven_ = 0;
-  std::vector<pollfd> readiness_;
+  bool unlinking_ = false;  ///< Some of the poller's peers have lost their links.
+  Poller poller_{activity_};
   std::array<Protocol*, static_cast<std::size_t>(Service::count)> protocols_{};
   std::vector<Task*> revisits_;
   std::vector<Task*> revisiting_;

@@ -24,6 +24,11 @@ Peer::Peer(Context& context, const Member& member)
   }
 }
 
+Peer::~Peer() {
+  rendezvous_.reset();
+  link_.reset();
+}
+
 Rendezvous& Peer::make_rendezvous() {
   rendezvous_ = std::make_unique<Rendezvous>(*this, gone() ? nullptr : link_.get(),
                                              context_.memory(), context_.settings().prefetch);
@@ -161,6 +166,7 @@ void Peer::on_landed(RegionId id, std::uint64_t size) {
 /// Takes the steps of the end that need no waiting, and returns whether they were the last.
 bool Peer::wind_down() {
   if (phase_ == Phase::open) {
+    context_.poller_.unwatch(*this);
     connected_ = false;
     phase_ = heard_goodbye() ? Phase::flushing : Phase::closing;
   }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cluster/roster.h"
+#include "engine/poll_entry.h"
 #include "monitor/report.h"
 #include "transfer/rendezvous.h"
 
@@ -18,6 +19,8 @@ class Context;
 class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
  public:
   Peer(Context& context, const Member& member);
+  /// The link must go before `poll_entry_`, to which it gives notice.
+  ~Peer();
 
   [[nodiscard]] NodeId id() const { return id_; }
   /// "server 1 (gpu-7, pid 4121)".
@@ -43,6 +46,7 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
 
  private:
   friend class Context;
+  friend class Poller;
 
   /// Each phase of the end is polled until it is over, so that none holds up other peers.
   enum class Phase : std::uint8_t {
@@ -61,9 +65,13 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   bool poll(bool readable) {
     bool moved = false;
     with_link([&](Link& link) { moved = readable && link.progress(*this); });
-    const bool more = congested() || final_landed_ || (rendezvous_ && rendezvous_->busy());
-    return (more && poll_further()) || moved;
+    return (has_work() && poll_further()) || moved;
   }
+  /// Whether it needs polling even if its link has nothing.
+  [[nodiscard]] bool has_work() const {
+    return congested() || final_landed_ || (rendezvous_ && rendezvous_->busy());
+  }
+  [[nodiscard]] bool ending() const { return phase_ != Phase::open; }
   bool poll_further();
   void tick(Duration elapsed);
   /// Says that nothing more will come. The other end answers by closing the link.
@@ -103,6 +111,7 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   bool left_cleanly_ = false;
   Status close_status_;
   Status passed_on_;  ///< The loss in its goodbye.
+  PollEntry poll_entry_{*this};
 };
 
 /// A pointer for whatever may outlast a peer. One that has been replaced is freed once none of

@@ -21,6 +21,8 @@ struct Activity {
   bool abandoned = false;
   /// How many things are under way, or likely to come, that move only while someone polls.
   int bulk = 0;
+  /// Those that the next poll visits, beside those that every poll does. It has room for all.
+  std::vector<Endpoint*> active;
   /// Those with messages that the next poll must send.
   std::vector<Endpoint*> unflushed;
 };

@@ -26,8 +26,13 @@ void Endpoint::disconnect(std::string why) {
     activity_.abandoned = activity_.abandoned || awaits_link_;
     connected_ = awaits_link_ = false;
     fault_text_ = std::move(why);
-    activity_.work_pending = true;
+    note_work();
   }
+}
+
+void Endpoint::join_active() noexcept {
+  activity_.active.push_back(this);
+  active_ = true;
 }
 
 void Endpoint::on_failure() {

@@ -78,6 +78,12 @@ class Endpoint : protected LinkEvents, Immovable {
   /// Starts to make the link, unless that has been done or the peer has been given up.
   virtual void connect() = 0;
 
+  /// Has the next poll visit it, and wakes a poller that is asleep.
+  void note_work() {
+    activity_.work_pending = true;
+    activate();
+  }
+
   /// Gives the peer up at the next poll. `why` completes "the peer was lost: ".
   void disconnect(std::string why);
 
@@ -124,6 +130,11 @@ class Endpoint : protected LinkEvents, Immovable {
   bool send_backlog();
   /// Sends a heartbeat, or gives the peer up, when that is due.
   void watch_liveness(Duration elapsed);
+  void activate() {
+    if (!active_) [[unlikely]] {
+      join_active();
+    }
+  }
   void note_heard() { heard_ = true; }
   void note_spoken() { spoken_ = true; }
   [[nodiscard]] Duration peer_patience() const { return peer_patience_; }
@@ -132,6 +143,7 @@ class Endpoint : protected LinkEvents, Immovable {
   std::unique_ptr<Link> link_;
   bool connected_ = false;
   bool awaits_link_ = true;
+  bool active_ = true;     ///< False while polls pass it over. Only the poller makes it so.
   bool silenced_ = false;  ///< It has said goodbye, and neither sends nor delivers any more.
   Fault fault_ = Fault::given_up;
   std::string fault_text_;
@@ -162,8 +174,9 @@ class Endpoint : protected LinkEvents, Immovable {
     bytes_sent_ += size;
     spoken_ = true;
     ++activity_.traffic;
-    activity_.work_pending = true;
+    note_work();
   }
+  void join_active() noexcept;
   std::byte* begin_slowly(Service service, std::size_t bound);
   void end_slowly(std::size_t size);
   [[nodiscard]] bool fits_batch(std::size_t bound) const;

@@ -153,7 +153,7 @@ void Rendezvous::on_grant(Reader& body) {
 }
 
 void Rendezvous::start_writing(SendRequest& request) {
-  endpoint_.activity().work_pending = true;
+  endpoint_.note_work();
   if (request.pauses_) {
     request.state_ = Sending::granted;
     return;
@@ -198,6 +198,10 @@ void Rendezvous::cancel(SendRequest& request) {
   } else if (request.state_ == Sending::lent) {
     request.cancelled_ = true;
   }
+}
+
+bool Rendezvous::devices_busy() const {
+  return staging_->sender.busy() || staging_->receiver.busy();
 }
 
 bool Rendezvous::progress() {

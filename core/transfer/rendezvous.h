@@ -237,7 +237,9 @@ class Rendezvous : Immovable {
   Buffer locate(RegionId id, std::uint64_t offset, std::uint64_t size, bool on_device);
   /// `path` is a pushmesh_path, and counts only for device memory.
   void on_landed(RegionId id, std::uint64_t size, std::uint32_t path);
-  [[nodiscard]] bool busy() const { return !writing_.empty() || !draining_.empty() || staging_; }
+  [[nodiscard]] bool busy() const {
+    return !writing_.empty() || !draining_.empty() || (staging_ && devices_busy());
+  }
   /// Returns whether anything moved.
   bool progress();
   void tick(Duration elapsed);
@@ -279,6 +281,7 @@ class Rendezvous : Immovable {
   void tell(TransferMessage type, std::initializer_list<std::uint64_t> numbers,
             std::span<const Region> regions = {});
   Staging& staging();
+  [[nodiscard]] bool devices_busy() const;
 
   static void aim(SendRequest& request, std::span<const Region> grant);
   void start_writing(SendRequest& request);

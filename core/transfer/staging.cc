@@ -55,6 +55,12 @@ bool DeviceSender::poll() {
   return moved;
 }
 
+bool DeviceSender::busy() const {
+  return !queue_.empty() || std::ranges::any_of(chunks_, [](const Chunk& chunk) {
+    return chunk.state != Chunk::State::free;
+  });
+}
+
 bool DeviceSender::watching() const {
   return std::ranges::any_of(chunks_, [](const Chunk& chunk) {
     return chunk.state == Chunk::State::fetching || chunk.state == Chunk::State::copying;
@@ -161,7 +167,7 @@ void DeviceSender::start_write(Chunk& chunk, const Buffer& source) {
   write.mark_ = 0;
   rendezvous_.writing_.insert(write);
   write.state_ = SendRequest::State::writing;
-  rendezvous_.endpoint_.activity().work_pending = true;
+  rendezvous_.endpoint_.note_work();
 }
 
 bool DeviceSender::move_on(Chunk& chunk) {

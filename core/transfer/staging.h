@@ -43,6 +43,8 @@ class DeviceSender : Immovable {
   void on_message(TransferMessage type, Reader& body);
   /// Returns whether anything moved. Throws if a device has failed.
   bool poll();
+  /// Whether poll() has anything to look at.
+  [[nodiscard]] bool busy() const;
   /// Whether it waits for a device, which signals nothing.
   [[nodiscard]] bool watching() const;
   void tick();
@@ -110,6 +112,7 @@ class DeviceReceiver : Immovable {
   void on_message(TransferMessage type, Reader& body);
   /// These are as for the sender.
   bool poll();
+  [[nodiscard]] bool busy() const { return !chunks_.empty(); }
   [[nodiscard]] bool watching() const;
   void tick();
   bool quiet();

@@ -35,7 +35,7 @@ unprivileged() {
 bench=(pushmesh bench exchange --iterations 1 --json)
 
 part_links() { gtest transport_test 'Links/*:*/RealPeer.*'; }
-part_exchanges() { gtest engine_test 'Exchange/*'; }
+part_exchanges() { gtest engine_test 'Exchange/*:Poller/*'; }
 part_collectives() { PUSHMESH_SEEDS=6 gtest collective_test 'Collective/*/rdma'; }
 part_rdma() { gtest rdma_link_test '*' && gtest rdma_step_test '*'; }
 part_jobs() { gtest capi_test 'Job/OnTransport.*'; }

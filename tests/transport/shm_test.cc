@@ -1,6 +1,8 @@
 // What is particular to shared memory, with the link's memory and socket in the test's hands.
 #include <gmock/gmock.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <fstream>
 #include <random>
@@ -46,6 +48,30 @@ int mapped_segments() {
     count += line.find("memfd:pushmesh") == std::string::npos ? 0 : 1;
   }
   return count;
+}
+
+TEST_F(Shm, AnIdleStageGivesItsPagesBackOnceItHasBeenRead) {
+  const auto page = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
+  const auto resident_after_a_pause = [&] {
+    for (int tick = 0; tick < 30; ++tick) {
+      sender.link->maintain();
+    }
+    std::vector<unsigned char> pages(stage_size / page);
+    const auto start = reinterpret_cast<std::uintptr_t>(direction.stage.data()) / page * page;
+    EXPECT_EQ(mincore(reinterpret_cast<void*>(start), stage_size, pages.data()), 0);
+    return std::ranges::count_if(pages, [](unsigned char state) { return (state & 1) != 0; });
+  };
+  for (std::uint64_t round = 0; round < 2; ++round) {
+    Patch source(stage_size, Backing::ordinary);
+    const Patch destination(stage_size, Backing::ordinary);
+    const Region region = receiver.expose(destination.buffer);
+    std::uint64_t done = 0;
+    ASSERT_TRUE(sender.try_write(source.fill(round).buffer, region, done));
+    EXPECT_EQ(resident_after_a_pause(), stage_size / page);
+    run_until([&] { return receiver.landed[region.id] == stage_size; });
+    EXPECT_TRUE(destination.equals(source));
+    EXPECT_LE(resident_after_a_pause(), 1);
+  }
 }
 
 TEST_F(Shm, RejectsRecordsOfImpossibleKindsAndSizes) {

@@ -46,10 +46,14 @@ struct Port {
   const char* failure = nullptr;  ///< Why nothing more will arrive.
   bool armed = false;
   std::optional<Signal> signal;
+  LinkWatcher* watcher = nullptr;
 
   [[nodiscard]] bool has_work() const { return events || !inbox.empty() || failure != nullptr; }
 
   void wake() const {
+    if (watcher != nullptr && has_work()) {
+      watcher->on_ready();
+    }
     if (armed && signal && has_work()) {
       signal->raise();
     }
@@ -216,6 +220,12 @@ class SimulatedLink final : public Link {
     return true;
   }
 
+  bool notify(LinkWatcher& watcher) override {
+    const std::scoped_lock lock(fabric_->mutex);
+    port_.watcher = &watcher;
+    return true;
+  }
+
   [[nodiscard]] pollfd interest() const override {
     const std::scoped_lock lock(fabric_->mutex);
     const Signal& signal = port_.signal ? *port_.signal : port_.signal.emplace();
@@ -248,6 +258,7 @@ class SimulatedLink final : public Link {
   bool close() noexcept override {
     const std::scoped_lock lock(fabric_->mutex);
     port_.closed = true;
+    port_.watcher = nullptr;
     port_.writes.clear();
     fabric_->activate(out_);
     return true;

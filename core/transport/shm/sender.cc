@@ -1,5 +1,8 @@
 #include "transport/shm/sender.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -9,6 +12,9 @@ namespace {
 
 /// Small enough that the receiver starts soon, and that each chunk is still in a cache for it.
 constexpr std::size_t stage_chunk = std::size_t{64} << 10;
+
+/// Faulting a stage in again costs more than filling it, so a pause between steps must not free it.
+constexpr unsigned idle_trims = 20;
 
 }  // namespace
 
@@ -142,6 +148,18 @@ bool Sender::reclaim() {
   }
   refused_at_.reset();
   return true;
+}
+
+void Sender::trim() {
+  if (std::exchange(head_at_trim_, stage_head_) != stage_head_) {
+    trims_left_ = idle_trims;
+  } else if (trims_left_ != 0 && direction_.stage_consumed.load() == stage_head_ &&
+             --trims_left_ == 0) {
+    // Its first and last pages are shared with other fields.
+    const auto page = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t lead = -reinterpret_cast<std::uintptr_t>(direction_.stage.data()) % page;
+    madvise(&direction_.stage[lead], (stage_size - lead) / page * page, MADV_REMOVE);
+  }
 }
 
 }  // namespace pushmesh::shm

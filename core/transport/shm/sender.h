@@ -48,6 +48,9 @@ class Sender {
   /// Takes back sources and room that the peer has finished with. Returns whether there were any.
   bool reclaim();
 
+  /// Gives the pages of the stage back once it has been unused for a number of calls.
+  void trim();
+
  private:
   /// A source that the peer reads until it has consumed the ring up to `record_end`.
   struct Loan {
@@ -77,6 +80,8 @@ class Sender {
   std::uint64_t accepted_ = 0;
   std::uint64_t stage_head_ = 0;
   std::uint64_t stage_consumed_ = 0;
+  std::uint64_t head_at_trim_ = 0;
+  unsigned trims_left_ = 0;  ///< Until the stage counts as idle; 0 if it holds no pages.
   PeerCopier stage_copier_;
   std::uint64_t loans_begin_ = 0;
   std::uint64_t loans_end_ = 0;

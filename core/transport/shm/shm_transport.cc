@@ -99,6 +99,7 @@ class ShmLink final : public Link {
       channel_.read_notes();
     }
     channel_.sweep();
+    sender_.trim();
   }
 
   bool try_close() noexcept override { return channel_.try_close(); }
