@@ -64,6 +64,13 @@ void Context::dial(Peer& peer) {
   }
 }
 
+void Context::stop_dialling() {
+  dialer_ = {};
+  for (const Dial& dial : dials_) {
+    dial.peer->disconnect(node_closed);
+  }
+}
+
 void Context::forget_dial(const Peer& peer) noexcept {
   std::erase_if(dials_, [&](const Dial& dial) { return dial.peer == &peer; });
 }
@@ -89,7 +96,7 @@ bool Context::attach(NodeId id, std::unique_ptr<Link> link) {
 void Context::fail_dial(NodeId id, const Status& why) {
   const auto dial = std::ranges::find(dials_, &peer(id), &Dial::peer);
   if (dial != dials_.end()) {
-    const bool final = why.code() == Code::timeout || members_.cut_off() || closed_;
+    const bool final = why.code() == Code::timeout || members_.cut_off();
     dial->failure = why;
     dial->expiry = final ? Time::min() : clock_() + scheduler_lag;
     expire_dials();
@@ -98,8 +105,10 @@ void Context::fail_dial(NodeId id, const Status& why) {
 
 void Context::expire_dials() {
   for (const Dial& dial : dials_) {
-    if (now_ >= dial.expiry) {
+    if (now_ >= dial.expiry && dial.peer->awaits_link()) {
       dial.peer->disconnect(fmt::format("cannot link to it: {}", dial.failure.message()));
+      // A job whose first worker hosts the scheduler ends like this, and has lost nobody.
+      dial.peer->left_cleanly_ = members_.cut_off() && dial.failure.code() != Code::timeout;
     }
   }
 }
@@ -268,6 +277,7 @@ Time Context::run_timers() {
   poller_.tick(elapsed);
   expire_dials();
   tell_protocols([](Protocol& protocol) { protocol.on_tick(); });
+  operations_.link_awaited();
   operations_.log_stalls();
   journal_.tick(now_);
   memory_.trim(static_cast<unsigned>(segment_patience / tick_interval_));

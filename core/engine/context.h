@@ -71,6 +71,8 @@ class Context : Immovable {
   /// `protocol` must outlive all polling.
   void serve(Service service, Protocol& protocol);
   void set_dialer(Dialer dialer) { dialer_ = std::move(dialer); }
+  /// Drops the dialer, and gives up the peers that it was asked for.
+  void stop_dialling();
   /// Returns false, and drops `link`, if the peer has a link already or has been given up.
   bool attach(NodeId id, std::unique_ptr<Link> link);
   /// Gives up a peer that could not be dialled, unless the scheduler soon gives a better reason.

@@ -297,14 +297,24 @@ void Engine::stop_background() noexcept {
   }
 }
 
-void Engine::close() {
+void Engine::close(const std::function<void()>& stop_linking) {
+  const Duration patience = context_.settings().cancel_timeout;
+  const auto unlinked = [&] { return context_.unlinked(); };
+  bool heard = false;
   {
     const Lock lock(*this);
     context_.begin_close();
     wait(forever, [&] { return context_.quiet(); });
-    wait(context_.settings().cancel_timeout, [&] { return !context_.dialling(); });
+    wait(patience, [&] { return !context_.dialling(); });
     context_.say_goodbye();
-    wait(context_.settings().cancel_timeout, [&] { return context_.unlinked(); });
+    heard = wait(patience, unlinked);
+  }
+  if (stop_linking) {
+    stop_linking();
+  }
+  {
+    const Lock lock(*this);
+    wait(heard ? patience : Duration{}, unlinked);
     context_.end_close();
     wait(forever, [&] { return context_.unlinked() && context_.quiet(); });
     context_.memory().trim(0);

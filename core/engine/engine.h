@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <thread>
 #include <vector>
 
@@ -71,8 +72,9 @@ class Engine : Immovable {
   void wake_at_event(const std::shared_ptr<CompletionQueue>& queue);
 
   /// Closes the context in good order and stops the background thread. The caller holds no Lock,
-  /// and is the only one that closes.
-  void close();
+  /// and is the only one that closes. `stop_linking` is called without the lock once the node needs
+  /// no more links; those that come until it returns are told goodbye.
+  void close(const std::function<void()>& stop_linking = {});
 
  private:
   /// One call of wait().

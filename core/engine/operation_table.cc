@@ -75,6 +75,27 @@ void OperationTable::check_gates() {
   std::erase_if(gated_, [](const Operation* operation) { return !operation->gated(); });
 }
 
+void OperationTable::link_awaited() {
+  constexpr Duration patience = std::chrono::seconds(1);
+  const Membership& members = context_.members();
+  bool awaits_any = false;
+  for (const Operation* operation : pending_) {
+    if (context_.now() - operation->began_ >= patience && !operation->gated() &&
+        std::string_view(operation->verb_) == "recv") {
+      const std::vector<NodeId> nodes = operation->awaited_nodes();
+      awaits_any = awaits_any || nodes.empty();
+      for (const NodeId id : nodes) {
+        members.at(id).connect();
+      }
+    }
+  }
+  if (awaits_any && members.cut_off()) {
+    for (const std::int32_t rank : members.epoch_members().ranks) {
+      members.at(rank).connect();
+    }
+  }
+}
+
 /// Each once, and only a few of a crowd that stalls together.
 void OperationTable::log_stalls() {
   int budget = 4;

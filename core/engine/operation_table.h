@@ -27,6 +27,9 @@ class OperationTable : Immovable {
 
   void expire();
   void check_gates();
+  /// Links to the nodes that receives have long waited for. Those have sent nothing, so without a
+  /// link only the scheduler would tell of their loss, and it may be gone or frozen itself.
+  void link_awaited();
   void log_stalls();
   void cancel_all(Code code, std::string_view why);
   /// Appends `words` to the errors of those that have failed and wait for their buffers.

@@ -214,6 +214,9 @@ void Peer::settle_close_status() {
   }
   std::string message =
       left_cleanly_ ? name_ + " has closed" : fmt::format("{} was lost: {}", name_, fault_text_);
+  if (left_cleanly_ && !link_ && !fault_text_.empty()) {
+    message += fmt::format(" or died, and the scheduler is gone: {}", fault_text_);
+  }
   NodeId culprit = id_;
   if (!passed_on_.ok()) {
     message = consequence_of(passed_on_, name_, "has closed since").message();

@@ -34,7 +34,7 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   /// Whether it is known to have the link too.
   [[nodiscard]] bool greeted() const { return greeted_; }
   [[nodiscard]] bool gone() const { return !close_status_.ok(); }
-  /// Whether one that is gone said goodbye.
+  /// Whether one that is gone said goodbye, or may have said so to a scheduler that is gone.
   [[nodiscard]] bool left_cleanly() const { return left_cleanly_; }
   /// Whether it said goodbye, and gave no loss as its reason.
   [[nodiscard]] bool left_by_choice() const { return left_cleanly_ && passed_on_.ok(); }

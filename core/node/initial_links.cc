@@ -57,20 +57,16 @@ bool linked_in_small_job(NodeId a, NodeId b) {
   return a != b && (a.role == Role::worker || b.role == Role::worker || a == first || b == first);
 }
 
-bool dials_newcomer(const Roster& roster, NodeId elder, NodeId newcomer, std::int32_t small) {
-  return elder.role == Role::server || newcomer.role == Role::server ||
-         roster.workers + roster.servers <= small;
-}
-
 std::vector<NodeId> initial_peers(const Roster& roster, NodeId self, std::int32_t small) {
   const Member& own = *std::ranges::find(roster.members, self, &Member::id);
   if (!own.newcomer() && roster.founders() + roster.servers > small) {
     return peers_in_large_job(roster, own);
   }
+  const bool has_all = own.id.role == Role::server || roster.workers + roster.servers <= small;
   std::vector<NodeId> peers;
   for (const Member& other : roster.members) {
     if (!other.vacant && other.id != self &&
-        (own.newcomer() ? dials_newcomer(roster, other.id, self, small)
+        (own.newcomer() ? has_all || other.id.role == Role::server
                         : linked_in_small_job(self, other.id))) {
       peers.push_back(other.id);
     }
@@ -78,8 +74,9 @@ std::vector<NodeId> initial_peers(const Roster& roster, NodeId self, std::int32_
   return peers;
 }
 
-bool dials_first(NodeId a, NodeId b) {
-  return a.role != b.role ? a.role == Role::worker : a.rank > b.rank;
+bool dials_first(const Member& self, NodeId peer) {
+  return self.newcomer() ||
+         (self.id.role != peer.role ? self.id.role == Role::worker : self.id.rank > peer.rank);
 }
 
 }  // namespace pushmesh

@@ -107,7 +107,7 @@ void Node::close() noexcept {
       engine_.context().begin_close();
     }
     startup_->stop();
-    engine_.close();
+    engine_.close([this] { startup_->stop_linking(); });
     if (store_server_) {
       store_server_->stop();
     }

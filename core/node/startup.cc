@@ -20,6 +20,20 @@ Identity identity(const Roster& roster, const Member& member) {
   return {roster.job, member.id, member.incarnation};
 }
 
+/// Whether `peer` is the present holder of a rank other than this node's.
+bool holds_rank(const Context& context, const Identity& peer) {
+  return context.members().is_member(peer.node) && peer.node != context.self() &&
+         context.members().member(peer.node).incarnation == peer.incarnation;
+}
+
+Placement placement_of(const Connector& connector) {
+  const Cards cards = connector.cards();
+  return {.host = connector.host(),
+          .card = cards.first,
+          .cards = std::max(cards.count, 1),
+          .megabits = cards.megabits};
+}
+
 /// Throws what would keep a node from starting here, so that it is not said only after a long wait
 /// for the scheduler.
 void check_host(Settings settings) {
@@ -46,10 +60,17 @@ Startup::Startup(Engine& engine, Role role, Events events)
   } else if (settings_.host_scheduler) {
     scheduler_ = std::make_unique<Scheduler>(settings_);
   }
+  {
+    const Engine::Lock lock(engine_);
+    engine_.context().set_dialer([this](const Member& member) { dial(member); });
+  }
   thread_ = start_thread("pushmesh-start", [this] { run(); });
 }
 
-Startup::~Startup() { stop(); }
+Startup::~Startup() {
+  stop();
+  stop_linking();
+}
 
 void Startup::stop() {
   {
@@ -65,7 +86,20 @@ void Startup::stop() {
   if (thread_.joinable()) {
     thread_.join();
   }
-  connector_.reset();
+  if (!ready_) {
+    stop_linking();  // It has sent nothing that a dial would have to deliver.
+  }
+}
+
+void Startup::stop_linking() {
+  {
+    const Engine::Lock lock(engine_);
+    engine_.context().stop_dialling();
+  }
+  if (connector_) {
+    connector_->stop(ready_ ? deadline_in(settings_.cancel_timeout) : Time::min());
+    connector_.reset();
+  }
 }
 
 void Startup::run() {
@@ -77,11 +111,15 @@ void Startup::run() {
   }
   {
     const Engine::Lock lock(engine_);
+    ready_ = outcome.ok();
+    for (const FailedDial& failed : std::exchange(failed_dials_, {})) {
+      engine_.context().fail_dial(failed.peer, failed.why);
+    }
     events_.ended(outcome);
     ++engine_.context().activity().events;
   }
   if (outcome.ok() && engine_.context().roster().elastic) {
-    welcome_newcomers();
+    follow_arrivals();
   }
 }
 
@@ -116,12 +154,13 @@ void Startup::join_job() {
   const Time began = Clock::now();
   open_connector(after(began, settings_.join_timeout));
   self.addresses = connector_->addresses();
-  const Verdict verdict = await_verdict(std::move(self), began);
-  const Time deadline = deadline_in(settings_.join_timeout);
-  link_peers(verdict.roster, verdict.self, deadline);
-  await_links(verdict.self, deadline);
-  if (exposed_ && !verdict.roster.elastic) {
-    connector_->stop_listening();
+  self.placement = placement_of(*connector_);
+  const auto [status, roster, id] = await_verdict(std::move(self), began);
+  const std::vector<NodeId> peers = initial_peers(roster, id);
+  accept_links();
+  await_links(peers);
+  if (exposed_ && !roster.elastic && peers.size() + 1 == roster.members.size()) {
+    connector_->stop(Time::min());
   }
 }
 
@@ -160,25 +199,19 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
           .failed = [announce](Status why) { announce({.status = std::move(why)}); },
           .departed =
               [this](NodeId member, const Status& why) {
-                const Engine::Lock lock(engine_);
-                engine_.context().note_departure(member, why);
+                in_order([this, member, why] { engine_.context().note_departure(member, why); });
               },
-          .arrived =
-              [this](Member member) {
-                const std::scoped_lock lock(mutex_);
-                newcomers_.push_back(std::move(member));
-                changed_.notify_all();
-              },
+          .arrived = [this](const Member& member) { on_arrival(member); },
           .regrouped =
               [this](const EpochMembers& epoch_members) {
-                const Engine::Lock lock(engine_);
-                events_.regrouped(epoch_members);
+                in_order([this, epoch_members] { events_.regrouped(epoch_members); });
               },
           .cut_off =
               [this](const Status& why) {
-                const Engine::Lock lock(engine_);
-                engine_.context().members().note_cut_off();
-                events_.cut_off(why);
+                in_order([this, why] {
+                  engine_.context().members().note_cut_off();
+                  events_.cut_off(why);
+                });
               },
           .asked =
               [this](const monitor::Query& query) {
@@ -198,115 +231,159 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
   return std::move(*verdict_);
 }
 
-void Startup::link_peers(const Roster& roster, NodeId self, Time deadline) {
+void Startup::accept_links() {
   Context& context = engine_.context();
-  const Identity own = identity(roster, context.members().member(self));
-  connector_->accept(own, [this, &context](const Identity& peer, std::unique_ptr<Link> link) {
-    const Engine::Lock lock(engine_);
-    if (context.members().is_member(peer.node) && peer.node != context.self() &&
-        context.members().member(peer.node).incarnation == peer.incarnation) {
-      context.attach(peer.node, std::move(link));
-    }
-  });
-  if (context.members().member(self).newcomer()) {
-    return;
-  }
-  // Each node starts at a different peer, so that no listener has them all at once.
-  const std::size_t count = roster.members.size();
-  for (std::size_t turn = 0; turn < count; ++turn) {
-    const Member& peer = roster.members[(turn + static_cast<std::size_t>(self.rank)) % count];
-    if (peer.vacant || !linked_in_small_job(self, peer.id) || !dials_first(self, peer.id)) {
-      continue;
-    }
-    try {
-      auto link = connector_->dial(own, identity(roster, peer), peer.addresses, deadline, stop_);
-      const Engine::Lock lock(engine_);
-      context.attach(peer.id, std::move(link));
-    } catch (const Error& error) {
-      if (roster.elastic && is_given_up(peer)) {
-        continue;
-      }
-      throw Error({error.status().code(),
-                   fmt::format("cannot link to {}: {}", to_string(peer), error.what()), peer.id});
-    }
-  }
-}
-
-/// Whether the scheduler reports, soon enough, that a peer that cannot be reached has gone.
-bool Startup::is_given_up(const Member& member) {
-  constexpr Duration scheduler_lag = std::chrono::seconds(2);
   const Engine::Lock lock(engine_);
-  const Peer& peer = engine_.context().peer(member.id);
-  engine_.wait(scheduler_lag, [&] { return peer.gone() || stop_.raised(); });
-  return peer.gone();
+  connector_->accept(
+      identity(context.roster(), context.members().member(context.self())),
+      [this, &context](const Identity& peer, std::unique_ptr<Link> link) {
+        const Engine::Lock held(engine_);
+        if (holds_rank(context, peer)) {
+          context.attach(peer.node, std::move(link));
+        }
+      },
+      // A newcomer may dial before the scheduler's word of it has come. One that has been given up
+      // gets its link, and sees it break at once.
+      [this, &context](const Identity& peer) {
+        const Engine::Lock held(engine_);
+        return holds_rank(context, peer) && !context.peer(peer.node).linked();
+      });
 }
 
-/// A newcomer waits to hear from each peer, so that all know of it before it asks to regroup.
-void Startup::await_links(NodeId self, Time deadline) {
+void Startup::dial(const Member& member) {
+  const Context& context = engine_.context();
+  const Member& self = context.members().member(context.self());
+  const Identity peer = identity(context.roster(), member);
+  const bool assembling = !ready_ && !self.newcomer();
+  connector_->start_dial(
+      {.peer = peer,
+       .addresses = member.addresses,
+       .remote = member.placement.host != self.placement.host,
+       .deadline = deadline_in(assembling ? settings_.join_timeout : settings_.peer_timeout)},
+      [this, peer](const Status& why) {
+        const Engine::Lock lock(engine_);
+        if (holds_rank(engine_.context(), peer)) {
+          on_dial_failure(peer.node, why);
+        }
+      });
+}
+
+void Startup::on_dial_failure(NodeId peer, const Status& why) {
   Context& context = engine_.context();
-  const auto ready = context.members().member(self).newcomer() ? &Peer::greeted : &Peer::linked;
-  std::vector<NodeId> missing;
-  const Engine::Lock lock(engine_);
-  const Duration left = deadline == never ? forever : std::max(deadline - Clock::now(), Duration{});
-  engine_.wait(left, [&] {
-    missing.clear();
-    for (const Member& peer : context.roster().members) {
-      if (linked_in_small_job(self, peer.id) && !(context.peer(peer.id).*ready)() &&
-          !context.peer(peer.id).gone()) {
-        missing.push_back(peer.id);
-      }
-    }
-    return missing.empty() || stop_.raised();
-  });
-  if (!missing.empty()) {
-    throw Error(
-        {Code::peer_lost,
-         fmt::format("{} joined the job but did not connect to {} within {:g} s "
-                     "(join_timeout); check `interface` and any firewall",
-                     to_string(missing), to_string(self), to_seconds(settings_.join_timeout)),
-         missing.front()});
+  if (ready_) {
+    context.fail_dial(peer, why);
+  } else {
+    failed_dials_.push_back(
+        {peer, why, deadline_in(context.roster().elastic ? Context::scheduler_lag : Duration{})});
+    ++context.activity().events;
   }
 }
 
-void Startup::welcome_newcomers() {
+/// A newcomer waits to hear from each peer, so that these have their links before it regroups.
+void Startup::await_links(std::vector<NodeId> missing) {
+  Context& context = engine_.context();
+  const Engine::Lock lock(engine_);
+  const Member self = context.members().member(context.self());
+  const auto settled = [&](NodeId id) {
+    const Peer& peer = context.peer(id);
+    return peer.gone() || (self.newcomer() ? peer.greeted() : peer.linked()) ||
+           context.members().member(id).arrival > self.arrival;
+  };
+  for (const NodeId id : missing) {
+    if (dials_first(self, id)) {
+      context.peer(id).connect();
+    }
+  }
+  // A little later than the dials', whose failures say more.
+  const Time deadline = after(deadline_in(settings_.join_timeout), Context::longest_tick);
   while (true) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !newcomers_.empty() || stopping_; });
-    if (stopping_) {
+    catch_up();
+    std::erase_if(missing, settled);
+    if (missing.empty()) {
       return;
     }
-    const Member newcomer = std::move(newcomers_.front());
-    newcomers_.pop_front();
-    lock.unlock();
-    if (const Status outcome = attempt([&] { welcome(newcomer); }); !outcome.ok()) {
-      engine_.context().log()(LogLevel::error, "cannot admit {}: {}", to_string(newcomer),
-                              outcome.message());
+    const Time now = Clock::now();
+    Time wake = deadline;
+    for (const auto& [id, why, fatal_at] : failed_dials_) {
+      if (settled(id)) {
+        continue;
+      }
+      if (now >= fatal_at) {
+        throw Error({why.code(),
+                     fmt::format("cannot link to {}: {}", context.peer(id).name(), why.message()),
+                     id});
+      }
+      wake = std::min(wake, fatal_at);
     }
+    if (stop_.raised()) {
+      fail(Code::closed, "this node was closed before it had linked to {}", to_string(missing));
+    }
+    if (now >= deadline) {
+      throw Error(
+          {Code::peer_lost,
+           fmt::format("{} joined the job but did not connect to {} within {:g} s "
+                       "(join_timeout); check `interface` and any firewall",
+                       to_string(missing), to_string(self.id), to_seconds(settings_.join_timeout)),
+           missing.front()});
+    }
+    engine_.wait(wake == never ? forever : wake - now, [&, seen = context.activity().events] {
+      return context.activity().events != seen;
+    });
   }
 }
 
-void Startup::welcome(const Member& newcomer) {
-  Context& context = engine_.context();
-  const NodeId self = context.self();
-  std::unique_ptr<Link> link;
-  Status failure;
-  if (linked_in_small_job(self, newcomer.id)) {
-    failure = attempt([&] {
-      link = connector_->dial(identity(context.roster(), context.members().member(self)),
-                              identity(context.roster(), newcomer), newcomer.addresses,
-                              deadline_in(settings_.peer_timeout), stop_);
-    });
-  }
-  if (!failure.ok() && failure.code() != Code::closed) {
-    context.log()(LogLevel::warning, "{} cannot link to the newcomer {}: {}", to_string(self),
-                  to_string(newcomer), failure.message());
-  }
+void Startup::in_order(std::function<void()> event) {
   const Engine::Lock lock(engine_);
-  engine_.wait(forever, [&] { return context.admit(newcomer); });
-  if (link) {
-    context.attach(newcomer.id, std::move(link));
-  } else if (!failure.ok()) {
-    context.note_departure(newcomer.id, failure);
+  if (news_.empty()) {
+    event();
+    return;
+  }
+  news_.emplace_back([event = std::move(event)] {
+    event();
+    return true;
+  });
+}
+
+void Startup::on_arrival(const Member& newcomer) {
+  {
+    const Engine::Lock lock(engine_);
+    news_.emplace_back([&context = engine_.context(), newcomer] {
+      return context.closed() || context.admit(newcomer);
+    });
+    if (catch_up()) {
+      return;
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  behind_ = true;
+  changed_.notify_all();
+}
+
+bool Startup::catch_up() {
+  for (; !news_.empty(); news_.pop_front()) {
+    bool done = true;
+    if (const Status outcome = attempt([&] { done = news_.front()(); }); !outcome.ok()) {
+      engine_.context().log()(LogLevel::error, "{} has missed a change of membership: {}",
+                              to_string(engine_.context().self()), outcome.message());
+    }
+    if (!done) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Startup::follow_arrivals() {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [&] { return behind_ || stopping_; });
+      if (!std::exchange(behind_, false)) {
+        return;
+      }
+    }
+    const Engine::Lock lock(engine_);
+    engine_.wait(forever, [&] { return catch_up(); });
   }
 }
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "base/environment.h"
 #include "cluster/scheduler.h"
@@ -17,9 +18,8 @@
 namespace pushmesh {
 
 /// Takes a node into its job, on a thread of its own: finds its address, joins through the
-/// scheduler, and links it to its peers. It then keeps the membership until it is destroyed, and in
-/// an elastic job links to newcomers. The elder always dials, since only the younger is sure to
-/// know of the other.
+/// scheduler, and makes its first links. It then keeps the membership until it is destroyed, and
+/// makes the links that the context asks for.
 class Startup : Immovable {
  public:
   /// All are called with the engine's lock held.
@@ -36,8 +36,10 @@ class Startup : Immovable {
   /// Needs the lock, and a node that is ready and not closed.
   void regroup(const control::Regroup& request);
 
-  /// Stops joining and linking. The scheduler hears nothing until destruction.
+  /// Stops joining. The scheduler hears nothing until destruction.
   void stop();
+  /// Follows stop(). The caller holds no lock.
+  void stop_linking();
 
  private:
   struct Verdict {
@@ -46,15 +48,27 @@ class Startup : Immovable {
     NodeId self;
   };
 
+  struct FailedDial {
+    NodeId peer;
+    Status why;
+    Time fatal_at;  ///< Unless the scheduler has given the peer up by then.
+  };
+
   void run();
   void join_job();
   void open_connector(Time deadline);
   Verdict await_verdict(Member self, Time began);
-  void link_peers(const Roster& roster, NodeId self, Time deadline);
-  bool is_given_up(const Member& member);
-  void await_links(NodeId self, Time deadline);
-  void welcome_newcomers();
-  void welcome(const Member& newcomer);
+  void accept_links();
+  void dial(const Member& member);
+  void on_dial_failure(NodeId peer, const Status& why);
+  void await_links(std::vector<NodeId> missing);
+
+  /// Runs `event` with the lock, once the newcomers that came before it have been admitted.
+  void in_order(std::function<void()> event);
+  void on_arrival(const Member& newcomer);
+  /// Needs the lock. Returns false if a newcomer's predecessor has yet to be unlinked.
+  bool catch_up();
+  void follow_arrivals();
 
   Engine& engine_;
   Settings settings_;
@@ -64,10 +78,16 @@ class Startup : Immovable {
   Signal stop_;
   bool exposed_ = false;  ///< It listens beyond loopback.
 
+  // Under the engine's lock.
+  bool ready_ = false;
+  std::vector<FailedDial> failed_dials_;  ///< Until it is ready.
+  /// The scheduler's news, from an arrival on. Each returns false until it has been dealt with.
+  std::deque<std::function<bool()>> news_;
+
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Verdict> verdict_;
-  std::deque<Member> newcomers_;
+  bool behind_ = false;  ///< There is news to catch up on.
   bool stopping_ = false;
 
   std::unique_ptr<Scheduler> scheduler_;

@@ -8,7 +8,7 @@ else()
 endif()
 
 pushmesh_layer(transport
-  SOURCES connector.cc handshake.cc acceptor.cc transport.cc
+  SOURCES connector.cc dial.cc handshake.cc acceptor.cc transport.cc
  rdma/pairing.cc rdma/ports.cc rdma/topology.cc ${verbs_sources}
           shm/side_channel.cc shm/copy.cc shm/receiver.cc shm/sender.cc
           shm/shm_transport.cc

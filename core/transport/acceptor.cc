@@ -1,13 +1,11 @@
 #include "transport/acceptor.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
 
 #include "base/status.h"
-#include "base/threads.h"
 
 namespace pushmesh {
 namespace {
@@ -19,60 +17,61 @@ constexpr auto pause_after_failure = std::chrono::milliseconds(100);
 }  // namespace
 
 Acceptor::Acceptor(const Settings& settings, std::vector<const Transport*> transports,
-                   const Identity& self, Connector::OnLink on_link)
+                   const Identity& self, Connector::Expects welcomes, Connector::OnLink on_link)
     : log_(settings.log_level),
       patience_(settings.peer_timeout),
       key_(derive_key(settings.token)),
       transports_(std::move(transports)),
       self_(self),
-      on_link_(std::move(on_link)),
-      thread_(start_thread("pushmesh-accept", [this] { run(); })) {}
+      welcomes_(std::move(welcomes)),
+      on_link_(std::move(on_link)) {}
 
-Acceptor::~Acceptor() {
-  stop_.raise();
-  thread_.join();
-}
-
-void Acceptor::run() {
-  while (!stop_.raised()) {
-    try {
-      serve_round();
-    } catch (const std::exception& error) {
-      log_(std::exchange(warned_, true) ? LogLevel::debug : LogLevel::warning,
-           "{} keeps its peers waiting: {}", to_string(self_.node), error.what());
-      paused_until_ = deadline_in(pause_after_failure);
-    }
-  }
-}
-
-void Acceptor::serve_round() {
+Time Acceptor::watch(std::vector<pollfd>& watched) const {
   const bool paused = Clock::now() < paused_until_;
   Time wake = paused ? paused_until_ : never;
-  std::vector<pollfd> watched;
-  watched.reserve(pending_.size() + transports_.size() + 1);
   for (const Pending& pending : pending_) {
     watched.push_back({pending.handshake.socket(), POLLIN, 0});
     wake = std::min(wake, pending.deadline);
   }
   for (const Transport* transport : transports_) {
-    watched.push_back({paused ? -1 : transport->listener(), POLLIN, 0});
+    watched.push_back({paused || full() ? -1 : transport->listener(), POLLIN, 0});
   }
-  watched.push_back({stop_.fd(), POLLIN, 0});
-  if (poll(watched.data(), watched.size(), milliseconds_until(wake)) < 0 && errno != EINTR) {
-    fail_system("cannot wait for connections", errno);
-  }
+  return wake;
+}
 
-  auto result = watched.begin();
+void Acceptor::advance(std::span<const pollfd> results) {
+  auto result = results.begin();
   const Time now = Clock::now();
   for (auto pending = pending_.begin(); pending != pending_.end(); ++result) {
     const bool over = result->revents != 0 && advance(pending->handshake);
     pending = over || now >= pending->deadline ? pending_.erase(pending) : std::next(pending);
   }
-  for (const Transport* transport : transports_) {
-    if ((result++)->revents != 0) {
-      admit(*transport);
+  try {
+    for (const Transport* transport : transports_) {
+      if ((result++)->revents != 0 && !full()) {
+        admit(*transport);
+      }
     }
+  } catch (const Error& error) {
+    log_(std::exchange(warned_, true) ? LogLevel::debug : LogLevel::warning,
+         "{} keeps its peers waiting: {}", to_string(self_.node), error.what());
+    paused_until_ = deadline_in(pause_after_failure);
   }
+}
+
+bool Acceptor::sets_up(const Identity& peer) const {
+  return std::ranges::any_of(pending_, [&](const Pending& pending) {
+    return pending.proven() && pending.handshake.peer() == peer;
+  });
+}
+
+void Acceptor::stop_accepting() {
+  transports_.clear();
+  pending_.remove_if([](const Pending& pending) { return !pending.proven(); });
+}
+
+bool Acceptor::full() const {
+  return pending_.size() == max_pending && std::ranges::all_of(pending_, &Pending::proven);
 }
 
 void Acceptor::admit(const Transport& transport) {
@@ -108,7 +107,7 @@ bool Acceptor::evict_unauthenticated() {
 /// Returns whether the handshake is over, one way or the other.
 bool Acceptor::advance(Handshake& handshake) {
   try {
-    std::unique_ptr<Link> link = handshake.advance();
+    std::unique_ptr<Link> link = handshake.advance(welcomes_);
     if (!link) {
       return false;
     }

@@ -2,299 +2,279 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
+#include <cstring>
+#include <fstream>
 #include <list>
+#include <mutex>
 #include <optional>
 #include <sstream>
+#include <thread>
 
 #include "base/network.h"
 #include "base/status.h"
-#include "base/text.h"
+#include "base/threads.h"
 #include "transport/acceptor.h"
-#include "transport/handshake.h"
+#include "transport/dial.h"
 
 namespace pushmesh {
-
-/// One try to reach a peer over one transport. The peer's first address is the one to use, and the
-/// others are dialled as well once it has failed or stayed silent. Whichever answers the handshake
-/// first gets the link; the rest are dropped before they can become one.
-class ConnectAttempt {
- public:
-  struct Parties {
-    const Transport& transport;
-    const Digest& key;
-    const Identity& self;
-    const Identity& peer;
-  };
-
-  /// `head_start` is how long the first address may take to connect before the others are tried.
-  ConnectAttempt(const Parties& parties, const std::vector<std::string>& addresses,
-                 Duration head_start);
-
-  /// Throws with each address's reason, timeout at `deadline`, or closed when `stop` is raised.
-  std::unique_ptr<Link> run(Time deadline, const Signal& stop);
-
-  /// The peer was reached, so a failure is the transport's own.
-  [[nodiscard]] bool proven() const { return proven_; }
-  /// It was reached at another address than its first.
-  [[nodiscard]] bool diverted() const { return diverted_; }
-
- private:
-  struct Attempt {
-    std::string address;
-    bool first = false;
-    Time due;  ///< When to dial, or to advance the handshake, even if no socket is ready.
-    Time expiry = never;
-    Duration pause = std::chrono::milliseconds(2);
-    Descriptor socket;  ///< While it connects.
-    std::optional<Handshake> handshake;
-  };
-
-  std::unique_ptr<Link> advance(Attempt& attempt);
-  std::unique_ptr<Link> step(Attempt& attempt);
-  void note_failure(const Attempt& attempt, const Status& why);
-  void start_others(Time when);
-  std::vector<bool> wait(Time deadline, const Signal& stop) const;
-
-  Parties parties_;
-  std::list<Attempt> attempts_;
-  Code code_ = Code::unavailable;
-  std::string reasons_;
-  bool first_connected_ = false;
-  bool others_started_ = false;
-  bool proven_ = false;
-  bool diverted_ = false;
-};
-
 namespace {
 
-constexpr Duration longest_redial_pause = std::chrono::milliseconds(500);
+/// After the thread has run out of something, so that it does not spin.
+constexpr auto pause_after_shortage = std::chrono::milliseconds(100);
 
-/// A peer that has yet to get its roster takes connections, but does not answer them.
-constexpr Duration answer_head_start = std::chrono::seconds(5);
-
-/// For an address other than the first to connect. A dead peer must not hide behind a silent one.
-constexpr Duration fallback_connect_time = std::chrono::milliseconds(3500);
-
-}  // namespace
-
-ConnectAttempt::ConnectAttempt(const Parties& parties, const std::vector<std::string>& addresses,
-                               Duration head_start)
-    : parties_(parties) {
-  for (const std::string& address : addresses) {
-    const bool first = attempts_.empty();
-    attempts_.push_back({address, first, first ? Time::min() : deadline_in(head_start)});
-  }
-}
-
-std::unique_ptr<Link> ConnectAttempt::run(Time deadline, const Signal& stop) {
-  while (!attempts_.empty()) {
-    const std::vector<bool> ready = wait(deadline, stop);
-    auto is_ready = ready.begin();
-    for (auto attempt = attempts_.begin(); attempt != attempts_.end(); ++is_ready) {
-      try {
-        if (auto link = *is_ready ? advance(*attempt) : nullptr) {
-          diverted_ = !attempt->first;
-          return link;
-        }
-        if (Clock::now() >= attempt->expiry) {
-          fail(Code::unavailable, "no answer from {}", attempt->address);
-        }
-      } catch (const Error& error) {
-        if (proven_) {
-          throw;
-        }
-        note_failure(*attempt, error.status());
-        attempt = attempts_.erase(attempt);
-        continue;
-      }
-      if (attempt->handshake && attempt->handshake->stage() != Handshake::Stage::stranger) {
-        attempts_.erase(std::next(attempt), attempts_.end());
-        attempts_.erase(attempts_.begin(), attempt);
-        break;
-      }
-      ++attempt;
-    }
-    if (!attempts_.empty() && Clock::now() >= deadline) {
-      append_item(reasons_, fmt::format("no answer from {} in time", attempts_.front().address));
-      throw Error({Code::timeout, reasons_});
-    }
-  }
-  throw Error({code_, reasons_});
-}
-
-std::unique_ptr<Link> ConnectAttempt::advance(Attempt& attempt) {
-  try {
-    return step(attempt);
-  } catch (const Error& error) {
-    proven_ = attempt.handshake && attempt.handshake->stage() == Handshake::Stage::proven;
-    // A crowded listener hangs up on real peers too. A dead one refuses the next connection.
-    if (proven_ || error.status().code() != Code::peer_lost) {
-      throw;
-    }
-  }
-  attempt.handshake.reset();
-  attempt.due = deadline_in(attempt.pause);
-  attempt.pause = std::min(2 * attempt.pause, longest_redial_pause);
-  return nullptr;
-}
-
-std::unique_ptr<Link> ConnectAttempt::step(Attempt& attempt) {
-  attempt.due = never;
-  if (attempt.handshake) {
-    auto link = attempt.handshake->advance();
-    attempt.due = link ? never : attempt.handshake->retry_at();
-    return link;
-  }
-  if (!attempt.socket) {
-    others_started_ |= !attempt.first;
-    attempt.socket = parties_.transport.connect(attempt.address);
-    if (!attempt.socket) {
-      fail(Code::peer_lost, "it is too busy");
-    }
-    attempt.expiry = attempt.first ? never : deadline_in(fallback_connect_time);
-    return nullptr;
-  }
-  attempt.expiry = never;
-  if (const int cause = connect_error(attempt.socket.get()); cause != 0 && cause != ECONNRESET) {
-    fail_system(fmt::format("cannot connect to {}", attempt.address), cause);
-  }
-  if (attempt.first && !std::exchange(first_connected_, true)) {
-    start_others(deadline_in(answer_head_start));
-  }
-  attempt.handshake = Handshake::dial(parties_.transport, std::move(attempt.socket), parties_.key,
-                                      parties_.self, parties_.peer);
-  return nullptr;
-}
-
-void ConnectAttempt::note_failure(const Attempt& attempt, const Status& why) {
-  append_item(reasons_, why.message());
-  if (attempt.first) {
-    code_ = why.code();
-    start_others(Time::min());
-  }
-}
-
-void ConnectAttempt::start_others(Time when) {
-  for (Attempt& attempt : attempts_) {
-    if (!attempt.first && !others_started_) {
-      attempt.due = when;
-    }
-  }
-}
-
-/// Returns which attempts can go on.
-std::vector<bool> ConnectAttempt::wait(Time deadline, const Signal& stop) const {
-  std::vector<pollfd> watched;
-  for (const Attempt& attempt : attempts_) {
-    watched.push_back(attempt.handshake ? pollfd{attempt.handshake->socket(), POLLIN, 0}
-                                        : pollfd{attempt.socket.get(), POLLOUT, 0});
-    deadline = std::min({deadline, attempt.due, attempt.expiry});
-  }
-  watched.push_back({stop.fd(), POLLIN, 0});
-  const int timeout = milliseconds_until(std::max(deadline, Clock::now()));
+void wait_for_any(std::vector<pollfd>& watched, Time wake) {
+  const int timeout = milliseconds_until(std::max(wake, Clock::now()));
   if (poll(watched.data(), watched.size(), timeout) < 0 && errno != EINTR) {
-    fail_system("cannot wait for a connection", errno);
+    fail_system("cannot wait for connections", errno);
   }
-  if (watched.back().revents != 0) {
-    fail(Code::closed, "the node was closed while it connected to {}",
-         to_string(parties_.peer.node));
-  }
-  std::vector<bool> ready;
-  for (const Attempt& attempt : attempts_) {
-    ready.push_back(watched[ready.size()].revents != 0 || Clock::now() >= attempt.due);
-  }
-  return ready;
-}
-
-namespace {
-
-/// A transport that this node listens on.
-struct Offer {
-  Offer(const char* kind, std::unique_ptr<Transport> opened)
-      : name(kind), transport(std::move(opened)) {}
-
-  const char* name;
-  std::unique_ptr<Transport> transport;
-  std::atomic<bool> warned = false;
-};
-
-/// How long a peer's first address has to itself. That outlasts one lost packet, so that chance
-/// puts no link on a slower network; but not while first addresses are known to fail.
-constexpr Duration usual_head_start = std::chrono::milliseconds(1500);
-constexpr Duration short_head_start = std::chrono::milliseconds(50);
-
-std::vector<std::string> in_dialling_order(std::string_view list, const std::string& reachable) {
-  const std::vector<std::string_view> items = split(list, ',');
-  std::vector<std::string> addresses(items.begin(), items.end());
-  if (addresses.size() > 1) {
-    const auto known = std::ranges::find(addresses, reachable, [](const std::string& address) {
-      return parse_endpoint(address).host;
-    });
-    if (known != addresses.end()) {
-      std::rotate(addresses.begin(), known, std::next(known));
-    }
-  }
-  return addresses;
 }
 
 }  // namespace
 
+/// One thread makes all links, so it knows when two nodes dial each other. Then the dial of the
+/// lesser node goes through: that node defers the other's, and the other suspends its own.
 struct Connector::State {
-  Settings settings;
-  Log log;
-  Digest key;
-  std::string reachable;
-  std::atomic<bool> diverted = false;  ///< The last link was not made at the first address.
-  std::list<Offer> offers;
+  struct Outgoing {
+    Target target;
+    OnFailure on_failure;
+    std::optional<Dial> dial;  ///< Empty until it starts, and while the peer's is being set up.
+    std::size_t watched_at = 0;
+    Status failure;
+  };
+
+  void run();
+  void serve_round();
+  Time watch(Outgoing& entry, std::vector<pollfd>& watched);
+  /// Returns whether it is over.
+  bool advance(Outgoing& entry, std::span<const pollfd> results);
+  bool welcomes(const Identity& peer);
+  void deliver(const Identity& peer, std::unique_ptr<Link> link);
+  void stop(Time deadline);
+
+  DialResources resources;
+  Signal wake;
+
+  std::mutex mutex;
+  std::list<Outgoing> requests;  ///< Those that the thread has yet to take.
+  Time stop_by = never;
+
+  // The thread's own.
+  Identity self;
+  OnLink on_link;
+  Expects expects;
   std::optional<Acceptor> acceptor;
+  std::list<Outgoing> outgoing;
+  bool warned = false;
+  std::thread thread;
 };
+
+void Connector::State::run() {
+  while (true) {
+    {
+      const std::scoped_lock lock(mutex);
+      outgoing.splice(outgoing.end(), requests);
+      if (stop_by != never) {
+        acceptor->stop_accepting();
+        outgoing.remove_if(
+            [](const Outgoing& entry) { return !entry.dial || !entry.dial->proven(); });
+        if (Clock::now() >= stop_by || (outgoing.empty() && acceptor->idle())) {
+          break;
+        }
+      }
+    }
+    try {
+      serve_round();
+    } catch (const std::exception& error) {
+      resources.log(std::exchange(warned, true) ? LogLevel::debug : LogLevel::warning,
+                    "{} keeps its peers waiting: {}", to_string(self.node), error.what());
+      std::this_thread::sleep_for(pause_after_shortage);
+    }
+  }
+  outgoing.clear();
+  acceptor.reset();
+}
+
+void Connector::State::serve_round() {
+  std::vector<pollfd> watched{{wake.fd(), POLLIN, 0}};
+  Time due = acceptor->watch(watched);
+  for (Outgoing& entry : outgoing) {
+    due = std::min(due, watch(entry, watched));
+  }
+  {
+    const std::scoped_lock lock(mutex);
+    due = std::min(due, stop_by);
+  }
+  wait_for_any(watched, due);
+  if (watched.front().revents != 0) {
+    wake.clear();
+  }
+  for (auto entry = outgoing.begin(); entry != outgoing.end();) {
+    entry = advance(*entry, watched) ? outgoing.erase(entry) : std::next(entry);
+  }
+  acceptor->advance(std::span(watched).subspan(1));
+}
+
+Time Connector::State::watch(Outgoing& entry, std::vector<pollfd>& watched) {
+  if (!entry.dial && entry.failure.ok() && !acceptor->sets_up(entry.target.peer)) {
+    entry.failure = attempt([&] { entry.dial.emplace(resources, self, entry.target); });
+  }
+  entry.watched_at = watched.size();
+  if (!entry.failure.ok()) {
+    return Time::min();
+  }
+  return entry.dial ? entry.dial->watch(watched) : entry.target.deadline;
+}
+
+bool Connector::State::advance(Outgoing& entry, std::span<const pollfd> results) {
+  if (entry.dial) {
+    bool linked = false;
+    entry.failure = attempt([&] {
+      if (auto link = entry.dial->advance(results.subspan(entry.watched_at))) {
+        on_link(entry.target.peer, std::move(link));
+        linked = true;
+      }
+    });
+    if (linked) {
+      return true;
+    }
+  } else if (entry.failure.ok() && Clock::now() >= entry.target.deadline) {
+    entry.failure = {Code::timeout, "it did not finish setting up the link in time",
+                     entry.target.peer.node};
+  }
+  if (!entry.failure.ok()) {
+    entry.dial.reset();
+    entry.on_failure(entry.failure);
+  }
+  return !entry.failure.ok();
+}
+
+bool Connector::State::welcomes(const Identity& peer) {
+  if (expects && !expects(peer)) {
+    return false;
+  }
+  const auto own = std::ranges::find_if(
+      outgoing, [&](const Outgoing& entry) { return entry.dial && entry.target.peer == peer; });
+  if (own != outgoing.end()) {
+    if (self.node < peer.node) {
+      return false;
+    }
+    own->dial.reset();
+  }
+  return true;
+}
+
+void Connector::State::deliver(const Identity& peer, std::unique_ptr<Link> link) {
+  on_link(peer, std::move(link));
+  // Only now, since a dial may have been asked for until on_link() had the link.
+  const std::scoped_lock lock(mutex);
+  outgoing.splice(outgoing.end(), requests);
+  outgoing.remove_if([&](const Outgoing& entry) { return entry.target.peer == peer; });
+}
+
+void Connector::State::stop(Time deadline) {
+  if (thread.joinable()) {
+    {
+      const std::scoped_lock lock(mutex);
+      stop_by = std::min(deadline, never - Duration(1));
+    }
+    wake.raise();
+    thread.join();
+  }
+}
 
 Connector::Connector(const Settings& settings, const std::vector<std::string>& hosts,
                      std::string reachable)
-    : state_(new State{settings, Log(settings.log_level), derive_key(settings.token),
-                       std::move(reachable)}) {
+    : state_(new State{
+          {settings, Log(settings.log_level), derive_key(settings.token), std::move(reachable)}}) {
   const bool automatic = settings.transport == "auto";
   for (const TransportKind& kind : transport_kinds()) {
     if (!automatic && settings.transport != kind.name) {
       continue;
     }
     try {
-      state_->offers.emplace_back(kind.name, kind.open(settings, hosts));
+      state_->resources.offers.emplace_back(kind.name, kind.open(settings, hosts));
     } catch (const Error& error) {
       if (!automatic || &kind == &transport_kinds().back() ||
           error.status().code() == Code::invalid_argument) {
         throw;
       }
-      state_->log(LogLevel::info, "transport {} is unavailable: {}", kind.name, error.what());
+      state_->resources.log(LogLevel::info, "transport {} is unavailable: {}", kind.name,
+                            error.what());
     }
   }
 }
 
-Connector::~Connector() = default;
+Connector::~Connector() { state_->stop(Time::min()); }
 
 Addresses Connector::addresses() const {
   Addresses addresses;
-  for (const Offer& offer : state_->offers) {
+  for (const auto& offer : state_->resources.offers) {
     addresses[offer.name] = offer.transport->address();
   }
   return addresses;
 }
 
-void Connector::accept(const Identity& self, OnLink on_link) {
-  std::vector<const Transport*> transports;
-  for (const Offer& offer : state_->offers) {
-    transports.push_back(offer.transport.get());
+std::uint64_t Connector::host() const {
+  if (!addresses().contains(std::string(host_transport))) {
+    return 0;
   }
-  state_->acceptor.emplace(state_->settings, std::move(transports), self, std::move(on_link));
+  std::string boot;
+  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot)) {
+    boot = host_name();
+  }
+  struct stat network{};
+  stat("/proc/thread-self/ns/net", &network);
+  const Digest digest = derive_key(fmt::format("{} {} {}", boot, network.st_ino, geteuid()));
+  std::uint64_t host = 0;
+  std::memcpy(&host, digest.data(), sizeof host);
+  return host | 1;
 }
 
-void Connector::stop_listening() {
-  state_->acceptor.reset();
-  for (const Offer& offer : state_->offers) {
+Cards Connector::cards() const {
+  for (const auto& offer : state_->resources.offers) {
+    if (const Cards cards = offer.transport->cards(); cards.count != 0) {
+      return cards;
+    }
+  }
+  return {};
+}
+
+void Connector::accept(const Identity& self, OnLink on_link, Expects expects) {
+  State& state = *state_;
+  std::vector<const Transport*> transports;
+  for (const auto& offer : state.resources.offers) {
+    transports.push_back(offer.transport.get());
+  }
+  state.self = self;
+  state.on_link = std::move(on_link);
+  state.expects = std::move(expects);
+  state.acceptor.emplace(
+      state.resources.settings, std::move(transports), self,
+      [&state](const Identity& peer) { return state.welcomes(peer); },
+      [&state](const Identity& peer, std::unique_ptr<Link> link) {
+        state.deliver(peer, std::move(link));
+      });
+  state.thread = start_thread("pushmesh-link", [&state] { state.run(); });
+}
+
+void Connector::start_dial(Target target, OnFailure on_failure) {
+  {
+    const std::scoped_lock lock(state_->mutex);
+    State::Outgoing& entry = state_->requests.emplace_back();
+    entry.target = std::move(target);
+    entry.on_failure = std::move(on_failure);
+  }
+  state_->wake.raise();
+}
+
+void Connector::stop(Time deadline) {
+  state_->stop(deadline);
+  for (const auto& offer : state_->resources.offers) {
     shutdown(offer.transport->listener(), SHUT_RDWR);
   }
 }
@@ -302,41 +282,20 @@ void Connector::stop_listening() {
 std::unique_ptr<Link> Connector::dial(const Identity& self, const Identity& peer,
                                       const Addresses& addresses, Time deadline,
                                       const Signal& stop) {
-  std::string message = fmt::format("cannot connect to {}", to_string(peer.node));
-  Code code = Code::unavailable;
-  for (Offer& offer : state_->offers) {
-    const auto address = addresses.find(offer.name);
-    if (address == addresses.end()) {
-      message += fmt::format("; {}: it does not offer this transport", offer.name);
-      continue;
+  const Target target{.peer = peer, .addresses = addresses, .deadline = deadline};
+  Dial dial(state_->resources, self, target);
+  while (true) {
+    std::vector<pollfd> watched;
+    const Time due = dial.watch(watched);
+    watched.push_back({stop.fd(), POLLIN, 0});
+    wait_for_any(watched, due);
+    if (watched.back().revents != 0) {
+      fail(Code::closed, "the node was closed while it connected to {}", to_string(peer.node));
     }
-    ConnectAttempt call({*offer.transport, state_->key, self, peer},
-                        in_dialling_order(address->second, state_->reachable),
-                        state_->diverted ? short_head_start : usual_head_start);
-    try {
-      auto link = call.run(deadline, stop);
-      state_->diverted = call.diverted();
+    if (auto link = dial.advance(watched)) {
       return link;
-    } catch (const Error& error) {
-      code = error.status().code();
-      if (code == Code::closed) {
-        throw;
-      }
-      message += fmt::format("; {}: {}", offer.name, error.what());
-      if (code == Code::timeout || (code == Code::mismatch && !call.proven())) {
-        throw Error(Status(code, message, peer.node));  // No other transport would do better.
-      }
-      if (call.proven() && &offer != &state_->offers.back() && !offer.warned.exchange(true)) {
-        state_->log(LogLevel::warning, "cannot use {} with {}, so trying a slower transport: {}",
-                    offer.name, to_string(peer.node), error.what());
-      }
     }
   }
-  if (state_->settings.transport != "auto") {
-    message += fmt::format(" (PUSHMESH_TRANSPORT={} allows no other; auto would)",
-                           state_->settings.transport);
-  }
-  throw Error(Status(code, message, peer.node));
 }
 
 std::vector<TransportReport> report_transports() {

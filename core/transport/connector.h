@@ -12,7 +12,9 @@
 #include "base/immovable.h"
 #include "base/node_id.h"
 #include "base/settings.h"
+#include "base/status.h"
 #include "transport/link.h"
+#include "transport/transport.h"
 
 namespace pushmesh {
 
@@ -24,12 +26,24 @@ struct Identity {
   std::uint64_t job = 0;  ///< Random, and different for each team.
   NodeId node;
   std::uint64_t incarnation = 0;  ///< Random: tells a node from an earlier holder of its rank.
+
+  friend bool operator==(const Identity&, const Identity&) = default;
 };
 
 /// Makes a node's links: listens on each transport that the settings allow, and shakes hands.
 class Connector : Immovable {
  public:
   using OnLink = std::function<void(const Identity& peer, std::unique_ptr<Link> link)>;
+  using OnFailure = std::function<void(const Status& why)>;
+  /// Whether a link from `peer` can be taken now. If not, the peer dials again until its deadline.
+  using Expects = std::function<bool(const Identity& peer)>;
+
+  struct Target {
+    Identity peer;
+    Addresses addresses;
+    bool remote = false;  ///< It is known to have another host().
+    Time deadline = never;
+  };
 
   /// Listens at the numeric addresses `hosts`, best first, on ports that the system picks. A peer
   /// that has the address `reachable` is dialled there first.
@@ -38,16 +52,27 @@ class Connector : Immovable {
   ~Connector();
 
   [[nodiscard]] Addresses addresses() const;
+  /// The same for nodes that can share memory: those of one user in one network namespace of one
+  /// running system. 0 if this node does not offer that.
+  [[nodiscard]] std::uint64_t host() const;
+  /// Those of the best transport that has any.
+  [[nodiscard]] Cards cards() const;
 
-  /// Starts a thread that hands each proven peer of this job to `on_link`, and drops anything else
-  /// that connects. Peers that dial earlier wait.
-  void accept(const Identity& self, OnLink on_link);
+  /// Starts the thread that makes links and calls all these functions. It hands each proven peer of
+  /// this job to `on_link`, and drops anything else that connects. Peers that dial earlier wait.
+  void accept(const Identity& self, OnLink on_link, Expects expects = {});
 
-  /// Refuses all further connections, and drops those that have not become links.
-  void stop_listening();
+  /// Has that thread open the best link that works, beside all the others, and hand it to
+  /// `on_link`. If the peer dials this node meanwhile, just one link is made. `on_failure` is given
+  /// each transport's reason. It is not to be called for a peer that `on_link` has had.
+  void start_dial(Target target, OnFailure on_failure);
 
-  /// Opens the best link that works. Throws, with each transport's reason, if none does by
-  /// `deadline`; throws closed when `stop` is raised.
+  /// Ends that thread, and refuses all further connections. Links that the other end may have
+  /// already get until `deadline` to be finished, and other dials are dropped without a word.
+  void stop(Time deadline);
+
+  /// Dials on the caller's thread, for a peer that does not dial back. Throws what `on_failure`
+  /// would be given, or closed when `stop` is raised.
   std::unique_ptr<Link> dial(const Identity& self, const Identity& peer, const Addresses& addresses,
                              Time deadline, const Signal& stop);
 

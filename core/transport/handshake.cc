@@ -41,6 +41,8 @@ std::string describe(const WireIdentity& party) {
       fail(Code::unavailable, "it runs as another user");
     case Step::wrong_token:
       fail(Code::mismatch, "it has another token; give every node the same PUSHMESH_TOKEN");
+    case Step::not_now:
+      fail(Code::peer_lost, "the link was deferred");
     default:
       fail(Code::unavailable, "it does not follow Pushmesh's handshake");
   }
@@ -77,7 +79,7 @@ Handshake Handshake::accept(const Transport& transport, Descriptor socket, const
 
 Identity Handshake::peer() const { return {peer_.job, node_of(peer_), peer_.incarnation}; }
 
-std::unique_ptr<Link> Handshake::advance() {
+std::unique_ptr<Link> Handshake::advance(const Connector::Expects& welcomes) {
   while (stage_ != Stage::proven) {
     if (!receive()) {
       return nullptr;
@@ -85,7 +87,7 @@ std::unique_ptr<Link> Handshake::advance() {
     if (side_ == Side::dialer) {
       answer_acceptor();
     } else {
-      answer_dialer();
+      answer_dialer(welcomes);
     }
   }
   if (!setup_) {
@@ -116,7 +118,7 @@ bool Handshake::receive() {
   return received_ == 0;
 }
 
-void Handshake::answer_dialer() {
+void Handshake::answer_dialer(const Connector::Expects& welcomes) {
   if (stage_ == Stage::stranger) {
     check_hello();
     hello_ = incoming_;
@@ -127,6 +129,9 @@ void Handshake::answer_dialer() {
     return;
   }
   expect(Step::proof);
+  if (welcomes && !welcomes(peer())) {
+    refuse(Step::not_now);
+  }
   send(compose(Step::welcome, proof(Step::welcome)));
   stage_ = Stage::proven;
 }

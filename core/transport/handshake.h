@@ -27,6 +27,7 @@ struct Greeting {
     wrong_node,
     wrong_user,
     wrong_token,
+    not_now,  ///< The dialer is to try again.
   };
 
   /// An Identity, without padding.
@@ -62,8 +63,9 @@ class Handshake {
                           const Identity& self);
 
   /// Null means: call again when socket() is readable. Before the peer is proven, throws mismatch
-  /// if either side refuses the other for good, and peer_lost if the peer just hangs up.
-  std::unique_ptr<Link> advance();
+  /// if either side refuses the other for good, and peer_lost if the peer just hangs up or
+  /// defers. An acceptor defers a dialer that has the token if it has a `welcomes` that says no.
+  std::unique_ptr<Link> advance(const Connector::Expects& welcomes = {});
 
   [[nodiscard]] int socket() const { return socket_.get(); }
   [[nodiscard]] Time retry_at() const { return setup_ ? setup_->retry_at() : never; }
@@ -77,7 +79,7 @@ class Handshake {
             Side side);
 
   bool receive();
-  void answer_dialer();
+  void answer_dialer(const Connector::Expects& welcomes);
   void answer_acceptor();
   void check_hello() const;
   void expect(Step step) const;

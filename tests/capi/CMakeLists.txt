@@ -4,6 +4,7 @@ target_compile_options(pushmesh_test_job PRIVATE -O0)
 target_link_libraries(pushmesh_test_job PUBLIC pushmesh)
 
 pushmesh_test(capi SOURCES bad_input_test.cc job_test.cc prepared_test.cc USES pushmesh_test_job)
+pushmesh_test(links SOURCES links_test.cc USES pushmesh)
 
 # Sanitizers have an operator new of their own, add symbols, and multiply the memory that is needed.
 if(NOT PUSHMESH_SANITIZE)

@@ -25,7 +25,7 @@ World::Process& World::start(Role role) {
           [&process](NodeId id, const Status& why) {
             tell(process, [&process, id, why] { process.actor->context.note_departure(id, why); });
           },
-      .arrived = [this, &process](const Member& member) { welcome(process, member); },
+      .arrived = [&process](const Member& member) { welcome(process, member); },
       .regrouped =
           [&process](const EpochMembers& epoch_members) {
             tell(process, [&process, epoch_members] {
@@ -36,9 +36,6 @@ World::Process& World::start(Role role) {
           [&process](const Status& why) {
             tell(process, [&process, why] {
               process.actor->context.members().note_cut_off();
-              for (const NodeId id : process.initial_peers) {
-                process.actor->context.peer(id).connect();
-              }
               process.actor->collectives->epochs().on_cut_off(why);
             });
           }};
@@ -57,7 +54,7 @@ void World::assemble(Process& process, const Roster& roster, NodeId self) {
   });
   process.initial_peers = initial_peers(roster, self, small_);
   for (const NodeId id : process.initial_peers) {
-    if (!context.members().member(self).newcomer() && dials_first(self, id)) {
+    if (dials_first(context.members().member(self), id)) {
       context.peer(id).connect();
     }
   }
@@ -74,14 +71,9 @@ void World::tell(Process& process, std::function<void()> event) {
   }
 }
 
-void World::welcome(Process& process, const Member& newcomer) const {
-  process.news.emplace_back([&context = process.actor->context, newcomer, small = small_] {
-    const bool admitted = context.admit(newcomer);
-    if (admitted && dials_newcomer(context.roster(), context.self(), newcomer.id, small)) {
-      context.peer(newcomer.id).connect();
-    }
-    return admitted;
-  });
+void World::welcome(Process& process, const Member& newcomer) {
+  process.news.emplace_back(
+      [&process, newcomer] { return process.actor->context.admit(newcomer); });
 }
 
 void World::kill(Process& process) {

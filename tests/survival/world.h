@@ -57,7 +57,7 @@ class World : Immovable {
   Process* find(const Member& member);
   void assemble(Process& process, const Roster& roster, NodeId self);
   static void tell(Process& process, std::function<void()> event);
-  void welcome(Process& process, const Member& newcomer) const;
+  static void welcome(Process& process, const Member& newcomer);
   static bool knows(const Process& process, const Process& other);
   /// Both return whether the dial is over.
   bool call(Dial& dial);

@@ -6,9 +6,12 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <csignal>
 #include <future>
 #include <mutex>
+#include <thread>
 
 #include "transport/acceptor.h"
 #include "transport/harness.h"
@@ -178,6 +181,88 @@ TEST(Connector, ReportsTransportsBestFirst) {
   EXPECT_EQ(reports.front().name, "shm");
   EXPECT_EQ(reports.back().name, "tcp");
   EXPECT_TRUE(reports.front().available && reports.back().available);
+}
+
+TEST(Connector, KnowsItsHostAndItsCard) {
+  const Connector both(with("auto"), loopback);
+  EXPECT_NE(both.host(), 0);
+  EXPECT_EQ(both.host(), Connector(with("shm"), loopback).host());
+  EXPECT_EQ(Connector(with("tcp"), loopback).host(), 0);
+  EXPECT_EQ(both.cards().count, 1);
+  EXPECT_EQ(Connector(with("shm"), loopback).cards().count, 0);
+}
+
+/// A node that dials as an engine would: never once it has a link.
+class Caller {
+ public:
+  Caller(const Settings& settings, const Identity& self)
+      : self_(self), connector_(settings, loopback) {
+    connector_.accept(
+        self,
+        [this](const Identity&, std::unique_ptr<Link> link) {
+          const std::scoped_lock lock(mutex_);
+          links_.push_back(std::move(link));
+        },
+        [this](const Identity&) { return ++asked > deferrals && links() == 0; });
+  }
+
+  [[nodiscard]] Connector::Target target() const { return {self_, connector_.addresses()}; }
+  void dial(const Connector::Target& target) {
+    const std::scoped_lock lock(mutex_);
+    if (links_.empty()) {
+      connector_.start_dial(target, [](const Status& why) { ADD_FAILURE() << why.message(); });
+    }
+  }
+  std::size_t links() {
+    const std::scoped_lock lock(mutex_);
+    return links_.size();
+  }
+  Link& finish() {
+    repeat_until([&] { return links() != 0; });
+    connector_.stop(deadline_in(patience));
+    EXPECT_EQ(links(), 1);
+    return *links_.front();
+  }
+
+  std::atomic<int> asked = 0;
+  std::atomic<int> deferrals = 0;
+
+ private:
+  Identity self_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Link>> links_;
+  Connector connector_;
+};
+
+TEST(Connector, MakesOneLinkWhenBothEndsDial) {
+  for (int round = 0; round < 200 && !HasFailure(); ++round) {
+    Settings settings = with(round % 3 == 0 ? "shm" : "tcp");
+    settings.tcp_streams = round % 3 == 1 ? 1 : 2;
+    Caller first(settings, worker);
+    Caller second(settings, server);
+    const std::array targets{second.target(), first.target()};
+    for (const int turn : {round % 2, 1 - round % 2}) {
+      (turn == 0 ? first : second).dial(targets[turn]);
+      std::this_thread::sleep_for(std::chrono::microseconds(round % 5 * round));
+    }
+    // With one link at each end, an end whose other half was dropped would have been hung up on.
+    for (const Link* link : {&first.finish(), &second.finish()}) {
+      EXPECT_FALSE(round % 3 != 2 && becomes_ready({link->interest().fd, POLLRDHUP, 0}, {}));
+    }
+  }
+}
+
+TEST(Connector, DialsPastASilentPeerAndAgainAfterADeferral) {
+  const Listener silent(with("auto"));
+  Caller dialer(with("auto"), worker);
+  Caller acceptor(with("auto"), server);
+  acceptor.deferrals = 3;
+  dialer.dial({{server.job, {Role::server, 1}}, silent.addresses()});
+  Connector::Target target = acceptor.target();
+  target.remote = true;
+  dialer.dial(target);
+  EXPECT_STREQ(dialer.finish().capabilities().transport, "tcp");
+  EXPECT_EQ(acceptor.asked, 4);
 }
 
 class Handshakes : public testing::TestWithParam<std::string> {

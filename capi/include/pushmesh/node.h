@@ -24,7 +24,7 @@ enum pushmesh_scope {
 };
 
 /**
- * Waits until a started node has joined its job and linked to its peers. PUSHMESH_TIMEOUT means
+ * Waits until a started node has joined its job and made its first links. PUSHMESH_TIMEOUT means
  * only that `timeout` passed, and the wait can be repeated. Other errors are final:
  * PUSHMESH_PEER_LOST (nodes were missing at `join_timeout`), PUSHMESH_MISMATCH (the job refused
  * this node), PUSHMESH_UNAVAILABLE, PUSHMESH_INVALID_ARGUMENT, PUSHMESH_CLOSED.
@@ -49,7 +49,8 @@ int32_t pushmesh_node_num_servers(const pushmesh_node* node);
 
 /**
  * Returns the static name of the transport that links `node` to a peer, such as "shm" or "tcp", or
- * NULL if the two were never linked.
+ * NULL if the two were never linked. In a job of over 16 nodes, most links are made when first
+ * used.
  */
 const char* pushmesh_node_transport(pushmesh_node* node, pushmesh_role role, int32_t rank);
 

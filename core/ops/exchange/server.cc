@@ -141,6 +141,12 @@ void Server::on_arrival(Peer& peer) {
 void Server::on_tick() {
   const Membership& members = context_.members();
   context_.activity().events += members.workers_present() == 0 && members.admits() ? 1 : 0;
+  if (members.cut_off() && !context_.closed()) {
+    // Only a link can now tell that a worker has gone.
+    for (NodeId id{Role::worker, 0}; id.rank < context_.roster().workers; ++id.rank) {
+      members.peer(id).connect();
+    }
+  }
   intake_.wake();  // Tables and sums give room back without telling it.
   run_intake();
 }

@@ -211,7 +211,7 @@ void Snapshots::begin(Session& session, const Status& outcome) {
 void Snapshots::notify(Session& session, Head head, Bytes payload) {
   head.id = ++notices_;
   for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
-    if (server_.peer(worker).linked() && !server_.peer(worker).gone()) {
+    if (!server_.peer(worker).gone()) {
       session.unaware.insert(worker);
       server_.send_or_disconnect(worker, head, payload);
     }

@@ -1,5 +1,6 @@
 #include "transport/tcp/tcp_transport.h"
 
+#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -77,24 +78,26 @@ bool set_option(int socket, int name, int value) {
 
 namespace {
 
-/// Of the interface that has the address `host`; 0 or less if its driver does not say.
-int megabits_at(const std::string& host) {
-  int megabits = 0;
+/// The interface that has the address `host`.
+Cards card_at(const std::string& host) {
+  Cards card{.count = 1};
   for (const Interface& interface : list_interfaces()) {
     if (std::ranges::find(interface.addresses, host) != interface.addresses.end()) {
-      std::ifstream(fmt::format("/sys/class/net/{}/speed", interface.name)) >> megabits;
+      card.first = if_nametoindex(interface.name.c_str());
+      std::ifstream(fmt::format("/sys/class/net/{}/speed", interface.name)) >> card.megabits;
     }
   }
-  return megabits;
+  card.megabits = std::max(card.megabits, 0);
+  return card;
 }
 
 class TcpTransport final : public SocketTransport {
  public:
   TcpTransport(const Settings& settings, const std::vector<std::string>& hosts)
       : SocketTransport(hosts),
-        striping_{.streams = settings.tcp_streams
-                                 ? *settings.tcp_streams
-                                 : streams_for(megabits_at(hosts.front()), usable_cores()),
+        card_(card_at(hosts.front())),
+        striping_{.streams = settings.tcp_streams ? *settings.tcp_streams
+                                                  : streams_for(card_.megabits, usable_cores()),
                   .patience = settings.peer_timeout} {
     if (striping_.streams > 1) {
       striping_.io_threads =
@@ -102,11 +105,14 @@ class TcpTransport final : public SocketTransport {
     }
   }
 
+  [[nodiscard]] Cards cards() const override { return card_; }
+
   [[nodiscard]] std::unique_ptr<LinkSetup> set_up(Side side) const override {
     return make_setup(striping_, side);
   }
 
  private:
+  Cards card_;
   Striping striping_;
 };
 
