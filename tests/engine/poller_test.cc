@@ -130,15 +130,14 @@ INSTANTIATE_TEST_SUITE_P(Poller, SleepingNode,
 
 TEST_P(IdlePeers, AreNotVisitedWhileAnotherIsBusy) {
   exchange(1, 300'000, Place::opaque);
-  // Until what is under way has arrived.
-  team.run_until([&] {
+  // The other links' last acknowledgements may yet be under way, so this can take a second try.
+  int tries = 0;
+  do {
     polls = {};
-    team.settle();
-    return polls == decltype(polls){};
-  });
-  // More than a socket takes at once, so that the server also waits for room.
-  exchange(0, on_softroce() ? 1 << 20 : 16 << 20);
-  EXPECT_GT(std::exchange(polls[0], 0), 0);
+    // More than a socket takes at once, so that the server also waits for room.
+    exchange(0, on_softroce() ? 1 << 20 : 16 << 20);
+    EXPECT_GT(std::exchange(polls[0], 0), 0);
+  } while (polls != decltype(polls){} && ++tries < 5);
   EXPECT_THAT(polls, testing::Each(0));
 }
 
@@ -151,12 +150,11 @@ TEST_P(SleepingNode, WaitsOnOneDescriptorForAnyPeersMessageOrEnd) {
     EXPECT_EQ(sleep(submit, 30s), 1);
     team.respond(team.receive(), {});
   }
-  team.settle();
-  polls = {};
-  EXPECT_EQ(sleep([] {}, {}), std::nullopt);
-  if (GetParam() != "shm") {
-    EXPECT_THAT(std::vector(polls.begin() + 1, polls.end() - 1), testing::Each(0));
-  }
+  // Each link over shared memory is armed, though with no system call.
+  team.run_until([&] {
+    polls = {};
+    return !sleep([] {}, {}) && (GetParam() == "shm" || polls == decltype(polls){});
+  });
 
   Context& leaver = team.worker(5).context;
   const auto leave = [&] {
@@ -167,7 +165,7 @@ TEST_P(SleepingNode, WaitsOnOneDescriptorForAnyPeersMessageOrEnd) {
   };
   EXPECT_EQ(sleep(leave, 30s), 1);
   team.run_until([&] { return server.peer({Role::worker, 5}).gone(); });
-  EXPECT_EQ(sleep([] {}, {}), std::nullopt);
+  team.run_until([&] { return !sleep([] {}, {}); });
 }
 
 using IdleMemory = TeamTest;

@@ -228,8 +228,9 @@ TEST(RdmaPairing, AWorkersCardMeetsTheServersOfTheSameNumber) {
         std::pair(roce_host(1, std::vector(8, 0)), roce_host(2, std::vector(8, 0)))}) {
     for (std::uint32_t card = 0; card < 8; ++card) {
       const std::string name = fmt::format("mlx5_{}", card);
-      EXPECT_EQ(pairs_of(node_on(worker, name), server_on(server), 5), name + '-' + name);
-      EXPECT_EQ(pairs_of(server_on(server), node_on(worker, name), 2), name + '-' + name);
+      const std::string pair = fmt::format("{0}-{0}", name);
+      EXPECT_EQ(pairs_of(node_on(worker, name), server_on(server), 5), pair);
+      EXPECT_EQ(pairs_of(server_on(server), node_on(worker, name), 2), pair);
     }
   }
 }

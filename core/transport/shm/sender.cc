@@ -153,8 +153,12 @@ bool Sender::reclaim() {
 void Sender::trim() {
   if (std::exchange(head_at_trim_, stage_head_) != stage_head_) {
     trims_left_ = idle_trims;
-  } else if (trims_left_ != 0 && direction_.stage_consumed.load() == stage_head_ &&
-             --trims_left_ == 0) {
+    return;
+  }
+  if (trims_left_ == 0 || direction_.stage_consumed.load() != stage_head_) {
+    return;
+  }
+  if (--trims_left_ == 0) {
     // Its first and last pages are shared with other fields.
     const auto page = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
     const std::size_t lead = -reinterpret_cast<std::uintptr_t>(direction_.stage.data()) % page;
