@@ -166,9 +166,11 @@ constexpr auto rows = std::to_array<OptionRow>({
     {{"receive_device", "cpu",
       "Where a server puts pushes that have no registered buffer: cpu, or cuda:N."},
      store<&Settings::receive_device, cuda_index>},
-    {{"sum_window", "4MiB",
-      "Bytes of other nodes' parts that a node holds at once to add them up."},
-     store<&Settings::sum_window, parse_size>},
+    {{"sum_window", "auto",
+      "Bytes of other nodes' parts that a node holds at once to add them up; auto is enough to "
+      "keep "
+      "its link busy in a job of any size."},
+     store_unless_auto<&Settings::sum_window, parse_size>},
     {{"snapshot_dir", "snapshots", "The folder, shared by all servers, for snapshots of tables."},
      store<&Settings::snapshot_dir, verbatim>},
     {{"trace", "false", "Whether requests record timestamps from the start."},

@@ -46,8 +46,8 @@ struct Settings {
   Duration cancel_timeout = std::chrono::seconds(2);
   Duration spin = std::chrono::microseconds(500);
   std::uint64_t prefetch = std::uint64_t{128} << 20;
-  std::uint64_t memory_limit = 0;  ///< 0 stands for the default of server_budget().
-  std::uint64_t sum_window = std::uint64_t{4} << 20;
+  std::uint64_t memory_limit = 0;           ///< 0 stands for the default of server_budget().
+  std::optional<std::uint64_t> sum_window;  ///< If empty, it follows the link and the job.
   std::string snapshot_dir = "snapshots";
   std::optional<std::int32_t> receive_device;  ///< A CUDA device; none for the CPU.
   bool trace = false;

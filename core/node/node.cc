@@ -47,7 +47,11 @@ Node::Node(Role role, const Settings& settings)
               [this](const EpochMembers& epoch_members) {
                 collectives_->epochs().on_epoch_members(epoch_members);
               },
-          .cut_off = [this](const Status& why) { collectives_->epochs().on_cut_off(why); }});
+          .cut_off = [this](const Status& why) { collectives_->epochs().on_cut_off(why); },
+          .regrouping =
+              [this](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
+                collectives_->epochs().on_regrouping(rank, epoch, loss);
+              }});
 }
 
 Node::~Node() { close(); }

@@ -218,6 +218,10 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
                 const Engine::Lock lock(engine_);
                 return engine_.context().report(query);
               },
+          .regrouping =
+              [this](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
+                in_order([this, rank, epoch, loss] { events_.regrouping(rank, epoch, loss); });
+              },
       },
       began);
   std::unique_lock lock(mutex_);

@@ -28,6 +28,7 @@ class Startup : Immovable {
     std::function<void(const Status& outcome)> ended;
     std::function<void(const EpochMembers& epoch_members)> regrouped;
     std::function<void(const Status& why)> cut_off;
+    std::function<void(std::int32_t rank, std::uint32_t epoch, const Status& loss)> regrouping;
   };
 
   Startup(Engine& engine, Role role, Events events);

@@ -7,11 +7,13 @@ pushmesh_layer(exchange
 
 pushmesh_layer(ops
   SOURCES
-    collective/collective.cc collective/collectives.cc collective/coordinator.cc
-    collective/coordinator_report.cc collective/description.cc collective/epochs.cc
-    collective/group.cc collective/group_op.cc collective/messages.cc
-    collective/admission.cc collective/execution.cc collective/point_to_point.cc
- collective/plan.cc collective/reductions.cc
+    collective/admission.cc collective/agreement.cc collective/barrier.cc collective/butterfly.cc
+    collective/collective.cc collective/collective_arguments.cc collective/collectives.cc
+    collective/description.cc collective/epochs.cc collective/execution.cc collective/group.cc
+    collective/group_op.cc collective/hosts.cc collective/messages.cc collective/movements.cc
+    collective/negotiator.cc collective/negotiator_failures.cc collective/negotiator_report.cc
+    collective/plan.cc collective/planner.cc collective/point_to_point.cc collective/reductions.cc
+    collective/summary.cc
   USES pushmesh_exchange)
 
 add_subdirectory(store)

@@ -1,9 +1,9 @@
-// Disagreements, stalls, join, send and recv, for groups with a coordinator at each member and with
-// one.
+// Disagreements, stalls, join, send and recv, for groups that agree in one step and in several.
 #include <random>
 
 #include "collective/scenario.h"
 #include "engine/fixture.h"
+#include "transfer/preposted.h"
 
 namespace pushmesh {
 namespace {
@@ -173,7 +173,7 @@ TEST_P(Agreement, TheOldestOfTooManyAbandonedNamesAreWithdrawnEverywhere) {
   };
   abandon("");
   abandon("0");
-  // This makes the coordinators differ in what they have seen when they reach the limit.
+  // This makes the members differ in what they have seen when they reach the limit.
   outcomes("0", 1);
   abandon("0");
   abandon("0");
@@ -296,7 +296,32 @@ TEST_P(Agreement, AnUrgentSumOvertakesAndTheServerHoldsOnlyItsWindow) {
   EXPECT_FALSE(large.back()->done());
   EXPECT_THAT(team.wait(*large.back()), IsOk());
   EXPECT_GT(team.server().memory().heap().reserved(), 0);
-  EXPECT_LE(team.server().memory().heap().reserved(), 2 * Settings().sum_window);
+  EXPECT_LE(team.server().memory().heap().reserved(), 8 << 20);
+}
+
+TEST_P(Agreement, ARepeatedSumUsesItsPlanAndTheBuffersThatTheLastOneGranted) {
+  const auto offers = [&] {
+    std::vector<RegionId> ids;
+    Rendezvous& rendezvous = team.worker(1).context.peer({Role::worker, 0}).rendezvous();
+    for (const PrepostedBuffers::Offer& offer : rendezvous.preposted().offers()) {
+      if (offer.id != 0) {
+        ids.push_back(offer.id);
+      }
+    }
+    return ids;
+  };
+  expect_usable();
+  team.settle();
+  const std::vector<RegionId> first = offers();
+  expect_usable();
+  team.settle();
+  EXPECT_EQ(team.worker(1).collectives->planner().made(), 1);
+  ASSERT_EQ(first.size(), 1);
+  EXPECT_THAT(offers(), testing::ElementsAre(testing::Ne(first[0])));
+
+  team.pass(11s);
+  EXPECT_EQ(team.worker(0).memory().budget().preposted(), 0) << "an idle peer holds none";
+  expect_usable();
 }
 
 TEST_P(Agreement, SmallTensorsShareFrames) {

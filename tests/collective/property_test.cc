@@ -53,7 +53,9 @@ class Trial {
 
   /// Returns how many calls are pending.
   int meddle() {
-    if (faults_ && random_() % 400 == 0) {
+    // As rare in each call of a large job as in one of a small job.
+    const std::uint64_t crowd = 1 + calls_.size() / 32;
+    if (faults_ && random_() % (400 * crowd * crowd) == 0) {
       Team::kill(*team_.actors()[random_() % team_.actors().size()]);
     }
     int pending = 0;
@@ -63,7 +65,7 @@ class Trial {
       if (job == nullptr || call.ended) {
         continue;
       }
-      if (faults_ && random_() % 500 == 0) {
+      if (faults_ && random_() % (500 * crowd * crowd * crowd) == 0) {
         job->cancel(Code::cancelled, "enough");
       }
       call.ended = job->done();
@@ -128,6 +130,49 @@ TEST(Collective, SeveralWorkersToAHostAgreeWithTheReference) {
     SimulatedNetwork network(seed);
     EXPECT_GT(run_layout(seed, several_hosts(network, seed), 200'000, false), 0);
   }
+}
+
+/// Up to 40 workers and 3 servers, without links at first. Hosts are even, uneven, or dealt out.
+int run_hosts(std::uint64_t seed, std::uint64_t largest, bool faults) {
+  SCOPED_TRACE("seed " + std::to_string(seed));
+  std::mt19937_64 random(seed);
+  const auto workers = static_cast<int>(2 + random() % 39);
+  const auto hosts = static_cast<int>(1 + random() % (random() % 2 == 0 ? 4 : workers));
+  Team::Layout layout{.servers = static_cast<int>(random() % 4),
+                      .cards = static_cast<int>(1 + random() % 3)};
+  for (int rank = 0; rank < workers; ++rank) {
+    layout.hosts.push_back(seed % 3 == 0 ? rank * hosts / workers
+                                         : static_cast<int>(random() % hosts));
+  }
+  if (seed % 3 == 1) {
+    std::ranges::sort(layout.hosts);
+  }
+  for (int rank = 0; rank < layout.servers; ++rank) {
+    layout.hosts.push_back(hosts - 1 + static_cast<int>(random() % 4));
+  }
+  SimulatedNetwork network(seed);
+  std::array<std::optional<Trial>, 2> trials;
+  Team team(
+      layout, Team::anywhere(connector_of(network)),
+      {.sum_window = seed % 2 == 0 ? std::optional(1U) : std::nullopt, .log_level = LogLevel::off});
+  // The same calls come twice, so that the second finds the plans and the grants of the first.
+  trials[0].emplace(seed, team, workers, largest, false).run();
+  return trials[1].emplace(seed, team, workers, largest, faults).run();
+}
+
+TEST(Collective, ManyWorkersOnAnyHostsAgreeWithTheReference) {
+  for (std::uint64_t seed = 0; seed < seed_count(24) && !HasFailure(); ++seed) {
+    EXPECT_GT(run_hosts(seed, seed % 8 == 0 ? 400'000 : 30'000, false), 0);
+  }
+}
+
+TEST(Collective, FaultsAmongManyWorkersLeaveNoWrongResultAndNothingPending) {
+  const std::uint64_t seeds = seed_count(40);
+  std::uint64_t successes = 0;
+  for (std::uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
+    successes += run_hosts(seed, 20'000, true);
+  }
+  EXPECT_GT(successes, seeds);
 }
 
 TEST(Collective, CancellationsAndCrashesLeaveNoWrongResultAndNothingPending) {

@@ -77,7 +77,7 @@ Scenario::Scenario(std::mt19937_64& random, Team& team, int workers, std::uint64
     call_.group = collective::Group::create(ranks_, "", workers);
   }
   members_.resize(ranks_.size());
-  call_.kind = pick(2) == 0 ? Kind::allreduce : static_cast<Kind>(pick(8));
+  call_.kind = pick(4) == 0 ? Kind::allreduce : static_cast<Kind>(pick(8));
   call_.root = ranks_[pick(ranks_.size())];
   dtype_ = std::array{"float32",       "float32", "float32", "float16", "bfloat16", "float64",
                       "float8_e4m3fn", "int8",    "int32",   "int64",   "complex64"}[pick(11)];
@@ -97,7 +97,8 @@ std::uint64_t Scenario::pick_count() {
                                                           (32 << 10) / ranks_.size(),
                                                           ranks_.size() << 15,
                                                           ranks_.size() << 17}[pick(6)];
-  const std::uint64_t bytes = pick(3) == 0 || edge > largest_ ? pick(largest_) : edge;
+  std::uint64_t bytes = pick(3) == 0 || edge > largest_ ? pick(largest_) : edge;
+  bytes = pick(8) == 0 ? pick(std::min<std::uint64_t>(largest_, 64 * ranks_.size())) : bytes;
   return std::max<std::uint64_t>(1, bytes / width_) + pick(3) - 1;
 }
 
@@ -131,7 +132,8 @@ void Scenario::choose_reduce_options() {
 
   collective::ReduceOptions& reduce_options = call_.reduce_options;
   reduce_options.reduction = pick(complex ? 2 : 5);
-  if (reduce_options.mean() && floating && !std::has_single_bit(ranks_.size())) {
+  if (reduce_options.mean() && floating &&
+      (!std::has_single_bit(ranks_.size()) || (dtype.bits == 8 && ranks_.size() > 16))) {
     reduce_options.reduction = PUSHMESH_REDUCE_SUM;
   }
   if (floating && reduce_options.operation() != Reduction::product && pick(3) == 0) {
@@ -155,7 +157,11 @@ void Scenario::set_up_reduction() {
   std::vector<double> values(total.size());
   for (int index = 0; std::cmp_less(index, members_.size()); ++index) {
     for (std::size_t at = 0; at < total.size(); ++at) {
-      values[at] = reduce_options.operation() == Reduction::product ? 1 - 2 * pick(2) : pick(3) - 1;
+      // At most 12 members have a term that is not 0.
+      const bool counts = (index + at) % ((members_.size() + 11) / 12) == 0;
+      values[at] = reduce_options.operation() == Reduction::product ? 1 - 2 * pick(2)
+                   : counts                                         ? pick(3) - 1
+                                                                    : 0;
       const double term = values[at] * reduce_options.prescale;
       total[at] = index == 0 ? term : reduce(reduce_options.reduction, total[at], term);
     }
@@ -180,9 +186,13 @@ void Scenario::set_up_reduction() {
 void Scenario::set_up_movement() {
   const bool rooted = call_.kind == Kind::broadcast || call_.kind == Kind::scatter;
   const std::uint64_t count = pick_count();
+  const bool even = pick(2) == 0;
   for (int index = 0; std::cmp_less(index, members_.size()); ++index) {
     Member& member = members_[index];
-    member.given = pattern((rooted ? count : pick_count() / members_.size()) * width_, random_());
+    // Now and then one has most of the rows.
+    const std::uint64_t sharers = pick(members_.size()) == 0 ? 1 : members_.size();
+    member.given =
+        pattern((rooted ? count : (even ? count : pick_count()) / sharers) * width_, random_());
     member.input = sample(index, member.given);
     member.splits = cut(member.given.size() / width_);
   }

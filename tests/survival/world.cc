@@ -38,6 +38,12 @@ World::Process& World::start(Role role) {
               process.actor->context.members().note_cut_off();
               process.actor->collectives->epochs().on_cut_off(why);
             });
+          },
+      .regrouping =
+          [&process](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
+            tell(process, [&process, rank, epoch, loss] {
+              process.actor->collectives->epochs().on_regrouping(rank, epoch, loss);
+            });
           }};
   return process;
 }

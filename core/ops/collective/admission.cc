@@ -7,11 +7,25 @@
 
 namespace pushmesh::collective {
 
+namespace {
+
+/// What a link carries in 250 us, which covers a grant's round trip and some delay in polling.
+std::uint64_t bandwidth_delay(std::int64_t megabits) {
+  constexpr std::uint64_t least = std::uint64_t{512} << 10;
+  constexpr std::uint64_t most = std::uint64_t{256} << 20;
+  return std::clamp(static_cast<std::uint64_t>(megabits) * 250 / 8, least, most);
+}
+
+}  // namespace
+
+Admission::Admission(std::optional<std::uint64_t> limit, std::int64_t megabits)
+    : budget_(limit.value_or(UINT64_MAX)),
+      in_flight_(limit ? *limit / 8 : bandwidth_delay(megabits)) {}
+
 /// Four keep a link busy both ways. More only fill its queue, where they delay grants and let some
-/// flows run ahead of others. A fast network needs more bytes in flight, which a larger budget
-/// gives.
+/// flows run ahead of others. A fast network needs more bytes in flight.
 std::uint64_t Admission::window_for(std::uint64_t piece) const {
-  return std::max(budget_ / 8, 4 * piece);
+  return std::max(in_flight_, 4 * piece);
 }
 
 void Admission::add(Execution& execution) {

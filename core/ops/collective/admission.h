@@ -2,10 +2,12 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <tuple>
 #include <vector>
 
 #include "base/priority_queue.h"
+#include "ops/collective/messages.h"
 #include "ops/collective/plan.h"
 
 namespace pushmesh::collective {
@@ -45,7 +47,8 @@ class Admission {
   enum Which : std::uint8_t { host, unpaced, unfinished };
 
  public:
-  explicit Admission(std::uint64_t budget) : budget_(budget) {}
+  /// With no `limit`, it holds what keeps `megabits` a second busy, however large the units are.
+  Admission(std::optional<std::uint64_t> limit, std::int64_t megabits);
 
   /// If it throws, it has changed nothing.
   void add(Execution& execution);
@@ -62,6 +65,7 @@ class Admission {
   void admit_across_hosts();
 
   std::uint64_t budget_;
+  std::uint64_t in_flight_;
   std::array<std::uint64_t, 2> used_{};
   std::array<Queue, 3> queues_;  ///< Most urgent first.
   std::size_t paced_ = 0;        ///< How many executions are still_paced.

@@ -1,10 +1,10 @@
 #include "ops/collective/collectives.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/threads.h"
 #include "engine/prepared.h"
-#include "ops/collective/description.h"
 
 namespace pushmesh::collective {
 namespace {
@@ -14,24 +14,28 @@ int summing_threads(Role role) {
   return role == Role::server ? std::clamp(usable_cores() / 2, 1, 8) : 1;
 }
 
+std::int64_t megabits_of(const Placement& placement) {
+  return std::int64_t{placement.megabits} * placement.cards;
+}
+
 }  // namespace
 
 Collectives::Collectives(Context& context, Epochs::Ask ask)
     : context_(context),
       members_(context.members()),
-      groups_(members_),
+      everyone_(Group::create_standing(members_.epoch_members().ranks)),
       epochs_(context, *this, std::move(ask)),
-      executor_{context, members_, Admission(context.settings().sum_window),
+      executor_{context, members_,
+                Admission(context.settings().sum_window,
+                          megabits_of(members_.member(context.self()).placement)),
                 ReducePool(summing_threads(context.self().role), context.settings().cores)},
-      coordinator_(context, *this, groups_) {
+      negotiator_(context, everyone_) {
   context.serve(Service::collective, *this);
 }
 
 void Collectives::check_startable(const Group* group) const {
   context_.check_open();
-  if (group == nullptr || !group->scoped() || group->id == PUSHMESH_SCOPE_WORKERS) {
-    epochs_.check_settled();
-  }
+  epochs_.check_settled();
   if (group != nullptr && !group->standing() && everyone()->size() != context_.roster().workers) {
     for (const std::int32_t rank : group->ranks) {
       if (!members_.in_epoch(rank)) {
@@ -41,6 +45,10 @@ void Collectives::check_startable(const Group* group) const {
       }
     }
   }
+  check_room();
+}
+
+void Collectives::check_room() const {
   if (ops_.size() >= max_pending) {
     fail(Code::invalid_argument,
          "{} collectives, barriers, sends and recvs are pending already; wait for one",
@@ -114,18 +122,33 @@ GroupOp& Collectives::prepare(const Arguments& call, const Submission& submissio
                                  : prepare(spare_collectives_.take(*this), call, submission);
 }
 
+const std::shared_ptr<BarrierTree>& Collectives::barriers_of(Scope scope) {
+  std::shared_ptr<BarrierTree>& tree = barriers_[static_cast<std::size_t>(scope) - 1];
+  if (!tree) {
+    tree = std::make_shared<BarrierTree>(context_, scope);
+  }
+  return tree;
+}
+
+template <typename Visit>
+void Collectives::for_each_scope(const Visit& visit) {
+  for (const std::shared_ptr<BarrierTree>& tree : barriers_) {
+    if (tree) {
+      visit(*tree);
+    }
+  }
+}
+
 GroupOp& Collectives::barrier(Scope scope, const Submission& submission) {
   context_.check_open();
-  const Role role = context_.self().role;
-  if (scope != Scope::all && (scope == Scope::workers) != (role == Role::worker)) {
-    fail(Code::invalid_argument, "a {} cannot enter a barrier of {}", role_name(role),
-         scope == Scope::workers ? "workers" : "servers");
+  if (scope == Scope::workers && context_.self().role == Role::worker) {
+    epochs_.check_settled();
   }
-  const std::shared_ptr<const Group>& group = groups_[static_cast<std::uint64_t>(scope)];
-  if (!group) {
-    fail(Code::invalid_argument, "a barrier with servers is only for nodes that started the job");
-  }
-  return submit({.kind = Kind::barrier, .group = group}, submission);
+  const std::shared_ptr<BarrierTree>& tree = barriers_of(scope);
+  check_room();
+  std::unique_ptr<Barrier> op = spare_barriers_.take(*this);
+  op->submit(tree, submission);
+  return launch(*op.release());
 }
 
 GroupOp& Collectives::launch(GroupOp& op) {
@@ -167,34 +190,35 @@ std::uint64_t Collectives::next_stamp(const Group& group, Kind kind) {
   return ++stamp_;
 }
 
-void Collectives::describe_host(Description& description) {
-  if (host_ < 0) {
-    host_ = context_.self().rank;
-    for (const std::int32_t rank : everyone()->ranks) {
-      host_ = members_.at(rank).capabilities().same_host ? std::min(host_, rank) : host_;
+/// A server that shares a host with workers would add load to that host's link, and no capacity.
+/// One that has been lost is passed over only once the application has said that it expects losses.
+Bytes Collectives::server_weights() {
+  const Roster& roster = context_.roster();
+  if (server_weights_.empty()) {
+    const auto servers = std::span(roster.members).last(static_cast<std::size_t>(roster.servers));
+    std::map<std::pair<std::uint64_t, std::uint64_t>, int> sharers;
+    for (const Member& server : servers) {
+      ++sharers[{server.placement.host, server.placement.card}];
     }
-    // A lost server is passed over only once the application has said that it expects losses.
-    const bool forgiving = context_.roster().elastic || members_.epoch() > 1;
-    barred_servers_.clear();
-    for (std::int32_t rank = 0; rank < context_.roster().servers; ++rank) {
-      const Peer& server = context_.peer({Role::server, rank});
-      if (server.capabilities().same_host || (forgiving && server.gone())) {
-        barred_servers_.push_back(rank);
-      }
+    const bool forgiving = roster.elastic || members_.epoch() > 1;
+    const std::uint64_t own_host = members_.member(context_.self()).placement.host;
+    std::vector<std::byte> weights;
+    for (const Member& server : servers) {
+      const Placement& place = server.placement;
+      const bool barred = (own_host != 0 && place.host == own_host) ||
+                          (forgiving && members_.absent(members_.index_of(server.id)));
+      const int weight = Agreement::card_weight * std::min(place.cards, INT8_MAX) /
+                         (place.host == 0 ? 1 : sharers[{place.host, place.card}]);
+      weights.push_back(static_cast<std::byte>(barred ? 0 : std::clamp(weight, 1, INT8_MAX)));
     }
+    server_weights_ = std::move(weights);
   }
-  description.host = host_;
-  description.barred_servers = barred_servers_;
+  return server_weights_;
 }
 
 GroupOp* Collectives::find(Ticket ticket) {
   GroupOp* const* op = ops_.find(ticket);
   return op == nullptr ? nullptr : *op;
-}
-
-Collective* Collectives::find_waiting(Ticket ticket) {
-  GroupOp* op = find(ticket);
-  return op != nullptr && op->waiting() ? op->as_collective() : nullptr;
 }
 
 void Collectives::on_message(Peer& from, std::uint8_t type, Reader body) {
@@ -204,27 +228,17 @@ void Collectives::on_message(Peer& from, std::uint8_t type, Reader body) {
   if (between_workers && !epochs_.admits(from, message, body)) {
     return;
   }
-  if (message == Message::announce) {
-    coordinator_.on_announce(from, body);
-  } else if (message == Message::grant) {
-    const Grant grant = read_grant(from, body);
-    if (GroupOp* op = find(grant.ours)) {
-      op->on_grant(grant);
-    } else {
-      refuse(grant);
-    }
-  } else if (message == Message::done) {
-    on_done(from, body);
-  } else if (message == Message::abort) {
-    on_abort(from, read_abort(body));
-  } else if (message == Message::report) {
-    if (Collective* op = find_waiting(read_ticket(body))) {
-      op->on_report(body.text());
-    }
-  } else if (message == Message::agreed && between_workers) {
-    on_relayed_agreement(from, body);
+  if (message <= Message::roll && between_workers) {
+    negotiator_.on_message(from, message, body);
+  } else if (message >= Message::grant && message <= Message::done) {
+    on_addressed(from, message, body);
   } else if (message == Message::envelope && between_workers) {
     matcher_.on_envelope(from, body);
+  } else if (message == Message::barrier) {
+    if (!between_workers) {
+      body.varint(0);
+    }
+    on_barrier(from, body);
   } else if (message == Message::dispatch && from_worker && !between_workers) {
     on_dispatch(body);
   } else {
@@ -232,178 +246,90 @@ void Collectives::on_message(Peer& from, std::uint8_t type, Reader body) {
   }
 }
 
-void Collectives::on_done(const Peer& from, Reader& body) {
-  GroupOp* op = find(read_ticket(body));
-  const Bytes contents = body.sized();
-  if (op != nullptr && op->waiting()) {
-    op->on_done(from, contents);
-  } else if (body.left() != 0) {
-    const std::uint64_t id = body.varint(Group::first_named - 1);
-    const bool current = body.varint() == members_.epoch() || id != PUSHMESH_SCOPE_WORKERS;
-    if (current && groups_[id]) {
-      pass_on(*groups_[id]);
-    }
+void Collectives::on_barrier(const Peer& from, Reader& body) {
+  const auto scope = body.fixed<Scope>();
+  if (scope < Scope::workers || scope > Scope::all) {
+    fail_malformed("a barrier has an unknown scope");
+  }
+  // A newcomer may have the rank of a member, and be told by its neighbours.
+  if (scope == Scope::workers || !members_.member(context_.self()).newcomer()) {
+    barriers_of(scope)->on_message(from, body);
   }
 }
 
-/// Gives the release of a withdrawn barrier to the next one, which keeps this member in step.
-void Collectives::pass_on(const Group& group) {
-  Collective* next = nullptr;
-  ops_.for_each([&](const GroupOp* op) {
-    Collective* barrier = find_waiting(op->ticket());
-    if (barrier != nullptr && &barrier->group() == &group &&
-        (next == nullptr || IssuedBefore{}(op->ticket(), next->ticket()))) {
-      next = barrier;
+/// A message for the operation with a ticket.
+void Collectives::on_addressed(Peer& from, Message type, Reader& body) {
+  if (type <= Message::query) {
+    const Grant grant = read_grant(from, type, body);
+    if (GroupOp* op = find(grant.ours)) {
+      op->on_grant(grant);
+    } else {
+      refuse(grant, given_up(grant.ours));
     }
-  });
-  if (next != nullptr) {
-    next->pass();
-  } else {
-    ++group.passes;
+  } else if (type == Message::abort) {
+    on_abort(from, read_abort(body));
+  } else if (type == Message::unknown) {
+    const Abort answer = read_abort(body);
+    if (GroupOp* op = find(answer.receiver)) {
+      op->on_unknown(from, answer.cause);
+    }
+  } else if (GroupOp* op = find(read_ticket(body)); op != nullptr && op->waiting()) {
+    op->on_done(from);
   }
 }
 
-void Collectives::on_agreed(const Group& group, const Descriptions& calls) {
-  if (group.has_one_coordinator()) {
-    if (const Status trouble = attempt([&] { relay(group, calls); }); !trouble.ok()) {
-      return refuse_round(group, calls, trouble);
-    }
-  }
-  if (Collective* own =
-          find_waiting(calls[group.index_of(members_.index_of(context_.self()))].ticket)) {
-    own->on_agreed(calls);
-  }
-}
-
-/// Some members may have had the agreement, and wait for this one's part.
-void Collectives::refuse_round(const Group& group, const Descriptions& calls,
-                               const Status& trouble) {
-  const Status cause(
-      Code::remote_error,
-      fmt::format("{} could not pass it on: {}",
-                  to_string(context_.members().member(context_.self())), trouble.message()),
-      context_.self());
-  for (int member = 1; member < group.size(); ++member) {
-    if (calls[member].present()) {
-      send_abort(members_.at(group.ranks[member]), {calls[0].ticket, calls[member].ticket, cause});
-    }
-  }
-  if (GroupOp* own = find(calls[0].ticket)) {
-    own->fail(trouble);
+void Collectives::dispatch(const Group& group, const Summary& total,
+                           std::span<const std::int32_t> servers) {
+  for (const std::int32_t rank : servers) {
+    context_.peer({Role::server, rank})
+        .send_soon(Service::collective, Message::dispatch,
+                   4 * max_varint_size + group.runs.size() + total.bound(), [&](Writer& out) {
+                     out.varint(members_.epoch());
+                     out.varint(members_.last_arrival());
+                     out.fixed(group.id);
+                     out.sized(group.runs);
+                     total.write(out);
+                   });
   }
 }
 
-void Collectives::relay(const Group& group, const Descriptions& calls) {
-  const Description& first = calls[first_present(calls)];
-  if (first.eager) {
-    reduced_.resize(first.payload.size());
-    reduce_eager(calls, reduced_.data(), executor_.terms);
-  }
-  const std::size_t bound = max_varint_size + group.bound() + bound_of(calls);
-  for (int member = 1; member < group.size(); ++member) {
-    Peer& to = members_.at(group.ranks[member]);
-    const Ticket ticket = calls[member].ticket;
-    if (ticket != 0 && group.scoped()) {
-      to.send(Service::collective, Message::done, 4 * max_varint_size, [&](Writer& out) {
-        out.varint(ticket);
-        out.sized({});
-        out.varint(group.id);
-        out.varint(members_.epoch());
-      });
-    } else if (ticket != 0 && first.kind == Kind::barrier) {
-      send_note(to, Message::done, ticket, {});
-    } else if (ticket != 0 && first.eager) {
-      send_note(to, Message::done, ticket, reduced_);
-    } else if (ticket != 0) {
-      to.send_soon(Service::collective, Message::agreed, bound, [&](Writer& out) {
-        out.varint(ticket);
-        group.write_ranks(out);
-        write_descriptions(out, calls);
-      });
+void Collectives::on_room(Peer& peer) {
+  epochs_.on_link(peer);
+  // Any of them may end, and others with it.
+  for (std::size_t index = executor_.linking.size(); index != 0; --index) {
+    if (index <= executor_.linking.size()) {
+      executor_.linking[index - 1]->on_link(peer);
     }
-  }
-}
-
-void Collectives::on_relayed_agreement(Peer& from, Reader& body) {
-  const Ticket ticket = read_ticket(body);
-  const auto group = Group::read(body, Group::first_named, context_.roster().workers);
-  read_descriptions(body, group->size(), relayed_);
-  if (Collective* op = find_waiting(ticket)) {
-    if (op->group().ranks != group->ranks || from.id().rank != group->ranks[0] ||
-        !op->is_described_in(relayed_) || !validate(*group, relayed_).ok()) {
-      fail_malformed("an agreement is not for its call");
-    }
-    op->on_agreed(relayed_);
-    return;
-  }
-  // It was given up after the coordinator had decided, and the others are about to wait for it.
-  for (int member = 0; member < group->size(); ++member) {
-    const NodeId peer{Role::worker, group->ranks[member]};
-    if (relayed_[member].present() && peer != context_.self()) {
-      send_abort(members_.at(peer), {ticket, relayed_[member].ticket, given_up(ticket)});
-    }
-  }
-}
-
-void Collectives::on_refused(const Group& group, std::int32_t rank, Ticket ticket,
-                             const Status& cause) {
-  if (rank != members_.index_of(context_.self())) {
-    if (group.has_one_coordinator()) {
-      send_abort(members_.at(rank), {0, ticket, cause});
-    }
-  } else if (GroupOp* op = find(ticket)) {
-    op->fail(cause);
-  }
-}
-
-void Collectives::dispatch_to_servers(const Agreement& agreement, const Plan& plan) {
-  for (const Plan::Party& party : plan.parties) {
-    if (party.node.role == Role::server) {
-      context_.peer(party.node)
-          .send_soon(Service::collective, Message::dispatch,
-                     max_varint_size + agreement.group.bound() + bound_of(agreement.calls),
-                     [&](Writer& out) {
-                       out.varint(members_.last_arrival());
-                       agreement.group.write_ranks(out);
-                       write_descriptions(out, agreement.calls);
-                     });
-    }
-  }
-}
-
-/// A worker may be ready, and have called, a moment before this side has its link.
-void Collectives::on_room(Peer& /*peer*/) {
-  if (fully_linked_ || context_.self().role != Role::server) {
-    return;
-  }
-  fully_linked_ = std::ranges::all_of(context_.roster().members, [&](const Member& member) {
-    return member.id.role != Role::worker || context_.peer(member.id).linked() ||
-           context_.peer(member.id).gone();
-  });
-  for (const auto& message : std::exchange(early_dispatches_, {})) {
-    Reader body(message);
-    on_dispatch(body);
   }
 }
 
 void Collectives::on_dispatch(Reader& body) {
-  if (!fully_linked_) {
-    const Bytes message = body.raw(body.left());
+  Reader whole = body;
+  const auto epoch = static_cast<std::uint32_t>(body.varint(UINT32_MAX));
+  const std::uint64_t last_arrival = body.varint();
+  if (last_arrival != 0 &&
+      std::ranges::none_of(context_.roster().members,
+                           [&](const Member& member) { return member.arrival >= last_arrival; })) {
+    if (early_dispatches_.size() >= max_pending) {
+      fail_malformed("too many sums are for workers that have yet to join");
+    }
+    const Bytes message = whole.raw(whole.left());
     early_dispatches_.emplace_back(message.begin(), message.end());
     return;
   }
-  const std::uint64_t last_arrival = body.varint();
-  const auto group = Group::read(body, Group::first_named, context_.roster().workers);
-  read_descriptions(body, group->size(), relayed_);
-  if (!validate(*group, relayed_).ok()) {
+  const auto id = body.fixed<std::uint64_t>();
+  const auto group = Group::read(body.sized(), id, context_.roster().workers);
+  Summary total;
+  total.read(body, group->size());
+  if (!agreement_.read(*group, total).ok() || !total.has(Summary::planned)) {
     fail_malformed("a server was sent calls that disagree");
   }
   if (context_.closed()) {
     return;  // The workers will see it leave.
   }
-  for (int member = 0; member < group->size(); ++member) {
-    if (relayed_[member].present() &&
-        context_.members().member({Role::worker, group->ranks[member]}).arrival > last_arrival) {
+  for (const Entry& entry : agreement_.entries) {
+    if (entry.ticket != 0 &&
+        members_.member({Role::worker, group->ranks[entry.member]}).arrival > last_arrival) {
       return;  // A party has been replaced since, and the others will see that it is gone.
     }
   }
@@ -415,42 +341,49 @@ void Collectives::on_dispatch(Reader& body) {
   }
   ServerReduce& share = *idle_reduces_.back();
   idle_reduces_.pop_back();
-  share.start({*group, relayed_, context_.roster().servers});
+  share.start(agreement_, total, epoch);
 }
 
 void ServerReduce::on_removed() noexcept { collectives_.take_back(*this); }
 
 void Collectives::note_abort(Ticket ticket, const Status& cause) {
-  if (cause.code() == Code::peer_lost) {
-    auto& [latest, loss] = losses_[ticket % losses_.size()];
-    if (loss.ok() || !IssuedBefore{}(ticket, latest)) {
-      latest = ticket;
-      loss = cause;
-    }
+  auto& [latest, failure] = failures_[ticket % failures_.size()];
+  if (failure.ok() || !IssuedBefore{}(ticket, latest)) {
+    latest = ticket;
+    failure = cause;
   }
 }
 
 Status Collectives::given_up(Ticket ticket) const {
   // If a later operation has taken the place, its loss will do: one loss fails many operations at
   // once.
-  if (const auto& [latest, loss] = losses_[ticket % losses_.size()];
-      !loss.ok() && !IssuedBefore{}(latest, ticket)) {
-    return loss;
+  if (const auto& [latest, failure] = failures_[ticket % failures_.size()];
+      !failure.ok() &&
+      (latest == ticket || (failure.code() == Code::peer_lost && IssuedBefore{}(ticket, latest)))) {
+    return failure;
   }
   return {Code::remote_error,
           to_string(context_.members().member(context_.self())) + " has given it up",
           context_.self()};
 }
 
-void Collectives::refuse(const Grant& grant) {
-  grant.from->rendezvous().decline(grant.region);
-  send_abort(*grant.from, {grant.ours, grant.theirs, given_up(grant.ours)});
+void Collectives::refuse(const Grant& grant, const Status& cause) {
+  Peer& peer = *grant.from;
+  peer.with_link([&](Link&) {
+    if (grant.type == Message::grant) {
+      peer.rendezvous().decline(grant.region);
+    } else if (grant.type == Message::announce) {
+      RecvRequest& request = unwanted_.emplace_back().request;
+      peer.rendezvous().accept(request, Service::collective, grant.announcement, grant.region.size);
+      peer.rendezvous().cancel(request);
+    }
+    send_abort(peer, {grant.ours, grant.theirs, cause},
+               grant.type == Message::query ? Message::unknown : Message::abort);
+  });
 }
 
 void Collectives::on_abort(Peer& from, const Abort& abort) {
-  if (abort.sender != 0 &&
-      (coordinator_.poison(members_.index_of(from.id()), abort.sender, abort.cause) ||
-       matcher_.drop(from, abort.sender))) {
+  if (abort.sender != 0 && matcher_.drop(from, abort.sender)) {
     return;
   }
   if (abort.receiver != 0) {
@@ -472,16 +405,12 @@ void Collectives::on_departure(Peer& peer) {
       matcher_.drop_all(peer);
       on_absence(rank);
     } else if (role == Role::server && context_.roster().elastic) {
-      host_ = -1;
+      server_weights_.clear();
     }
     for (GroupOp* op : ops_.values()) {
       op->on_departure(peer);
-      if (!op->ordered()) {
-        op->on_absence(peer);  // Its coordinator need not be of an epoch.
-      }
     }
-    coordinator_.on_disruption();
-    on_room(peer);
+    for_each_scope([](BarrierTree& tree) { tree.on_absence(); });
   } catch (const std::bad_alloc&) {
     // Some members may have had an outcome or an abort, and the others would wait for theirs.
     try {
@@ -494,7 +423,8 @@ void Collectives::on_departure(Peer& peer) {
 }
 
 void Collectives::on_absence(std::int32_t rank) {
-  coordinator_.on_absence(rank);
+  negotiator_.on_absence(rank);
+  for_each_scope([](BarrierTree& tree) { tree.on_absence(); });
   for (GroupOp* op : ops_.values()) {
     op->on_absence(members_.at(rank));
   }
@@ -504,7 +434,14 @@ void Collectives::on_arrival(Peer& peer) {
   if (peer.id().role == Role::worker) {
     epochs_.on_arrival(peer.id().rank);
   } else {
-    host_ = -1;
+    server_weights_.clear();
+  }
+  for (const auto& message : std::exchange(early_dispatches_, {})) {
+    // Its sender may have gone by now, so a bad one costs no link.
+    attempt([&] {
+      Reader body(message);
+      on_dispatch(body);
+    });
   }
 }
 
@@ -514,18 +451,21 @@ void Collectives::end_epoch() {
     op->fail(cause);
   }
   matcher_.refuse_all(cause);
-  coordinator_.on_disruption();
+  for_each_scope([](BarrierTree& tree) { tree.on_absence(); });
 }
 
 void Collectives::begin_epoch() {
-  groups_.enter_epoch(members_);
-  coordinator_.clear();
-  host_ = -1;
+  everyone_ = Group::create_standing(members_.epoch_members().ranks);
+  negotiator_.clear();
+  barriers_[static_cast<std::size_t>(Scope::workers) - 1].reset();
+  server_weights_.clear();
   stamp_ = 0;
 }
 
 void Collectives::on_tick() {
-  coordinator_.on_tick();
+  negotiator_.on_tick();
+  unwanted_.remove_if([](const Unwanted& term) { return !term.request.pending(); });
+  for_each_scope([](BarrierTree& tree) { tree.on_tick(); });
   if (idle()) {
     constexpr std::size_t few = 4;
     reduces_.resize(std::min(reduces_.size(), few));

@@ -2,15 +2,18 @@
 
 #include <array>
 #include <deque>
+#include <list>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "base/id_table.h"
+#include "ops/collective/barrier.h"
 #include "ops/collective/collective.h"
-#include "ops/collective/coordinator.h"
 #include "ops/collective/epochs.h"
 #include "ops/collective/group_op.h"
+#include "ops/collective/negotiator.h"
+#include "ops/collective/planner.h"
 #include "ops/collective/point_to_point.h"
 
 namespace pushmesh::collective {
@@ -20,12 +23,14 @@ class ServerReduce final : public GroupOp {
  public:
   explicit ServerReduce(Collectives& collectives) : GroupOp(collectives) {}
 
-  void start(const Agreement& agreement) {
+  void start(const Agreement& agreement, const Summary& total, std::uint32_t epoch) {
     take_tensors(nullptr, nullptr, Operand::Reach::host);
+    leader_ = {Role::worker, agreement.group->ranks[agreement.leader]};
+    leaders_ticket_ = agreement.entries[agreement.leader].ticket;
     // The workers keep the time, and say when they give up.
     open(Kind::allreduce, {.timeout = forever});
     launch();
-    execute(agreement);
+    execute(agreement, total, epoch, agreement.size() + context().self().rank);
   }
 
   void on_removed() noexcept override;
@@ -34,13 +39,18 @@ class ServerReduce final : public GroupOp {
 
  private:
   void announce() override {}
-  void withdraw(const Status& /*cause*/) override {}
+  void withdraw(const Status& cause) override {
+    send_abort(members().at(leader_), {ticket(), leaders_ticket_, cause});
+  }
   [[nodiscard]] std::string awaited_while_waiting() const override { return "the workers"; }
+
+  NodeId leader_;
+  Ticket leaders_ticket_ = 0;
 };
 
 /// A node's collectives, barriers, sends and recvs, and a server's summation: routes messages to
 /// operations.
-class Collectives final : public Protocol, Coordinator::Outcomes {
+class Collectives final : public Protocol {
  public:
   /// `context` has assembled.
   Collectives(Context& context, Epochs::Ask ask);
@@ -69,9 +79,12 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
 
   [[nodiscard]] Context& context() const { return context_; }
   Executor& executor() { return executor_; }
-  Coordinator& coordinator() { return coordinator_; }
+  Negotiator& negotiator() { return negotiator_; }
+  Planner& planner() { return planner_; }
+  /// For whichever operation is reading one.
+  Agreement& agreement() { return agreement_; }
   TagMatcher& matcher() { return matcher_; }
-  [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return groups_[0]; }
+  [[nodiscard]] const std::shared_ptr<const Group>& everyone() const { return everyone_; }
   [[nodiscard]] const Membership& members() const { return members_; }
 
   [[nodiscard]] bool idle() const { return ops_.size() == 0; }
@@ -86,69 +99,76 @@ class Collectives final : public Protocol, Coordinator::Outcomes {
   /// For a join, how many collectives the group has had from this node; else the same for all
   /// groups.
   std::uint64_t next_stamp(const Group& group, Kind kind);
-  void describe_host(Description& description);
+  /// Agreement::servers, as far as this worker is concerned.
+  Bytes server_weights();
   /// Launches operations in the order of submission, as their inputs reach host memory.
   void launch_loaded();
   /// Operations are launched in order, so one that must end takes those that block it along.
   void clear_way_for(const GroupOp& op);
-  void dispatch_to_servers(const Agreement& agreement, const Plan& plan);
+  void dispatch(const Group& group, const Summary& total, std::span<const std::int32_t> servers);
   /// An operation is about to tell others that it has failed.
   void note_abort(Ticket ticket, const Status& cause);
   /// Answers a grant for an operation that has ended.
-  void refuse(const Grant& grant);
+  void refuse(const Grant& grant, const Status& cause);
+  /// Why one has, as far as that is remembered.
+  [[nodiscard]] Status given_up(Ticket ticket) const;
   void take_back(std::unique_ptr<Collective> op, bool bulky) noexcept {
     spare_collectives_.give(std::move(op), bulky);
   }
   void take_back(std::unique_ptr<PointToPoint> op) noexcept { spare_p2p_.give(std::move(op)); }
+  void take_back(std::unique_ptr<Barrier> op) noexcept { spare_barriers_.give(std::move(op)); }
   void take_back(ServerReduce& share) noexcept { idle_reduces_.push_back(&share); }
 
  private:
   template <typename Op>
   class PreparedCall;
 
+  /// Holds the buffer of a term that nobody wants, until its sender has let go of it.
+  struct Unwanted final : Task {
+    void advance() override {}
+    RecvRequest request{*this};
+  };
+
   template <typename Op>
   GroupOp& submit(std::unique_ptr<Op> op, const Arguments& call, const Submission& submission);
   template <typename Op>
   GroupOp& prepare(std::unique_ptr<Op> op, const Arguments& call, const Submission& submission);
   void check_startable(const Group* group) const;
+  void check_room() const;
   GroupOp& launch(GroupOp& op);
   GroupOp* find(Ticket ticket);
-  Collective* find_waiting(Ticket ticket);
-  [[nodiscard]] Status given_up(Ticket ticket) const;
-  void on_done(const Peer& from, Reader& body);
-  void pass_on(const Group& group);
-  void on_relayed_agreement(Peer& from, Reader& body);
+  const std::shared_ptr<BarrierTree>& barriers_of(Scope scope);
+  template <typename Visit>
+  void for_each_scope(const Visit& visit);
+  void on_barrier(const Peer& from, Reader& body);
+  void on_addressed(Peer& from, Message type, Reader& body);
   void on_dispatch(Reader& body);
   void on_abort(Peer& from, const Abort& abort);
-  void on_agreed(const Group& group, const Descriptions& calls) override;
-  void on_refused(const Group& group, std::int32_t rank, Ticket ticket,
-                  const Status& cause) override;
-  void refuse_round(const Group& group, const Descriptions& calls, const Status& trouble);
-  void relay(const Group& group, const Descriptions& calls);
 
   Context& context_;
   const Membership& members_;
-  StandingGroups groups_;
+  std::shared_ptr<const Group> everyone_;
   Epochs epochs_;
   Executor executor_;
-  Coordinator coordinator_;
+  Negotiator negotiator_;
+  Planner planner_;
+  Agreement agreement_;
   TagMatcher matcher_;
+  std::array<std::shared_ptr<BarrierTree>, 3> barriers_;  ///< By Scope, from its first use on.
   IdTable<GroupOp*> ops_;
   std::deque<GroupOp*> loading_;
-  /// By ticket, the latest operations that a loss has failed, for the grants that come after their
-  /// end.
-  std::array<std::pair<Ticket, Status>, 256> losses_;
+  /// By ticket, the latest operations that have failed, for the grants that come after their end.
+  std::array<std::pair<Ticket, Status>, 256> failures_;
+  std::list<Unwanted> unwanted_;
   std::uint64_t stamp_ = 0;
+  /// Those that name a newcomer which this server has yet to hear of.
   std::vector<std::vector<std::byte>> early_dispatches_;
-  bool fully_linked_ = false;
-  std::int32_t host_ = -1;
-  std::vector<std::int32_t> barred_servers_;
-  Descriptions relayed_;
-  std::vector<std::byte> reduced_;
+  std::vector<std::byte> server_weights_;  ///< Empty if they are to be worked out again.
   std::vector<std::unique_ptr<ServerReduce>> reduces_;
   std::vector<ServerReduce*> idle_reduces_;  ///< Has room for all.
   ObjectPool<Collective> spare_collectives_;
   ObjectPool<PointToPoint> spare_p2p_;
+  ObjectPool<Barrier> spare_barriers_;
 };
 
 }  // namespace pushmesh::collective

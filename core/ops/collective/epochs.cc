@@ -77,14 +77,26 @@ void Epochs::fail_unsettled() const {
            : "this worker's last regroup() has not succeeded; wait for it, or call it again");
 }
 
+/// The scheduler's word must not overtake what is waiting for a link.
+void Epochs::advance() {
+  if (context_.links_pending() && !context_.closed()) {
+    context_.revisit(*this);
+  } else {
+    ask();
+  }
+}
+
 void Epochs::ask() {
   if (context_.closed()) {
     return;
   }
   if (std::exchange(stage_, Stage::asking) == Stage::draining) {
-    tell_members(Message::regrouping);
+    told_.assign(spoken_.size(), false);
+    members_.for_each_known([&](const Peer& peer) { on_link(members_.at(peer.id())); });
   }
-  control::Regroup request{.epoch = members_.epoch(), .min_workers = min_workers_};
+  control::Regroup request{.epoch = members_.epoch(),
+                           .min_workers = min_workers_,
+                           .loss = control::Loss::of(members_.loss_behind(context_.self().rank))};
   for (const Member& member : context_.roster().members) {
     if (member.id.role == Role::worker && !member.vacant && member.id != context_.self() &&
         context_.peer(member.id).gone() && request.lost.size() < control::Regroup::max_lost) {
@@ -94,19 +106,32 @@ void Epochs::ask() {
   ask_(request);
 }
 
-void Epochs::tell_members(Message type) {
-  const Status& loss = members_.loss_behind(context_.self().rank);
-  const auto fill = [&](Writer& out) {
-    out.varint(members_.epoch());
-    if (type == Message::regrouping) {
-      write_status(out, loss);
-    }
-  };
-  for (const std::int32_t rank : members_.epoch_members().ranks) {
-    if (rank != context_.self().rank) {
-      members_.at(rank).send(Service::collective, type, max_varint_size + status_bound(loss), fill);
-    }
+void Epochs::on_link(Peer& peer) {
+  const auto [role, rank] = peer.id();
+  if (stage_ != Stage::asking || role != Role::worker || !members_.in_epoch(rank) ||
+      !peer.linked() || told_[rank]) {
+    return;
   }
+  told_[rank] = true;
+  const Status& loss = members_.loss_behind(context_.self().rank);
+  peer.send(Service::collective, Message::regrouping, max_varint_size + status_bound(loss),
+            [&](Writer& out) {
+              out.varint(members_.epoch());
+              write_status(out, loss);
+            });
+}
+
+void Epochs::on_regrouping(std::int32_t rank, std::uint32_t epoch, const Status& loss) {
+  if (epoch == members_.epoch() && members_.in_epoch(rank) && !members_.at(rank).linked()) {
+    note_regrouping(rank, loss.peer() == context_.self()
+                              ? Status(Code::peer_lost, loss.message(), {Role::worker, rank})
+                              : loss);
+  }
+}
+
+void Epochs::note_regrouping(std::int32_t rank, const Status& loss) {
+  members_.note_regrouping(rank, loss);
+  collectives_.on_absence(rank);
 }
 
 void Epochs::on_epoch_members(const EpochMembers& epoch_members) {
@@ -116,7 +141,6 @@ void Epochs::on_epoch_members(const EpochMembers& epoch_members) {
   stage_ = Stage::answered;
   members_.enter(epoch_members);
   collectives_.begin_epoch();
-  tell_members(Message::epoch);
   for (const Held& held : std::exchange(held_, {})) {
     if (held.from->gone()) {
       continue;
@@ -145,33 +169,28 @@ void Epochs::on_cut_off(const Status& why) {
   }
 }
 
-bool Epochs::screen(Peer& from, Message type, Reader& body) {
+bool Epochs::screen(Peer& from, Message type, std::uint32_t epoch, Reader whole, Reader& body) {
   const std::int32_t rank = from.id().rank;
-  if (type == Message::epoch) {
-    spoken_[rank] = static_cast<std::uint32_t>(body.varint(UINT32_MAX));
-    return false;
-  }
+  spoken_[rank] = std::max(spoken_[rank], epoch);
   if (spoken_[rank] > members_.epoch()) {
     // None of its operations can end without us, so each has sent little but its call and its
     // abort.
     if (stage_ != Stage::asking || held_.size() >= 4 * max_pending * spoken_.size()) {
       fail_malformed("a message is of an epoch that has not begun");
     }
-    const Bytes rest = body.raw(body.left());
+    const Bytes rest = whole.raw(whole.left());
     held_.push_back({&from, type, {rest.begin(), rest.end()}});
     return false;
   }
-  const bool current = spoken_[rank] == members_.epoch() && members_.in_epoch(rank);
+  const bool current = epoch == members_.epoch() && members_.in_epoch(rank);
   if (type == Message::regrouping) {
     if (current) {
-      body.varint();
-      members_.note_regrouping(rank, read_loss(body, from.id(), context_.self()));
-      collectives_.on_absence(rank);
+      note_regrouping(rank, read_loss(body, from.id(), context_.self()));
     }
     return false;
   }
   // What is addressed to a ticket is always heard, since buffers are quiet only after it.
-  if ((type != Message::announce && type != Message::envelope) ||
+  if ((epoch == 0 && type >= Message::barrier && type != Message::envelope) ||
       (current && (settled() || stage_ == Stage::answered))) {
     return true;
   }

@@ -1,10 +1,9 @@
 // How a worker goes from one epoch to the next.
 //
-// It ends its own operations, tells the other members that it is `regrouping`, and asks the
-// scheduler, which answers when all that live have asked. It then sends each new member an `epoch`.
-// Links keep their order, so no message of a collective needs to say which epoch it is of: what a
-// peer sent before that mark is stale once we have moved on, and what it sent after waits until we
-// have.
+// It ends its own operations, tells the members that it has links to that it is `regrouping`, and
+// asks the scheduler, which tells the rest, and answers when all that live have asked. A message
+// that starts something says which epoch it is of. One of an epoch that we have left is stale, and
+// from one of a later epoch on, all that a peer sends waits until we have entered that.
 #pragma once
 
 #include <functional>
@@ -64,11 +63,13 @@ class Epochs final : Task {
     }
   }
 
-  /// For each message from one worker to another. Returns false if it has been dealt with.
+  /// For each message from one worker to another, from which it reads any epoch. Returns false if
+  /// it has been dealt with.
   bool admits(Peer& from, Message type, Reader& body) {
-    return (settled() && spoken_[from.id().rank] == members_.epoch() &&
-            type < Message::regrouping) ||
-           screen(from, type, body);
+    const Reader whole = body;
+    const std::uint64_t epoch = type <= Message::regrouping ? body.varint(UINT32_MAX) : 0;
+    return (settled() && epoch == members_.epoch() && type != Message::regrouping) ||
+           screen(from, type, static_cast<std::uint32_t>(epoch), whole, body);
   }
 
   /// The last operation has ended.
@@ -78,6 +79,9 @@ class Epochs final : Task {
     }
   }
   void on_arrival(std::int32_t rank) { spoken_[rank] = 0; }
+  void on_link(Peer& peer);
+  /// The scheduler's word, which counts only for a member that there is no link to.
+  void on_regrouping(std::int32_t rank, std::uint32_t epoch, const Status& loss);
   void on_epoch_members(const EpochMembers& epoch_members);
   void on_cut_off(const Status& why);
 
@@ -94,10 +98,10 @@ class Epochs final : Task {
   };
 
   [[noreturn]] void fail_unsettled() const;
-  bool screen(Peer& from, Message type, Reader& body);
-  void advance() override { ask(); }
+  bool screen(Peer& from, Message type, std::uint32_t epoch, Reader whole, Reader& body);
+  void advance() override;
   void ask();
-  void tell_members(Message type);
+  void note_regrouping(std::int32_t rank, const Status& loss);
   void conclude();
   [[nodiscard]] std::string awaited() const;
   /// The members that have yet to regroup.
@@ -108,7 +112,8 @@ class Epochs final : Task {
   Context& context_;
   Ask ask_;
   Stage stage_;
-  std::vector<std::uint32_t> spoken_;  ///< By rank, the epoch that its messages are now of.
+  std::vector<std::uint32_t> spoken_;  ///< By rank, the latest epoch that its messages were of.
+  std::vector<bool> told_;             ///< By rank, while this worker regroups.
   std::vector<Held> held_;
   Regroup* call_ = nullptr;
   std::int32_t min_workers_ = 0;

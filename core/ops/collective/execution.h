@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -12,7 +13,9 @@
 #include "engine/journal.h"
 #include "kernels/reduce_pool.h"
 #include "ops/collective/admission.h"
+#include "ops/collective/messages.h"
 #include "ops/collective/plan.h"
+#include "ops/collective/summary.h"
 #include "ops/collective/ticket_index.h"
 
 namespace pushmesh::collective {
@@ -26,6 +29,7 @@ struct Executor {
   std::vector<Term> terms;
   SumClock clock;  ///< Runs only at a server.
   TicketIndex<Execution> running;
+  std::vector<Execution*> linking;  ///< Those that started before a partner was linked.
 };
 
 /// Carries out one plan.
@@ -45,12 +49,17 @@ class Execution final : Task, Immovable {
   Execution(Executor& executor, Owner& owner)
       : executor_(executor), context_(executor.context), owner_(owner) {}
 
-  Plan& plan() { return plan_; }
+  struct Work {
+    std::shared_ptr<const Plan> plan;
+    PriorityKey priority_key;
+    /// By party, as far as they are known. That of any other comes with its first grant.
+    std::span<const Entry> tickets;
+  };
 
   /// The buffers are on `device`, where it then works; null is the host. If this throws, nothing
   /// has begun; otherwise start() follows.
-  void prepare(Ticket ticket, const PriorityKey& priority_key, const Buffer& input,
-               const Buffer& output, DeviceMemory* device);
+  void prepare(Ticket ticket, const Work& work, const Buffer& input, const Buffer& output,
+               DeviceMemory* device);
   void start();
   /// Stops, tells the other parties, and waits for what they have already written.
   void abort(const Status& cause);
@@ -62,15 +71,20 @@ class Execution final : Task, Immovable {
   std::uint32_t take_paths() { return std::exchange(paths_, 0); }
 
   void on_grant(const Grant& grant);
+  /// A partner has no such operation, which is fine if it has got as far as to grant.
+  void on_unknown(const Peer& peer, const Status& cause);
+  void on_link(const Peer& peer);
   void on_departure(const Peer& peer);
+  /// How many steps it keeps memory for.
+  [[nodiscard]] std::size_t capacity() const { return steps_.size(); }
 
   // For Executor::running.
 
   [[nodiscard]] Ticket ticket() const { return ticket_; }
   template <typename Visit>
   void for_each_ticket(const Visit& visit) const {
-    for (const Plan::Party& party : plan_.parties) {
-      visit(executor_.members.index_of(party.node), party.ticket);
+    for (const Party& party : parties_) {
+      visit(executor_.members.index_of(party.peer->id()), party.ticket);
     }
   }
   IndexEntry index_entry;
@@ -79,10 +93,10 @@ class Execution final : Task, Immovable {
 
   bool still_paced = false;  ///< It is paced, and has units left at the level of the job.
   [[nodiscard]] const PriorityKey& priority_key() const { return priority_key_; }
-  [[nodiscard]] bool paced() const { return plan_.paced; }
-  [[nodiscard]] std::uint64_t round_size() const { return plan_.round_size; }
+  [[nodiscard]] bool paced() const { return plan_->paced; }
+  [[nodiscard]] std::uint64_t round_size() const { return plan_->round_size; }
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
-  [[nodiscard]] std::uint64_t outstanding() const { return plan_.total_progress - progress_; }
+  [[nodiscard]] std::uint64_t outstanding() const { return plan_->total_progress - progress_; }
   /// Whether it has units left. The next may have to wait for those that it holds.
   bool wants(Level level);
   const Plan::Unit* next_unit(Level level);
@@ -102,21 +116,26 @@ class Execution final : Task, Immovable {
 
     Execution* execution = nullptr;
     int index = 0;
-    std::uint32_t number = 0;  ///< Among the transfers in its direction with its party.
+    std::uint32_t waits = 0;
     State state = State::waiting;
-    std::optional<Region> grant;  ///< For a send.
+    std::optional<Region> grant;               ///< Set once the other side has gone first.
+    std::optional<Announcement> announcement;  ///< For a receive, until it is taken up.
     SendRequest send{*this};
     RecvRequest recv{*this};
     DeviceWork work;
   };
 
   struct Party {
-    PeerRef peer;  ///< Null for this node.
-    std::vector<int> sends;
-    std::vector<int> receives;
+    const Plan::Partner* planned = nullptr;
+    PeerRef peer;
+    Ticket ticket = 0;
+    bool heard = false;  ///< It has sent a grant or an announcement.
+    bool open = false;   ///< It can be sent one.
   };
 
-  void prepare_steps();
+  void prepare_steps(std::span<const Entry> tickets);
+  void open(Party& party);
+  [[nodiscard]] bool undispatched() const;
   [[nodiscard]] Buffer locate(const Location& place, std::uint64_t size) const;
   void satisfy(int step);
   void take(int index);
@@ -128,12 +147,15 @@ class Execution final : Task, Immovable {
   void set_straggling(int unit, bool straggling);
   void on_step_moved(Step& step);
   Rendezvous& rendezvous_of(int step) {
-    return parties_[plan_.steps[step].party].peer->rendezvous();
+    return parties_[plan_->steps[step].partner].peer->rendezvous();
   }
+  void start_send(int index);
   void post_receive(int index);
+  void accept(int index);
   const std::byte* find_term(const Plan::Input& input, std::uint64_t size);
   void return_loans(std::span<const Plan::Input> inputs);
-  void tell_of_abort(int party);
+  void tell_of_abort(const Party& party);
+  void cancel_transfer(Step& step);
   void cancel_transfers(const Party& party);
   [[nodiscard]] bool still_needs(const Party& party) const;
   [[nodiscard]] bool may_be_touched_by(const Party& party) const;
@@ -142,13 +164,14 @@ class Execution final : Task, Immovable {
   Executor& executor_;
   Context& context_;
   Owner& owner_;
-  Plan plan_;
+  std::shared_ptr<const Plan> plan_;
   Ticket ticket_ = 0;
   PriorityKey priority_key_;
   bool active_ = false;
   bool working_ = false;
   Status cause_;          ///< Why it was aborted.
   std::size_t told_ = 0;  ///< How many parties have heard of that.
+  bool linking_ = false;  ///< It is in Executor::linking.
   DeviceMemory* device_ = nullptr;
   std::vector<int> unsettled_;  ///< Steps for advance().
   std::uint32_t paths_ = 0;

@@ -1,7 +1,6 @@
 #include "ops/collective/group.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/status.h"
 
@@ -29,30 +28,28 @@ std::uint64_t mix(std::uint64_t hash, Bytes bytes) {
   return hash;
 }
 
+std::vector<std::byte> runs_of(std::span<const std::int32_t> ranks) {
+  std::vector<std::byte> runs(3 * max_varint_size * ranks.size());
+  Writer out(runs);
+  while (!ranks.empty()) {
+    const std::int32_t stride = ranks.size() > 1 ? ranks[1] - ranks[0] : 0;
+    std::size_t length = 1;
+    while (length < ranks.size() && ranks[length] - ranks[length - 1] == stride) {
+      ++length;
+    }
+    out.varint(static_cast<std::uint64_t>(ranks[0]));
+    out.signed_varint(stride);
+    out.varint(length);
+    ranks = ranks.subspan(length);
+  }
+  return {runs.data(), runs.data() + out.size()};
+}
+
 }  // namespace
 
-StandingGroups::StandingGroups(const Membership& members) {
-  enter_epoch(members);
-  if (members.member(members.self()).newcomer()) {
-    return;
-  }
-  Group servers{PUSHMESH_SCOPE_SERVERS, std::vector<std::int32_t>(members.roster().servers)};
-  std::iota(servers.ranks.begin(), servers.ranks.end(), members.roster().workers);
-  Group all{PUSHMESH_SCOPE_ALL, members.epoch_members().ranks};
-  all.ranks.insert(all.ranks.end(), servers.ranks.begin(), servers.ranks.end());
-  groups_[PUSHMESH_SCOPE_SERVERS] = std::make_shared<const Group>(std::move(servers));
-  groups_[PUSHMESH_SCOPE_ALL] = std::make_shared<const Group>(std::move(all));
-}
-
-void StandingGroups::enter_epoch(const Membership& members) {
-  for (const std::uint64_t id : {0, int{PUSHMESH_SCOPE_WORKERS}}) {
-    groups_[id] = std::make_shared<const Group>(Group{id, members.epoch_members().ranks});
-  }
-}
-
-Status Group::disruption(const Membership& members) const {
-  return standing() && id > PUSHMESH_SCOPE_WORKERS ? members.disruption(id == PUSHMESH_SCOPE_ALL)
-                                                   : Status();
+std::shared_ptr<const Group> Group::create_standing(std::vector<std::int32_t> ranks) {
+  std::vector<std::byte> runs = runs_of(ranks);
+  return std::make_shared<const Group>(Group{standing_id, std::move(ranks), std::move(runs)});
 }
 
 std::shared_ptr<const Group> Group::create(std::span<const std::int32_t> ranks,
@@ -60,26 +57,23 @@ std::shared_ptr<const Group> Group::create(std::span<const std::int32_t> ranks,
   check_ranks(ranks, workers);
   const std::uint64_t id =
       mix(mix(0xcbf29ce484222325 + ranks.size(), std::as_bytes(ranks)), as_bytes(name));
-  return std::make_shared<const Group>(Group{id | first_named, {ranks.begin(), ranks.end()}});
+  return std::make_shared<const Group>(Group{id | 1, {ranks.begin(), ranks.end()}, runs_of(ranks)});
 }
 
-std::shared_ptr<const Group> Group::read(Reader& in, std::uint64_t id, std::int32_t workers) {
-  Group group{id, std::vector<std::int32_t>(in.varint(static_cast<std::uint64_t>(workers)))};
-  for (std::int32_t& rank : group.ranks) {
-    rank = static_cast<std::int32_t>(in.varint(INT32_MAX));
+std::shared_ptr<const Group> Group::read(Bytes runs, std::uint64_t id, std::int32_t workers) {
+  Group group{.id = id, .runs = {runs.begin(), runs.end()}};
+  for (Reader in(group.runs); in.left() != 0;) {
+    std::uint64_t rank = in.varint();
+    const auto stride = static_cast<std::uint64_t>(in.signed_varint());
+    for (auto length = in.varint(workers - group.size()); length != 0; --length, rank += stride) {
+      group.ranks.push_back(static_cast<std::int32_t>(rank));
+    }
   }
   if (group.ranks.empty()) {
     fail_malformed("a group has no members");
   }
   check_ranks(group.ranks, workers);
   return std::make_shared<const Group>(std::move(group));
-}
-
-void Group::write_ranks(Writer& out) const {
-  out.varint(ranks.size());
-  for (const std::int32_t rank : ranks) {
-    out.varint(static_cast<std::uint64_t>(rank));
-  }
 }
 
 int Group::index_of(std::int32_t rank) const {

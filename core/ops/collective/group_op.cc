@@ -49,6 +49,7 @@ void GroupOp::open(Kind kind, const Submission& submission, bool self_sufficient
   }
   announce_at_once_ = submission.will_wait || self_sufficient;
   cause_ = {};
+  early_grants_.clear();
   result_ = {.rank = -1};
   stage_ = Stage::loading;
   bulk_.set(context().activity(), !self_sufficient);
@@ -78,69 +79,50 @@ void GroupOp::launch() {
   }
 }
 
-void GroupOp::execute(const Agreement& agreement) {
-  const int leader = first_present(agreement.calls);
-  PriorityKey priority_key{
-      INT32_MIN, 0, {Role::worker, agreement.group.ranks[leader]}, agreement.calls[leader].ticket};
-  for (const Description& call : agreement.calls) {
-    if (call.present()) {
-      priority_key.priority = std::max(priority_key.priority, call.priority);
-      priority_key.stamp = std::max(priority_key.stamp, call.stamp);
-    }
-  }
+void GroupOp::execute(const Agreement& agreement, const Summary& total, std::uint32_t epoch,
+                      int self) {
+  Execution::Work work{.tickets = agreement.entries};
   const Status trouble = attempt([&] {
-    prepare_output(agreement.calls);
-    make_plan(agreement, context().self(), plan());
-    if (priority_key.leader == context().self()) {
-      collectives_.dispatch_to_servers(agreement, plan());
+    work.plan = collectives_.planner().plan(agreement, total.fields[Summary::digest], epoch, self,
+                                            members());
+    work.priority_key = {total.priority,
+                         total.stamp,
+                         {Role::worker, agreement.group->ranks[agreement.leader]},
+                         agreement.entries[agreement.leader].ticket};
+    if (self == agreement.leader) {
+      collectives_.dispatch(*agreement.group, total, work.plan->servers);
     }
-    prepare(priority_key);
   });
   if (trouble.ok()) {
-    run();
+    execute(work);
+  } else {
+    fail(trouble);
+  }
+}
+
+void GroupOp::execute(const Execution::Work& work) {
+  const Status trouble = attempt([&] {
+    const Memory& memory = context().memory();
+    const Buffer source = has_input_ ? input_.buffer(memory) : Buffer{};
+    const Buffer target = output_rows_ ? output().buffer(memory) : allocated_.buffer();
+    execution_.prepare(ticket_, work, source, target, device_);
+  });
+  if (!trouble.ok()) {
+    fail(trouble);
     return;
   }
-  // A server that has been dispatched hears of it from them, or when its grant is refused.
-  fail(trouble);
-  const Status cause = cause_for_others();
-  for (int member = 0; member < agreement.group.size(); ++member) {
-    const NodeId peer{Role::worker, agreement.group.ranks[member]};
-    if (const Description& call = agreement.calls[member];
-        call.present() && peer != context().self()) {
-      send_abort(members().at(peer), {ticket_, call.ticket, cause});
-    }
-  }
-  if (trouble.code() == Code::peer_lost) {
-    throw Error(trouble);  // The agreement is malformed, which costs its sender's link.
-  }
-}
-
-void GroupOp::execute(const PriorityKey& priority_key) {
-  const Status trouble = attempt([&] { prepare(priority_key); });
-  if (trouble.ok()) {
-    run();
-    return;
-  }
-  fail(trouble);
-  for (const Plan::Party& party : plan().parties) {
-    if (party.node != context().self()) {
-      send_abort(members().at(party.node), {ticket_, party.ticket, cause_for_others()});
-    }
-  }
-}
-
-void GroupOp::prepare(const PriorityKey& priority_key) {
-  const Memory& memory = context().memory();
-  const Buffer source = has_input_ ? input_.buffer(memory) : Buffer{};
-  const Buffer target = output_rows_ ? output().buffer(memory) : allocated_.buffer();
-  execution_.prepare(ticket_, priority_key, source, target, device_);
-}
-
-void GroupOp::run() {
   stage_ = Stage::running;
   execution_.start();
-  for (const Grant& grant : std::exchange(early_grants_, {})) {
+  // Any of them may end it, and none adds to them.
+  for (const Grant& grant : early_grants_) {
     on_grant(grant);
+  }
+  early_grants_.clear();
+}
+
+void GroupOp::on_unknown(const Peer& peer, const Status& cause) {
+  if (stage_ == Stage::running) {
+    execution_.on_unknown(peer, cause);
   }
 }
 
@@ -150,7 +132,7 @@ void GroupOp::on_grant(const Grant& grant) {
   } else if (stage_ == Stage::running) {
     execution_.on_grant(grant);
   } else {
-    collectives_.refuse(grant);
+    collectives_.refuse(grant, collectives_.given_up(ticket_));
   }
 }
 
@@ -168,7 +150,7 @@ void GroupOp::on_absence(const Peer& peer) {
 
 const Membership& GroupOp::members() const { return collectives_.members(); }
 
-void GroupOp::on_done(const Peer& /*from*/, Bytes /*contents*/) {
+void GroupOp::on_done(const Peer& /*from*/) {
   fail_malformed("an operation was ended that carried nothing");
 }
 
@@ -216,8 +198,7 @@ void GroupOp::abort() {
     stage_ = Stage::ending;
     withdraw(cause);
     for (const Grant& grant : std::exchange(early_grants_, {})) {
-      grant.from->rendezvous().decline(grant.region);
-      send_abort(*grant.from, {ticket_, grant.theirs, cause});
+      collectives_.refuse(grant, cause);
     }
     advance();
   } else if (stage_ == Stage::ending) {

@@ -6,12 +6,11 @@
 
 #include "engine/operand.h"
 #include "engine/operation.h"
+#include "ops/collective/agreement.h"
 #include "ops/collective/execution.h"
-#include "ops/collective/plan.h"
 
 namespace pushmesh::collective {
 
-class Collective;
 class Collectives;
 
 /// The arguments of one collective, send or recv. Which of them count depends on the kind;
@@ -26,12 +25,11 @@ struct Arguments {
   std::shared_ptr<const Group> group;  ///< Null for all workers.
 };
 
-/// What a collective, a send, a recv and a server's share have in common: a ticket, tensors, a time
-/// of waiting for the other side, and then perhaps a plan to carry out.
+/// What a collective, a barrier, a send, a recv and a server's share have in common: a ticket,
+/// tensors, a time of waiting for the other side, and then perhaps a plan to carry out.
 class GroupOp : public Operation, Task, Execution::Owner {
  public:
   [[nodiscard]] Ticket ticket() const { return ticket_; }
-  virtual Collective* as_collective() { return nullptr; }
   [[nodiscard]] bool waiting() const { return stage_ == Stage::waiting; }
   /// Null unless it has succeeded.
   [[nodiscard]] const pushmesh_result* result() const { return succeeded() ? &result_ : nullptr; }
@@ -52,6 +50,7 @@ class GroupOp : public Operation, Task, Execution::Owner {
   void fail(const Status& cause);
 
   void on_grant(const Grant& grant);
+  void on_unknown(const Peer& peer, const Status& cause);
   void on_departure(const Peer& peer);
   /// A member of the epoch has gone or is regrouping. One that regroups has finished its part in a
   /// running operation, or has sent an abort.
@@ -59,7 +58,7 @@ class GroupOp : public Operation, Task, Execution::Owner {
   /// It has ended, or has failed to begin.
   virtual void on_removed() noexcept {}
   /// `done`, for an operation that is waiting.
-  virtual void on_done(const Peer& from, Bytes contents);
+  virtual void on_done(const Peer& from);
 
  protected:
   explicit GroupOp(Collectives& collectives);
@@ -79,13 +78,11 @@ class GroupOp : public Operation, Task, Execution::Owner {
   [[nodiscard]] virtual std::vector<NodeId> nodes_while_waiting() const { return {}; }
   virtual void on_absence_while_waiting(const Peer& /*peer*/) {}
 
-  /// Makes room for a result whose size follows from the others' calls.
-  virtual void prepare_output(const Descriptions& /*calls*/) {}
-
-  /// Carries out plan(), with the output in `allocated_` if there is one. If it cannot start, it
-  /// fails, here and at the other parties.
-  void execute(const PriorityKey& priority_key);
-  void execute(const Agreement& agreement);
+  /// Carries out a plan, with the output in `allocated_` if there is one. If it cannot start, it
+  /// fails, which the other parties hear when they grant or query.
+  void execute(const Execution::Work& work);
+  /// The same for this node's share of a collective, as party `self`.
+  void execute(const Agreement& agreement, const Summary& total, std::uint32_t epoch, int self);
   /// For an operation that needs no plan, and has filled output().
   void succeed();
 
@@ -97,7 +94,9 @@ class GroupOp : public Operation, Task, Execution::Owner {
   [[nodiscard]] bool plain() const {
     return (!has_input_ || input_.plain()) && (!output_rows_ || in_place_ || output_.plain());
   }
-  Plan& plan() { return execution_.plan(); }
+  /// Whether it holds too much memory to be worth keeping.
+  [[nodiscard]] bool bulky() const { return execution_.capacity() > 8192; }
+  [[nodiscard]] bool has_input() const { return has_input_; }
   Operand& input() { return input_; }
   Operand& output() { return in_place_ ? input_ : output_; }
 
@@ -111,8 +110,6 @@ class GroupOp : public Operation, Task, Execution::Owner {
  private:
   enum class Stage : std::uint8_t { loading, waiting, running, ending, ended };
 
-  void prepare(const PriorityKey& priority_key);
-  void run();
   void proceed() override;
   void advance() override;
   void abort() override;

@@ -5,10 +5,8 @@
 #include <vector>
 
 #include "base/node_id.h"
+#include "base/recycling.h"
 #include "kernels/combine.h"
-#include "ops/collective/description.h"
-#include "ops/collective/group.h"
-#include "ops/collective/messages.h"
 
 namespace pushmesh::collective {
 
@@ -18,40 +16,52 @@ struct Location {
     input,
     output,
     staging,  ///< Belongs to the operation for as long as it runs.
-    scratch,  ///< Belongs to one unit of summing, which needs credit.
+    scratch,  ///< Belongs to one unit, which needs credit.
   };
+
+  [[nodiscard]] Location operator+(std::uint64_t bytes) const {
+    return {space, offset + bytes, unit};
+  }
 
   Space space = Space::input;
   std::uint64_t offset = 0;
   int unit = -1;
 };
 
-/// Bytes that exist, or will, at a party.
+/// Bytes that exist, or will, at a party: a member by its index, or a server by its rank plus the
+/// size of the group.
 struct Value {
   int party = 0;
   Location place;
-  int step =
-      -1;  ///< The step that produces them, if they are this node's and not there from the start.
+  /// The step that produces them, if they are this node's and not there from the start.
+  int step = -1;
 };
 
-/// Sums within a host and sums across hosts draw on separate credit. The second kind waits for the
+/// Work within a host and sums across hosts draw on separate credit. The second kind waits for the
 /// first, so with one budget it could take all the credit that the first needs.
 enum class Level : std::uint8_t { host, job };
 
 /// Each step on a device costs some microseconds whatever its size, so parts are this much larger.
 inline constexpr std::uint64_t device_factor = 16;
 
-/// One node's share of a collective, as a graph of steps.
+/// One node's share of a collective, as a graph of steps. It names no buffer and no ticket, so any
+/// number of operations can follow it, also at once.
 ///
-/// A planner describes the work of all parties, in an order that is the same everywhere, and the
-/// plan keeps what concerns this node. So the nth transfer from A to B is the nth at both.
+/// A planner describes transfers in an order that is the same everywhere, and may leave out those
+/// of other nodes; the plan keeps what concerns this one. So the nth transfer from A to B is the
+/// nth at both.
 class Plan {
  public:
-  enum class Action : std::uint8_t { admit, release, receive, send, copy, combine };
+  enum class Action : std::uint8_t { admit, release, receive, send, copy, combine, join };
 
-  struct Party {
+  /// Another party that this node deals with.
+  struct Partner {
+    int party = 0;
     NodeId node;
-    Ticket ticket = 0;  ///< 0 until it is known.
+    std::vector<int> sends;  ///< Steps.
+    std::vector<int> receives;
+    bool queried = false;   ///< It gets no grant from this node, and so a query instead.
+    bool listener = false;  ///< It is told of a failure even if no transfer is left.
   };
 
   struct Input {
@@ -70,10 +80,12 @@ class Plan {
 
   struct Step {
     Action action{};
-    int party = 0;   ///< The other end of a transfer.
-    Location place;  ///< What is sent, or written.
     /// Of a transfer: one combine reads it, and nothing else, so the sender may lend it instead.
     bool term = false;
+    bool announced = false;    ///< Its sender goes first, and may use a pre-posted buffer.
+    int partner = 0;           ///< The other end of a transfer.
+    std::uint32_t number = 0;  ///< Among the transfers in its direction with that partner.
+    Location place;            ///< What is sent, or written.
     std::uint64_t size = 0;
     std::uint32_t waits = 0;
     int first_edge = -1;
@@ -96,10 +108,13 @@ class Plan {
     int admit = 0;  ///< Its release is the next step.
   };
 
-  void reset();
+  /// -1 if `node` is not a partner.
+  [[nodiscard]] int partner_of(NodeId node) const;
 
   // For planners.
 
+  /// Starts again, as the plan of party `own` among `parties`.
+  void reset(int own, int parties);
   /// Brings `size` bytes to `place` at party `to`.
   Value move(const Value& from, int to, const Location& place, std::uint64_t size);
   /// The same into the scratch of `to`, for the combine that follows. The bytes may stay where they
@@ -108,17 +123,26 @@ class Plan {
   /// All `terms` are at `party`.
   Value combine(int party, std::span<const Input> terms, const Location& place,
                 const Formula& formula);
-  /// Starts a unit at `party`, from whose scratch move_term() cuts places.
-  void open_unit(int party, Level level, std::uint64_t position);
+  /// The bytes from `place` on, once all `parts` of them have come to `party`.
+  Value join(int party, std::span<const Value> parts, const Location& place);
+  /// Starts a unit at `party`, from which scratch() and move_term() cut places.
+  void open_unit(int party, Level level, std::uint64_t position = 0);
+  Location scratch(int party, std::uint64_t size);
+  Location stage(int party, std::uint64_t size);
   /// Counts `size` bytes of the result as final once `value` exists.
   void count_progress(const Value& value, std::uint64_t size);
+  /// The index among `partners`, to which it is added if need be.
+  int add_partner(int party);
+  /// Ends the planning. A party below `ranks.size()` is that worker, and the rest are servers.
+  void name_partners(std::span<const std::int32_t> ranks);
 
   int self = 0;
-  std::vector<Party> parties;
+  ReusedVector<Partner> partners;
   std::vector<Step> steps;
   std::vector<Edge> edges;
   std::vector<Input> inputs;
   std::vector<Unit> units;
+  std::vector<std::int32_t> servers;  ///< The ranks of all that add, also for other workers.
   std::uint64_t staging_size = 0;
   std::uint64_t total_progress = 0;
   /// Units wait for earlier results to arrive; see Admission.
@@ -129,35 +153,12 @@ class Plan {
 
  private:
   int add(const Step& step);
+  int add_transfer(Action action, int party, const Location& place, std::uint64_t size);
   void order(int first, int second);
   void use(int step, const Value& value);
-  Location scratch(int party, std::uint64_t size);
+
+  std::vector<int> partner_by_party_;
+  std::vector<int> by_node_;  ///< Partners, ascending.
 };
-
-// Turns agreed calls into plans.
-
-/// Calls that validate() has passed.
-struct Agreement {
-  const Group& group;
-  const Descriptions& calls;
-  std::int32_t servers;  ///< In the team.
-
-  [[nodiscard]] const Description& first() const { return calls[first_present(calls)]; }
-};
-
-/// Plans the share of node `self`. The parties are the members that have called, in the group's
-/// order, and then any servers that add.
-void make_plan(const Agreement& agreement, NodeId self, Plan& plan);
-
-// Its parts, which find the members already among the parties.
-
-void plan_allreduce(const Agreement& agreement, NodeId self, Plan& plan);
-void plan_partial_reduction(const Agreement& agreement, Plan& plan);
-
-/// -1 if `node` is not a party.
-int party_of(const Plan& plan, NodeId node);
-
-/// The one step of a carried allreduce.
-void reduce_eager(const Descriptions& calls, std::byte* output, std::vector<Term>& terms);
 
 }  // namespace pushmesh::collective

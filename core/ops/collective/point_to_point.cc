@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/collective/collectives.h"
+#include "transfer/schema.h"
 
 namespace pushmesh::collective {
 
@@ -27,20 +28,20 @@ void PointToPoint::check(const Arguments& call, const Submission& submission) {
                      collectives_.matcher().posted_to(peer) + size <= max_posted;
   take_tensors(kind == Kind::send ? &tensor : nullptr, kind == Kind::send ? nullptr : &tensor,
                eager ? Operand::Reach::host : Operand::Reach::anywhere);
-  description_.eager = eager;
+  eager_ = eager;
   peer_ = peer;
+  senders_ticket_ = 0;
   tag_ = submission.tag;
   allow_short_ = submission.allow_short;
   description_.kind = kind;
   description_.dtype = tensor.dtype;
   description_.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
-  description_.priority = submission.priority;
+  priority_ = submission.priority;
 }
 
 void PointToPoint::submit(const Submission& submission) {
-  open(description_.kind, submission, description_.eager);
-  description_.ticket = ticket();
-  if (description_.eager) {
+  open(description_.kind, submission, eager_);
+  if (eager_) {
     posted_ = input().size();
     collectives_.matcher().posted_to(peer_) += posted_;
   }
@@ -60,32 +61,44 @@ void PointToPoint::announce() {
     if (waiting() && !members().absentees().empty()) {
       check_peers();
     }
+    // The link is about to be needed, and shows a death even if the scheduler has gone.
+    if (waiting() && peer_ != PUSHMESH_ANY_RANK) {
+      members().at(peer_).connect();
+    }
     return;
   }
   Peer& to = members().at(peer_);
-
-  description_.payload = description_.eager ? Bytes(input().data(), input().size()) : Bytes();
-  to.send(Service::collective, Message::envelope, 2 * max_varint_size + description_.bound(),
-          [&](Writer& out) {
-            out.fixed(group_->id);
-            out.varint(tag_);
-            description_.write(out, true);
-          });
+  const Bytes payload = eager_ ? Bytes(input().data(), input().size()) : Bytes();
+  const std::size_t bound =
+      6 * max_varint_size + layout_bound(description_.layout()) + payload.size();
+  to.send(Service::collective, Message::envelope, bound, [&](Writer& out) {
+    out.varint(members().epoch());
+    out.fixed(group_->id);
+    out.varint(tag_);
+    out.varint(ticket());
+    out.signed_varint(priority_);
+    write_layout(out, description_.layout());
+    out.fixed(static_cast<std::uint8_t>(eager_));
+    out.raw(payload);
+  });
   if (members().absent(peer_)) {
     fail(members().absence_status(peer_));
-  } else if (!description_.eager) {
-    transfer(to, description_);
+  } else if (!eager_) {
+    transfer(to, input().size(), 0, priority_);
   }
 }
 
 /// The sender learns the receiver's ticket from its grant.
-void PointToPoint::transfer(const Peer& peer, const Description& sent) {
-  plan().reset();
-  plan().parties = {{context().self(), ticket()}, {peer.id(), sends() ? 0 : sent.ticket}};
-  plan().self = 0;
-  plan().move({sends() ? 0 : 1}, sends() ? 1 : 0, {Location::Space::output},
-              sent.bytes_of(sent.count()));
-  execute(PriorityKey{.priority = sent.priority});
+void PointToPoint::transfer(const Peer& peer, std::uint64_t size, Ticket theirs,
+                            std::int32_t priority) {
+  if (!plan_) {
+    plan_ = std::make_shared<Plan>();
+  }
+  plan_->reset(1, 2);
+  plan_->move({sends() ? 1 : 0}, sends() ? 0 : 1, {Location::Space::output}, size);
+  plan_->name_partners(std::array{peer.id().rank, context().self().rank});
+  const Entry other{.ticket = theirs};
+  execute({plan_, {.priority = priority}, {&other, 1}});
 }
 
 void PointToPoint::receive(const Envelope& envelope) {
@@ -96,26 +109,29 @@ void PointToPoint::receive(const Envelope& envelope) {
         "{} sent {}, but the buffer of {} is {}", to_string(envelope.from->id()),
         describe(sent.layout()), to_string(context().self()), describe(description_.layout()));
     send_abort(*envelope.from,
-               {ticket(), sent.ticket, {Code::mismatch, problem, context().self()}});
+               {ticket(), envelope.ticket, {Code::mismatch, problem, context().self()}});
     fail({Code::mismatch, problem, envelope.from->id()});
     return;
   }
   output_rows_ = rows;
   rows_ = static_cast<std::int64_t>(*rows);
   result_ = {.rows = &rows_, .row_count = 1, .rank = envelope.from->id().rank};
-  if (sent.eager) {
-    output().bring_to_host(sent.payload.size());
-    copy_bytes(output().data(), sent.payload.data(), sent.payload.size());
-    send_note(*envelope.from, Message::done, sent.ticket, {});
+  if (envelope.eager) {
+    output().bring_to_host(envelope.payload.size());
+    copy_bytes(output().data(), envelope.payload.data(), envelope.payload.size());
+    envelope.from->send(Service::collective, Message::done, max_varint_size,
+                        [&](Writer& out) { out.varint(envelope.ticket); });
     succeed();
   } else {
-    transfer(*envelope.from, sent);
+    peer_ = envelope.from->id().rank;
+    senders_ticket_ = envelope.ticket;
+    transfer(*envelope.from, sent.bytes_of(sent.count()), envelope.ticket, envelope.priority);
   }
 }
 
-void PointToPoint::on_done(const Peer& from, Bytes contents) {
+void PointToPoint::on_done(const Peer& from) {
   if (!sends() || from.id().rank != peer_) {
-    GroupOp::on_done(from, contents);
+    GroupOp::on_done(from);
   }
   refund();
   succeed();
@@ -125,6 +141,8 @@ void PointToPoint::withdraw(const Status& cause) {
   if (sends()) {
     refund();
     send_abort(members().at(peer_), {ticket(), 0, cause});
+  } else if (senders_ticket_ != 0) {
+    send_abort(members().at(peer_), {ticket(), senders_ticket_, cause});
   } else {
     collectives_.matcher().remove(key_);
   }
@@ -168,22 +186,27 @@ TagMatcher::Envelopes::node_type TagMatcher::read(Peer& from, Reader& body) {
   Envelope& envelope = node.mapped();
   envelope.from = &from;
   envelope.key = {body.fixed<std::uint64_t>(), body.varint(), from.id().rank, ++serial_};
-  envelope.description.read(body);
-  if (!envelope.description.present() || envelope.description.kind != Kind::send) {
+  envelope.ticket = read_ticket(body);
+  envelope.priority = static_cast<std::int32_t>(body.signed_varint());
+  envelope.description.dtype = read_layout(body, envelope.description.shape).dtype;
+  const std::uint64_t size = checked_bytes(envelope.description.layout());
+  envelope.eager = body.fixed<std::uint8_t>() != 0;
+  envelope.payload = body.raw(envelope.eager ? size : 0);
+  if (envelope.ticket == 0) {
     fail_malformed("a send is not described");
   }
   return node;
 }
 
 void TagMatcher::refuse(Peer& from, Reader& body, const Status& cause) {
-  send_abort(from, {0, read(from, body).mapped().description.ticket, cause});
+  send_abort(from, {0, read(from, body).mapped().ticket, cause});
 }
 
 void TagMatcher::refuse_all(const Status& cause) {
   unread_.clear();
   index_.clear();
   for (const auto& [key, envelope] : std::exchange(envelopes_, {})) {
-    send_abort(*envelope.from, {0, envelope.description.ticket, cause});
+    send_abort(*envelope.from, {0, envelope.ticket, cause});
   }
 }
 
@@ -232,11 +255,12 @@ void TagMatcher::on_envelope(Peer& from, Reader& body) {
 void TagMatcher::keep(Envelopes::node_type node) {
   Envelope& envelope = node.mapped();
   Unread& unread = unread_[envelope.key.source];
-  const std::uint64_t size = envelope.description.payload.size();
+  const std::uint64_t size = envelope.payload.size();
   if (unread.envelopes == max_pending || unread.bytes + size > max_posted) {
     fail_malformed("too many sends are unmatched");
   }
-  envelope.description.keep_payload();
+  envelope.kept.assign(envelope.payload.begin(), envelope.payload.end());
+  envelope.payload = envelope.kept;
   index_.add(envelope);
   node.key() = envelope.key;
   envelopes_.insert(envelopes_.end(), std::move(node));
@@ -247,7 +271,7 @@ void TagMatcher::keep(Envelopes::node_type node) {
 TagMatcher::Envelopes::node_type TagMatcher::take_out(Envelopes::iterator envelope) {
   Unread& unread = unread_[envelope->first.source];
   --unread.envelopes;
-  unread.bytes -= envelope->second.description.payload.size();
+  unread.bytes -= envelope->second.payload.size();
   index_.remove(envelope->second);
   return envelopes_.extract(envelope);
 }

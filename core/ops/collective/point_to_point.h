@@ -26,12 +26,17 @@ struct MatchKey {
 struct Envelope {
   template <typename Visit>
   void for_each_ticket(const Visit& visit) const {
-    visit(from->id().rank, description.ticket);
+    visit(from->id().rank, ticket);
   }
 
   PeerRef from;
   MatchKey key;
+  Ticket ticket = 0;
+  std::int32_t priority = 0;
   Description description;
+  bool eager = false;  ///< Its bytes have come with it, and there is no plan.
+  Bytes payload;
+  std::vector<std::byte> kept;  ///< For the payload, once the message is gone.
   IndexEntry index_entry;
 };
 
@@ -49,12 +54,12 @@ class PointToPoint final : public GroupOp {
 
   void receive(const Envelope& envelope);
 
-  void on_done(const Peer& from, Bytes contents) override;
+  void on_done(const Peer& from) override;
   void recycle() noexcept override;
 
  private:
   [[nodiscard]] bool sends() const { return description_.kind == Kind::send; }
-  void transfer(const Peer& peer, const Description& sent);
+  void transfer(const Peer& peer, std::uint64_t size, Ticket theirs, std::int32_t priority);
   void refund();
   /// Fails it if an absent member is one that it waits for.
   void check_peers();
@@ -69,8 +74,12 @@ class PointToPoint final : public GroupOp {
   std::int32_t peer_ = 0;
   std::uint64_t tag_ = 0;
   bool allow_short_ = false;
-  MatchKey key_;  ///< Of a recv.
+  MatchKey key_;               ///< Of a recv.
+  Ticket senders_ticket_ = 0;  ///< Once a recv has taken an envelope.
   Description description_;
+  std::int32_t priority_ = 0;
+  bool eager_ = false;
+  std::shared_ptr<Plan> plan_;  ///< Null until a transfer needs one.
   std::int64_t rows_ = 0;
   std::uint64_t posted_ = 0;  ///< Its part of TagMatcher::posted_to().
 };

@@ -5,7 +5,8 @@
 #include <optional>
 #include <utility>
 
-#include "ops/collective/plan.h"
+#include "memory/device_memory.h"
+#include "ops/collective/planner.h"
 
 namespace pushmesh::collective {
 namespace {
@@ -17,12 +18,15 @@ constexpr std::uint64_t local_slice = std::uint64_t{128} << 10;
 constexpr int local_depth = 4;
 
 /// Between hosts the first and the last round overlap with nothing, so there should be many; but
-/// each slice costs a grant and a system call.
+/// each slice costs a grant and a system call, and each part some steps at every worker.
 constexpr std::uint64_t rounds_per_host = 48;
 constexpr std::uint64_t smallest_slice = std::uint64_t{32} << 10;
 constexpr std::uint64_t largest_unit = std::uint64_t{2} << 20;
+constexpr std::uint64_t most_parts = 8192;
+/// Slices are cut down to this, so that every rail has one.
+constexpr std::uint64_t smallest_for_rails = std::uint64_t{4} << 10;
 
-constexpr Dtype float32{PUSHMESH_DTYPE_FLOAT, 32, 1};
+constexpr int everyone = -1;
 
 std::uint64_t width(Dtype dtype) { return dtype.bits / 8U; }
 std::uint64_t divide_up(std::uint64_t a, std::uint64_t b) { return (a + b - 1) / b; }
@@ -48,274 +52,340 @@ Range share_of(std::uint64_t count, std::uint64_t first, std::uint64_t last, std
   return {edge(first), edge(last) - edge(first)};
 }
 
+/// A range of the inputs, who adds it up, and where the sum goes.
+struct Part {
+  Range range;
+  int owner = 0;
+  int receiver = everyone;
+  Location target;
+  int rail = 0;
+  std::uint64_t position = 0;  ///< As in Plan::Unit.
+};
+
 class Reducer {
  public:
-  Reducer(const Agreement& agreement, Plan& plan)
-      : agreement_(agreement),
-        plan_(plan),
-        call_(agreement.first()),
-        reduce_options_(call_.reduce_options),
+  explicit Reducer(const Planning& planning)
+      : agreement_(planning.agreement),
+        callers_(planning.callers),
+        hosts_(planning.hosts),
+        plan_(planning.plan),
+        call_(agreement_.call),
+        options_(call_.reduce_options),
         dtype_(component_of(call_.dtype)),
         wire_(dtype_),
-        parts_(call_.dtype.bits / dtype_.bits),
-        count_(call_.count() * parts_),
-        workers_(static_cast<int>(plan.parties.size())),
-        divisor_(reduce_options_.mean() ? static_cast<std::uint32_t>(agreement.group.size()) : 1),
-        coarseness_(std::ranges::any_of(
-                        agreement.calls,
-                        [](const Description& call) { return call.present() && call.on_device; })
-                        ? device_factor
-                        : 1) {}
+        count_(call_.components()),
+        coarseness_(planning.coarseness()),
+        is_member_(plan_.self < agreement_.size()),
+        by_hosts_(hosts_.count() > 1 && call_.allows_partial_sums()),
+        two_stages_(std::cmp_less(hosts_.count(), callers_.size())) {}
 
-  void allreduce(NodeId self);
-  void partial();
+  void run();
 
  private:
-  /// An integer mean is exact only if all its terms meet in one place.
-  [[nodiscard]] bool allows_partial_sums() const { return is_floating(dtype_) || divisor_ == 1; }
+  /// A server, or else a host, and how much of each round it adds.
+  struct Adder {
+    int server = -1;
+    int host = -1;
+    std::uint64_t shares = 1;
+  };
+
   [[nodiscard]] Plan::Formula formula(Dtype dtype, const Range& range, bool finish) const {
-    return {reduce_options_.operation(), dtype, range.count, finish ? reduce_options_.postscale : 1,
-            finish ? divisor_ : 1};
+    return {options_.operation(), dtype, range.count, finish ? options_.postscale : 1,
+            finish && options_.mean() ? static_cast<std::uint32_t>(agreement_.size()) : 1};
   }
   [[nodiscard]] Plan::Input input_of(int party, const Range& range) const {
-    return {{party, range.in(Space::input, dtype_)}, dtype_, reduce_options_.prescale};
+    return {{party, range.in(Space::input, dtype_)}, dtype_, options_.prescale};
   }
+  [[nodiscard]] std::uint64_t slice_across_hosts(std::uint64_t share) const;
 
-  void find_hosts();
-  void add_servers();
-  Value gather_and_add(int owner, Level level, std::uint64_t position, const Range& range,
-                       const Plan::Formula& formula, std::optional<Location> target);
-  Value sum_over_all(int owner, const Range& range, std::optional<Location> target);
+  Value gather_and_add(int owner, Level level, const Part& part, const Plan::Formula& formula,
+                       std::optional<Location> target);
+  void take_inputs(std::span<const int> members, int owner, const Range& range);
+  void flat_part(const Part& part);
+  void part_across_hosts(const Part& part);
+  void hand_out(const Part& part, const Value& sum, int host, const Location& landing);
   void flat();
+  void scatter();
+  std::vector<Adder> choose_adders();
   void across_hosts();
-  void part_across_hosts(int owner, std::size_t turn, const Range& range, std::uint64_t position);
   void ring();
 
   const Agreement& agreement_;
+  const std::vector<int>& callers_;
+  const Hosts& hosts_;
   Plan& plan_;
   const Description& call_;
-  const ReduceOptions& reduce_options_;
+  const ReduceOptions& options_;
   Dtype dtype_;
   Dtype wire_;
-  std::uint64_t parts_;  ///< 2 for complex numbers.
   std::uint64_t count_;
-  int workers_;
-  std::uint32_t divisor_;
   std::uint64_t coarseness_;
-  std::vector<std::vector<int>> hosts_;
-  bool two_stages_ = false;
+  bool is_member_;
+  bool by_hosts_;
+  bool two_stages_;
   std::vector<Plan::Input> terms_;
   std::vector<Plan::Input> host_terms_;
 };
 
-/// Brings `terms_` to `owner` and combines them, in `target` or else in scratch.
-Value Reducer::gather_and_add(int owner, Level level, std::uint64_t position, const Range& range,
-                              const Plan::Formula& formula, std::optional<Location> target) {
-  plan_.open_unit(owner, level, position);
-  for (Plan::Input& term : terms_) {
-    if (term.value.party != owner) {
-      term.value = plan_.move_term(term.value, owner, range.bytes(term.dtype));
-      target = target.value_or(term.value.place);
-    }
-  }
-  return plan_.combine(owner, terms_, target.value_or(Location{}), formula);
-}
-
-Value Reducer::sum_over_all(int owner, const Range& range, std::optional<Location> target) {
-  terms_.clear();
-  for (int party = 0; party < workers_; ++party) {
-    if (owner == plan_.self || party == plan_.self) {
-      terms_.push_back(input_of(party, range));
-    }
-  }
-  return gather_and_add(owner, Level::job, 0, range, formula(dtype_, range, true), target);
-}
-
-/// Each worker adds its share of each round, for everyone or for the root.
-void Reducer::flat() {
-  const int root = call_.kind == Kind::reduce ? party_of(plan_, {Role::worker, call_.root}) : -1;
-  const std::uint64_t slices =
-      workers_ * std::max<std::uint64_t>(
-                     1, divide_up(count_ * width(dtype_), workers_ * local_slice * coarseness_));
-  for (std::uint64_t slice = 0; slice < slices; ++slice) {
-    const Range range = share_of(count_, slice, slice + 1, slices);
-    if (range.count == 0) {
-      continue;
-    }
-    const Location target = range.in(Space::output, dtype_);
-    const int owner = static_cast<int>(slice % workers_);
-    const auto gets = [&](int party) { return root < 0 || party == root; };
-    const Value sum =
-        sum_over_all(owner, range, gets(owner) ? std::optional(target) : std::nullopt);
-    for (int to = 0; to < workers_; ++to) {
-      if (to != owner && gets(to)) {
-        plan_.move(sum, to, target, range.bytes(dtype_));
-      }
-    }
-  }
-}
-
-void Reducer::partial() {
-  if (call_.kind == Kind::reduce) {
-    flat();
-    return;
-  }
-  std::uint64_t first = 0;
-  for (int owner = 0; owner < workers_; ++owner) {
-    const std::uint64_t count = agreement_.calls[owner].output_count.value_or(0) * parts_;
-    const std::uint64_t step = local_slice * coarseness_ / width(dtype_);
-    for (std::uint64_t at = 0; at < count; at += step) {
-      sum_over_all(owner, {first + at, std::min(step, count - at)},
-                   Location{Space::output, at * width(dtype_)});
-    }
-    first += count;
-  }
-}
-
-void Reducer::find_hosts() {
-  std::vector<std::int32_t> labels;
-  int party = 0;
-  for (const Description& call : agreement_.calls) {
-    if (call.present()) {
-      const auto host =
-          static_cast<std::size_t>(std::ranges::find(labels, call.host) - labels.begin());
-      if (host == labels.size()) {
-        labels.push_back(call.host);
-        hosts_.emplace_back();
-      }
-      hosts_[host].push_back(party++);
-    }
-  }
-}
-
-/// A server that shares a host with workers would add load to that host's link, and no capacity.
-/// One that a worker has lost is left out in the same way.
-void Reducer::add_servers() {
-  for (std::int32_t rank = 0; rank < agreement_.servers; ++rank) {
-    if (std::ranges::none_of(agreement_.calls, [&](const Description& call) {
-          return call.present() && std::ranges::count(call.barred_servers, rank) != 0;
-        })) {
-      plan_.parties.push_back({{Role::server, rank}});
-    }
-  }
-}
-
-void Reducer::allreduce(NodeId self) {
-  const bool one_host = std::ranges::all_of(agreement_.calls, [&](const Description& call) {
-    return !call.present() || call.host == call_.host;
-  });
-  const bool in_ring =
-      reduce_options_.schedule == PUSHMESH_SCHEDULE_RING && workers_ > 1 && allows_partial_sums();
-  const bool by_hosts = !in_ring && !one_host && allows_partial_sums();
-  if (by_hosts) {
-    find_hosts();
-    add_servers();
-    plan_.self = party_of(plan_, self);
-  }
-  if (plan_.self < 0) {
+void Reducer::run() {
+  const bool in_ring = options_.schedule == PUSHMESH_SCHEDULE_RING && callers_.size() > 1 &&
+                       call_.allows_partial_sums();
+  if (!is_member_ && (in_ring || !by_hosts_)) {
     fail_malformed("a server was sent a sum that it has no part in");
   }
   if (in_ring) {
     ring();
-  } else if (by_hosts) {
+  } else if (call_.kind == Kind::reduce_scatter) {
+    scatter();
+  } else if (by_hosts_) {
     across_hosts();
   } else {
-    plan_.depth = one_host ? local_depth : plan_.depth;
     flat();
   }
 }
 
-/// With n worker hosts and k <= n servers, all links are equally busy when each server adds 2(n-1)
-/// shares and each host n-k (Jiang et al., OSDI 2020). Every round is cut in those proportions.
-void Reducer::across_hosts() {
-  const std::uint64_t n = hosts_.size();
-  const std::uint64_t k = plan_.parties.size() - workers_;
-  const std::uint64_t server_shares = 2 * (n - 1);
-  const std::uint64_t host_shares = k < n ? n - k : 0;
-  const std::uint64_t shares = k * server_shares + n * host_shares;
-  if (reduce_options_.compression != PUSHMESH_COMPRESS_NONE) {
-    const bool half = reduce_options_.compression == PUSHMESH_COMPRESS_FLOAT16;
-    wire_ = {half ? std::uint8_t{PUSHMESH_DTYPE_FLOAT} : std::uint8_t{PUSHMESH_DTYPE_BFLOAT}, 16,
-             1};
-    plan_.staging_size = plan_.self < workers_ ? count_ * width(wire_) : 0;
+/// Brings `terms_` to `owner` and combines them, in `target` or else in scratch.
+Value Reducer::gather_and_add(int owner, Level level, const Part& part,
+                              const Plan::Formula& formula, std::optional<Location> target) {
+  plan_.open_unit(owner, level, part.position);
+  for (Plan::Input& term : terms_) {
+    if (term.value.party != owner) {
+      term.value = plan_.move_term(term.value, owner, part.range.bytes(term.dtype));
+      target = target.value_or(term.value.place);
+    }
   }
-  two_stages_ = std::cmp_less(n, workers_) || !same_dtype(wire_, dtype_);
-  plan_.paced = k > 0 && plan_.self < workers_;
+  // A kernel takes only so many terms. The sum so far is kept as it is in the kernel's registers.
+  std::span<Plan::Input> rest = terms_;
+  for (constexpr std::size_t most = DeviceMemory::max_terms;
+       agreement_.on_device && call_.allows_partial_sums() && rest.size() > most;) {
+    const Dtype wide = call_.sum_dtype();
+    rest[most - 1] = {
+        plan_.combine(owner, rest.first(most), plan_.scratch(owner, part.range.bytes(wide)),
+                      this->formula(wide, part.range, false)),
+        wide};
+    rest = rest.subspan(most - 1);
+  }
+  return plan_.combine(owner, rest, target.value_or(Location{}), formula);
+}
 
-  const std::uint64_t largest_share = count_ * width(wire_) / shares * (k > 0 ? server_shares : n);
-  const std::uint64_t least = smallest_slice * coarseness_;
-  const std::uint64_t slice =
-      std::clamp(largest_share / (rounds_per_host * n), least, std::max(least, largest_unit / n));
-  const std::uint64_t rounds = std::max<std::uint64_t>(1, largest_share / slice);
-  plan_.round_size = count_ * width(dtype_) / rounds;
-  for (std::uint64_t round = 0; round < rounds; ++round) {
-    std::uint64_t share = round * shares;
+/// Sets `terms_` to those of the members' inputs that this node has to do with, if it is a member.
+void Reducer::take_inputs(std::span<const int> members, int owner, const Range& range) {
+  terms_.clear();
+  for (const int member : owner == plan_.self ? members : std::span(&plan_.self, 1)) {
+    terms_.push_back(input_of(member, range));
+  }
+}
 
-    const std::uint64_t position = share_of(count_, 0, share, rounds * shares).bytes(dtype_);
-    for (std::uint64_t index = 0; index < k + n; ++index) {
-      const std::uint64_t first = share;
-      share += index < k ? server_shares : host_shares;
-      const Range range = share_of(count_, first, share, rounds * shares);
-      if (range.count != 0) {
-        const std::size_t turn = round + index;
-        const int owner = index < k ? workers_ + static_cast<int>(index)
-                                    : hosts_[index - k][turn % hosts_[index - k].size()];
-        part_across_hosts(owner, turn, range, position);
+void Reducer::flat_part(const Part& part) {
+  take_inputs(callers_, part.owner, part.range);
+  const bool keeps = part.receiver == everyone || part.receiver == part.owner;
+  const Value sum = gather_and_add(part.owner, Level::job, part, formula(dtype_, part.range, true),
+                                   keeps ? std::optional(part.target) : std::nullopt);
+  const std::span<const int> receivers = part.receiver != everyone ? std::span(&part.receiver, 1)
+                                         : part.owner == plan_.self
+                                             ? std::span(callers_)
+                                             : std::span<const int>(&plan_.self, 1);
+  for (const int to : receivers) {
+    if (to != part.owner) {
+      plan_.move(sum, to, part.target, part.range.bytes(dtype_));
+    }
+  }
+}
+
+/// Each worker adds its share of each round, for everyone or for the root.
+void Reducer::flat() {
+  const std::uint64_t workers = callers_.size();
+  const std::uint64_t slices =
+      workers * std::max<std::uint64_t>(
+                    1, divide_up(count_ * width(dtype_), workers * local_slice * coarseness_));
+  plan_.depth = hosts_.count() == 1 && agreement_.root < 0 ? local_depth : plan_.depth;
+  for (std::uint64_t slice = 0; slice < slices; ++slice) {
+    if (const Range range = share_of(count_, slice, slice + 1, slices); range.count != 0) {
+      flat_part(
+          {range, callers_[slice % workers], agreement_.root, range.in(Space::output, dtype_)});
+    }
+  }
+}
+
+/// For one that adds `share` bytes in all.
+std::uint64_t Reducer::slice_across_hosts(std::uint64_t share) const {
+  const auto hosts = static_cast<std::uint64_t>(hosts_.count());
+  const std::uint64_t least =
+      std::max(smallest_slice * coarseness_, count_ * width(wire_) / most_parts);
+  return std::clamp(share / (rounds_per_host * hosts), least,
+                    std::max(least, largest_unit / hosts));
+}
+
+/// Each member's piece is added on its own host, and all pieces advance together.
+void Reducer::scatter() {
+  const std::uint64_t bytes = by_hosts_
+                                  ? slice_across_hosts(count_ * width(dtype_) / hosts_.count())
+                                  : local_slice * coarseness_;
+  const std::uint64_t step = bytes / 512 * 512 / width(dtype_);
+  const std::uint64_t each = dtype_.bits == call_.dtype.bits ? 1 : 2;
+  std::vector<std::pair<int, Range>> left;
+  std::uint64_t begin = 0;
+  for (const Entry& entry : agreement_.entries) {
+    left.push_back({entry.member, {begin, entry.output.value_or(0) * each}});
+    begin += left.back().second.count;
+  }
+  for (std::uint64_t at = 0; !left.empty(); at += step) {
+    std::erase_if(left, [&](const auto& piece) { return piece.second.count <= at; });
+    for (const auto& [member, piece] : left) {
+      Part part{{piece.begin + at, std::min(step, piece.count - at)},
+                member,
+                member,
+                {Space::output, at * width(dtype_)},
+                hosts_.rail_of(member)};
+      if (by_hosts_) {
+        part.owner = hosts_.opposite(member, hosts_.host_of(member));
+        part_across_hosts(part);
+      } else {
+        flat_part(part);
       }
     }
   }
 }
 
-/// The workers of a host take turns to speak for it, so each byte leaves the host once.
-void Reducer::part_across_hosts(int owner, std::size_t turn, const Range& range,
-                                std::uint64_t position) {
-  const bool compressed = !same_dtype(wire_, dtype_);
-  const Location output = range.in(Space::output, dtype_);
-  const Location on_wire = compressed ? range.in(Space::staging, wire_) : output;
+/// With n worker hosts and k <= n servers, all links are equally busy when each server adds 2(n-1)
+/// shares and each host n-k (Jiang et al., OSDI 2020). Here a server counts for as many hosts as it
+/// has times their cards.
+///
+/// The root's host of a reduce adds nothing, since its link is busy enough with the sums.
+std::vector<Reducer::Adder> Reducer::choose_adders() {
+  const auto n = static_cast<std::uint64_t>(hosts_.count());
+  std::vector<Adder> adders;
+  if (agreement_.root >= 0) {
+    for (int host = 0; host < hosts_.count(); ++host) {
+      if ((host == hosts_.host_of(agreement_.root)) == (n == 2)) {
+        adders.push_back({.host = host});
+      }
+    }
+    return adders;
+  }
+  std::uint64_t shares_left = n * hosts_.cards() * Agreement::card_weight;
+  for (int rank = 0; rank < std::ssize(agreement_.servers); ++rank) {
+    if (const std::uint64_t weight = agreement_.servers[rank]; weight != 0) {
+      adders.push_back({.server = agreement_.size() + rank, .shares = 2 * (n - 1) * weight});
+      shares_left -= std::min(shares_left, weight);
+      plan_.servers.push_back(rank);
+    }
+  }
+  for (int host = 0; shares_left != 0 && host < hosts_.count(); ++host) {
+    adders.push_back({.host = host, .shares = shares_left});
+  }
+  return adders;
+}
+
+/// Every round is cut among the adders in the same proportions, and the rails take turns.
+void Reducer::across_hosts() {
+  if (options_.compression != PUSHMESH_COMPRESS_NONE) {
+    const bool half = options_.compression == PUSHMESH_COMPRESS_FLOAT16;
+    wire_ = {half ? std::uint8_t{PUSHMESH_DTYPE_FLOAT} : std::uint8_t{PUSHMESH_DTYPE_BFLOAT}, 16,
+             1};
+    two_stages_ = true;
+  }
+  const std::vector<Adder> adders = choose_adders();
+  std::uint64_t shares = 0;
+  for (const Adder& adder : adders) {
+    shares += adder.shares;
+  }
+  const auto largest =
+      static_cast<std::uint64_t>(static_cast<__uint128_t>(count_ * width(wire_)) *
+                                 std::ranges::max(adders, {}, &Adder::shares).shares / shares);
+  const auto rails = static_cast<std::uint64_t>(hosts_.rails());
+  const std::uint64_t rounds =
+      std::max(largest / slice_across_hosts(largest) / rails * rails,
+               std::clamp<std::uint64_t>(largest / (smallest_for_rails * coarseness_), 1, rails));
+  plan_.paced = !plan_.servers.empty() && is_member_;
+  plan_.round_size = count_ * width(dtype_) / rounds;
+
+  std::uint64_t share = 0;
+  for (std::uint64_t round = 0; round < rounds; ++round) {
+    const std::uint64_t position = share_of(count_, 0, share, rounds * shares).bytes(dtype_);
+    for (std::size_t index = 0; index < adders.size(); ++index) {
+      const Adder& adder = adders[index];
+      const Range range = share_of(count_, share, share + adder.shares, rounds * shares);
+      share += adder.shares;
+      const auto rail = static_cast<int>((round + index) % rails);
+      const int owner = adder.host < 0 ? adder.server : hosts_.on_rail(adder.host, rail);
+      if (range.count != 0 && (is_member_ || owner == plan_.self)) {
+        part_across_hosts(
+            {range, owner, agreement_.root, range.in(Space::output, dtype_), rail, position});
+      }
+    }
+  }
+}
+
+/// On each host the member on the part's rail adds its host's terms, so each byte leaves once.
+void Reducer::part_across_hosts(const Part& part) {
+  const bool owns = part.owner == plan_.self;
+  const int own_host = is_member_ ? hosts_.host_of(plan_.self) : -1;
+  const int first_host = owns ? 0 : own_host;
+  const int last_host = owns ? hosts_.count() - 1 : own_host;
   // A narrow partial sum could overflow though the mean fits, so it is scaled before it is rounded.
   const bool finish_early =
-      two_stages_ && is_narrow(wire_) && reduce_options_.operation() == Reduction::sum;
-  const auto concerns_us = [&](const std::vector<int>& host) {
-    return owner == plan_.self || std::ranges::count(host, plan_.self) != 0;
-  };
+      two_stages_ && is_narrow(wire_) && options_.operation() == Reduction::sum;
 
+  // Where a host's partial sum is kept, and the whole sum arrives. It is no scratch, since a unit
+  // that waited for another host's credit could deadlock.
+  const bool direct = same_dtype(wire_, dtype_) && (part.receiver == everyone || !two_stages_);
+  const Location landing = direct || !is_member_ ? part.target
+                                                 : plan_.stage(hosts_.on_rail(own_host, part.rail),
+                                                               part.range.bytes(wire_));
   host_terms_.clear();
-  for (const std::vector<int>& host : hosts_) {
-    const int speaker = host[turn % host.size()];
-    if (!concerns_us(host)) {
-      continue;
-    }
+  for (int host = first_host; host <= last_host; ++host) {
+    const int speaker = hosts_.on_rail(host, part.rail);
     if (!two_stages_) {
-      host_terms_.push_back(input_of(speaker, range));
-      continue;
+      host_terms_.push_back(input_of(speaker, part.range));
+    } else if (host != own_host) {
+      host_terms_.push_back({{speaker}, wire_});
+    } else {
+      take_inputs(hosts_.members(host), speaker, part.range);
+      host_terms_.push_back({gather_and_add(speaker, Level::host, part,
+                                            formula(wire_, part.range, finish_early), landing),
+                             wire_});
     }
-    terms_.clear();
-    for (const int party : host) {
-      terms_.push_back(input_of(party, range));
-    }
-    host_terms_.push_back({gather_and_add(speaker, Level::host, position, range,
-                                          formula(wire_, range, finish_early), on_wire),
-                           wire_});
   }
   terms_.swap(host_terms_);
+  std::optional<Location> kept;
+  if (part.owner == part.receiver) {
+    kept = part.target;
+  } else if (part.owner < agreement_.size() && part.receiver == everyone) {
+    kept = landing;
+  }
   const Value sum =
-      gather_and_add(owner, Level::job, position, range, formula(wire_, range, !finish_early),
-                     owner < workers_ ? std::optional(on_wire) : std::nullopt);
+      gather_and_add(part.owner, Level::job, part, formula(wire_, part.range, !finish_early), kept);
 
-  for (const std::vector<int>& host : hosts_) {
-    const int speaker = host[turn % host.size()];
-    if (!concerns_us(host)) {
-      continue;
+  for (int host = first_host; host <= last_host; ++host) {
+    if (part.receiver == everyone || hosts_.host_of(part.receiver) == host) {
+      hand_out(part, sum, host, landing);
     }
-    Value result = speaker == owner ? sum : plan_.move(sum, speaker, on_wire, range.bytes(wire_));
-    if (compressed) {
-      const Plan::Input term{result, wire_};
-      result = plan_.combine(speaker, {&term, 1}, output, formula(dtype_, range, false));
-    }
-    for (const int party : host) {
-      plan_.count_progress(
-          party == speaker ? result : plan_.move(result, party, output, range.bytes(dtype_)),
-          range.bytes(dtype_));
+  }
+}
+
+/// Brings a part's sum to those of its receivers that are on `host`.
+void Reducer::hand_out(const Part& part, const Value& sum, int host, const Location& landing) {
+  const int speaker = hosts_.on_rail(host, part.rail);
+  Value result = sum;
+  if (speaker != part.owner) {
+    result = plan_.move(sum, speaker, speaker == part.receiver ? part.target : landing,
+                        part.range.bytes(wire_));
+  }
+  if (!is_member_ || host != hosts_.host_of(plan_.self)) {
+    return;
+  }
+  if (!same_dtype(wire_, dtype_)) {
+    const Plan::Input term{result, wire_};
+    result = plan_.combine(speaker, {&term, 1}, part.target, formula(dtype_, part.range, false));
+  }
+  const std::uint64_t size = part.range.bytes(dtype_);
+  for (const int to : hosts_.members(host)) {
+    if (part.receiver == everyone) {
+      plan_.count_progress(to == speaker ? result : plan_.move(result, to, part.target, size),
+                           size);
+    } else if (to == part.receiver && to != speaker) {
+      plan_.move(result, to, part.target, size);
     }
   }
 }
@@ -323,11 +393,15 @@ void Reducer::part_across_hosts(int owner, std::size_t turn, const Range& range,
 /// Each slice goes round once to be summed, in float32 at least, and once more to be handed out.
 /// Its slice decides where an element starts, and so its bits: a device gets no larger ones.
 void Reducer::ring() {
-  const Dtype wide = is_narrow(dtype_) ? float32 : dtype_;
+  const Dtype wide = call_.sum_dtype();
   plan_.staging_size = count_ * width(wide);
+  const std::uint64_t workers = callers_.size();
+  const auto own =
+      static_cast<std::uint64_t>(std::ranges::lower_bound(callers_, plan_.self) - callers_.begin());
+  const int before = callers_[(own + workers - 1) % workers];
+  const int after = callers_[(own + 1) % workers];
   const std::uint64_t slices =
-      workers_ *
-      std::max<std::uint64_t>(1, divide_up(count_ * width(wide), workers_ * local_slice));
+      workers * std::max<std::uint64_t>(1, divide_up(count_ * width(wide), workers * local_slice));
   for (std::uint64_t slice = 0; slice < slices; ++slice) {
     const Range range = share_of(count_, slice, slice + 1, slices);
     if (range.count == 0) {
@@ -335,50 +409,30 @@ void Reducer::ring() {
     }
     const Location partial = range.in(Space::staging, wide);
     const Location output = range.in(Space::output, dtype_);
-    int party = static_cast<int>(slice % workers_);
-    const Plan::Input start = input_of(party, range);
-    Value value = same_dtype(wide, dtype_) && start.scale == 1
-                      ? start.value
-                      : plan_.combine(party, {&start, 1}, partial, formula(wide, range, false));
-    for (int hop = 1; hop < 2 * workers_ - 1; ++hop) {
-      party = (party + 1) % workers_;
-      if (hop >= workers_) {
-        value = plan_.move(value, party, output, range.bytes(dtype_));
-        continue;
-      }
-      const bool last = hop == workers_ - 1;
+    const std::uint64_t hop = (own + workers - slice % workers) % workers;
+    const bool last = hop == workers - 1;
+    const Plan::Input input = input_of(plan_.self, range);
+    Value value = input.value;
+    if (hop != 0) {
       const std::array terms{
-          Plan::Input{plan_.move(value, party, partial, range.bytes(wide)), wide},
-          input_of(party, range)};
-      value = plan_.combine(party, terms, last ? output : partial,
+          Plan::Input{plan_.move({before}, plan_.self, partial, range.bytes(wide)), wide}, input};
+      value = plan_.combine(plan_.self, terms, last ? output : partial,
                             formula(last ? dtype_ : wide, range, last));
+    } else if (!same_dtype(wide, dtype_) || input.scale != 1) {
+      value = plan_.combine(plan_.self, {&input, 1}, partial, formula(wide, range, false));
+    }
+    if (!last) {
+      plan_.move(value, after, partial, range.bytes(wide));
+      value = plan_.move({before}, plan_.self, output, range.bytes(dtype_));
+    }
+    if (hop != workers - 2) {
+      plan_.move(value, after, output, range.bytes(dtype_));
     }
   }
 }
 
 }  // namespace
 
-void plan_allreduce(const Agreement& agreement, NodeId self, Plan& plan) {
-  Reducer(agreement, plan).allreduce(self);
-}
-
-void plan_partial_reduction(const Agreement& agreement, Plan& plan) {
-  Reducer(agreement, plan).partial();
-}
-
-void reduce_eager(const Descriptions& calls, std::byte* output, std::vector<Term>& terms) {
-  const Description& first = calls[first_present(calls)];
-  const ReduceOptions& reduce_options = first.reduce_options;
-  const Dtype dtype = component_of(first.dtype);
-  terms.clear();
-  for (const Description& call : calls) {
-    if (call.present()) {
-      terms.push_back({call.payload.data(), dtype, reduce_options.prescale});
-    }
-  }
-  combine({reduce_options.operation(), terms, output, dtype, first.payload.size() / width(dtype),
-           reduce_options.postscale,
-           reduce_options.mean() ? static_cast<std::uint32_t>(calls.size()) : 1});
-}
+void plan_reduction(const Planning& planning) { Reducer(planning).run(); }
 
 }  // namespace pushmesh::collective
