@@ -44,7 +44,8 @@ class LargeJob : public testing::TestWithParam<const char*> {
   void start(int server_count = 0, bool forked = false) {
     std::array<int, 2> ends{};
     ASSERT_EQ(pipe(ends.data()), 0);
-    if (forked && (child_ = fork()) == 0) {
+    child_ = forked ? fork() : -1;
+    if (child_ == 0) {
       run_child(ends[0]);
     }
     options["workers"] = std::to_string(worker_count);
@@ -224,6 +225,7 @@ TEST_P(LargeJob, ANewcomerLinksOnlyToServersAtFirst) {
   EXPECT_FALSE(linked(distant, 0));
 
   std::vector<Pending<Members>> regroups;
+  regroups.reserve(workers.size());
   for (auto& [rank, member] : workers) {
     regroups.push_back(member.regroup_async(worker_count));
   }
