@@ -2,6 +2,7 @@
 
 #include "collective/scenario.h"
 #include "engine/fixture.h"
+#include "support/opaque_memory.h"
 #include "support/seeds.h"
 
 namespace pushmesh {
@@ -185,20 +186,21 @@ TEST(Collective, CancellationsAndCrashesLeaveNoWrongResultAndNothingPending) {
   EXPECT_GT(successes, seeds);
 }
 
+struct Sum {
+  Contents bits;
+  int on_devices = 0;  ///< How many combinations they did.
+};
+
 /// The result of a sum that rounds, which must be the same at every worker.
-Contents rounded_sum(std::uint64_t network_seed, int servers,
-                     const collective::ReduceOptions& reduce_options) {
-  constexpr int workers = 7;
-  SimulatedNetwork network(network_seed);
-  std::deque<Sample> tensors;
-  Team team(workers, servers, several_hosts(network, 1));
+Sum rounded_sum(Team& team, std::deque<Sample>& tensors, int workers, std::size_t count,
+                const collective::ReduceOptions& reduce_options, Place place = Place::ordinary) {
   std::vector<Operation*> jobs;
   for (int rank = 0; rank < workers; ++rank) {
     std::mt19937 random(rank);
-    std::vector<float> values(50'000);
+    std::vector<float> values(count);
     std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random); });
     const Bytes bytes = std::as_bytes(std::span(values));
-    const Sample& tensor = tensors.emplace_back(team.worker(rank).memory(), Place::ordinary,
+    const Sample& tensor = tensors.emplace_back(team.worker(rank).memory(), place,
                                                 Contents(bytes.begin(), bytes.end()), "float32");
     jobs.push_back(
         &team.keep(team.worker(rank).collectives->submit({.kind = collective::Kind::allreduce,
@@ -206,11 +208,50 @@ Contents rounded_sum(std::uint64_t network_seed, int servers,
                                                           .reduce_options = reduce_options},
                                                          {})));
   }
+  Sum sum;
   for (int rank = 0; rank < workers; ++rank) {
     EXPECT_THAT(team.wait(*jobs[rank]), IsOk());
     EXPECT_TRUE(tensors[rank].contents() == tensors[0].contents());
+    for (DeviceMemory* device : team.worker(rank).memory().devices()) {
+      sum.on_devices += dynamic_cast<OpaqueMemory&>(*device).combinations;
+    }
   }
-  return tensors[0].contents();
+  sum.bits = tensors[0].contents();
+  return sum;
+}
+
+Contents rounded_sum(std::uint64_t network_seed, int servers,
+                     const collective::ReduceOptions& reduce_options) {
+  SimulatedNetwork network(network_seed);
+  std::deque<Sample> tensors;
+  Team team(7, servers, several_hosts(network, 1));
+  return rounded_sum(team, tensors, 7, 50'000, reduce_options).bits;
+}
+
+/// Among `workers` that are dealt out to `hosts`.
+Sum rounded_sum(std::uint64_t network_seed, int workers, int hosts, std::size_t count,
+                Place place) {
+  SimulatedNetwork network(network_seed);
+  std::deque<Sample> tensors;
+  Team::Layout layout;
+  for (int rank = 0; rank < workers; ++rank) {
+    layout.hosts.push_back(rank % hosts);
+  }
+  Team team(layout, Team::anywhere(connector_of(network)), {.log_level = LogLevel::off});
+  return rounded_sum(team, tensors, workers, count, {}, place);
+}
+
+TEST(Collective, SmallSumsHaveTheSameBitsOnAllRanksInAllRuns) {
+  for (const auto& [workers, hosts] : {std::pair(21, 1), {21, 2}, {29, 11}, {13, 13}}) {
+    EXPECT_TRUE(rounded_sum(1, workers, hosts, 500, Place::ordinary).bits ==
+                rounded_sum(2, workers, hosts, 500, Place::ordinary).bits);
+  }
+}
+
+TEST(Collective, DevicesAddForMoreWorkersThanAKernelHasTermsWithTheBitsOfTheCpu) {
+  const Sum sum = rounded_sum(1, 130, 130, 2100, Place::opaque);
+  EXPECT_GT(sum.on_devices, 0);
+  EXPECT_TRUE(sum.bits == rounded_sum(1, 130, 130, 2100, Place::ordinary).bits);
 }
 
 TEST(Collective, SumsHaveTheSameBitsOnAllRanksInAllRunsWhoeverAdds) {

@@ -68,11 +68,15 @@ class Play : Immovable {
  public:
   explicit Play(Input& input) : input_(input) {
     const int layout = input.byte();
-    // Nine workers make a group with one coordinator.
+    // Nine workers agree in several steps, and so do three on two hosts.
     workers_ = layout % 16 == 15 ? 9 : 2 + layout % 2;
     Roster roster{.job = 1, .epoch = 1, .workers = workers_, .servers = 1};
     for (std::int32_t rank = 0; rank < workers_; ++rank) {
-      roster.members.push_back({.id = {Role::worker, rank}});
+      const int per_host = (layout & 0x20) != 0 ? workers_ : (layout & 0x10) != 0 ? 2 : 1;
+      roster.members.push_back(
+          {.id = {Role::worker, rank},
+           .placement = {.host = 1 + static_cast<std::uint64_t>(rank / per_host),
+                         .local_rank = rank % per_host}});
     }
     roster.members.push_back({.id = {Role::server, 0}});
     const Settings settings{.prefetch = 16 << 10,
@@ -84,7 +88,7 @@ class Play : Immovable {
       Context& context = nodes_.emplace_back(settings, roster, member.id, now_, mutex_).context;
       for (std::size_t index = 0; index + 1 < nodes_.size(); ++index) {
         Context& earlier = nodes_[index].context;
-        const bool same_host = (layout & (index + 2 == nodes_.size() ? 0x30 : 0x20)) != 0;
+        const bool same_host = roster.members[index].placement.host == member.placement.host;
         Wire& there = wires_.emplace_back();
         Wire& back = wires_.emplace_back();
         context.attach(earlier.self(), std::make_unique<WireLink>(there, back, same_host));

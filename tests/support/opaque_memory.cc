@@ -69,6 +69,10 @@ DeviceWork OpaqueMemory::unpack(const std::byte* packed, const Tensor& tensor, s
 }
 
 DeviceWork OpaqueMemory::combine(const Combination& work) {
+  if (work.terms.size() > max_terms) {
+    fail(Code::internal, "a kernel cannot take {} terms", work.terms.size());
+  }
+  ++combinations;
   return defer([seen = work, terms = std::vector(work.terms.begin(), work.terms.end())]() mutable {
     for (Term& term : terms) {
       term.data = peek(term.data);

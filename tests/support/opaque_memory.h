@@ -33,8 +33,9 @@ class OpaqueMemory final : public DeviceMemory, public Devices {
   }
   void check_on_host(const std::byte* /*data*/) override {}
 
-  bool full = false;    ///< It has no further segment to give.
-  bool faulty = false;  ///< Work ends without having been done, and the device fails.
+  bool full = false;     ///< It has no further segment to give.
+  int combinations = 0;  ///< How many it has been asked for.
+  bool faulty = false;   ///< Work ends without having been done, and the device fails.
 
  private:
   DeviceWork defer(std::function<void()> work);

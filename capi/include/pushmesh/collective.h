@@ -38,7 +38,7 @@ enum pushmesh_reduction {
 
 /** The values of pushmesh_reduce_options.schedule. */
 enum pushmesh_schedule {
-  /** Small tensors in one step; others in parts, which servers and workers add. */
+  /** Small tensors by recursive doubling; others in parts, which servers and workers add. */
   PUSHMESH_SCHEDULE_AUTO = 0,
   /** Round a ring of the workers. Only for allreduce. */
   PUSHMESH_SCHEDULE_RING = 1
@@ -64,7 +64,7 @@ typedef struct pushmesh_reduce_options {
   int32_t schedule;  /**< A pushmesh_schedule. */
   /**
    * A pushmesh_compression: the dtype in which an allreduce of float32 travels between hosts,
-   * unless it is small enough for one step. Not with the ring.
+   * unless it is small, which is 8 KiB at most. Not with the ring.
    */
   int32_t compression;
   uint32_t flags;   /**< A union of pushmesh_reduce_flag. */

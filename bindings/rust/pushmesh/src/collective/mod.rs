@@ -34,7 +34,7 @@ pub enum Reduction {
 #[non_exhaustive]
 #[repr(u32)]
 pub enum Schedule {
-    /// Small tensors in one step; others in parts, which servers and workers add.
+    /// Small tensors by recursive doubling; others in parts, which servers and workers add.
     #[default]
     Auto = sys::PUSHMESH_SCHEDULE_AUTO,
     /// Round a ring of the workers.
