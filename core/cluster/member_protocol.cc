@@ -99,6 +99,9 @@ void MemberProtocol::follow(const Message& message) {
     }
   } else if (const auto* const refusal = std::get_if<Refusal>(&message)) {
     abort({refusal->code, refusal->reason, {Role::scheduler, 0}});
+  } else if (std::holds_alternative<Challenge>(message)) {
+    // It takes this node for a stranger, and will tell it of no more departures.
+    abort({Code::peer_lost, given_up_for_silence, {Role::scheduler, 0}});
   }
 }
 
@@ -131,13 +134,13 @@ void MemberProtocol::tick(Time now) {
                          join_timeout_));
 }
 
-void MemberProtocol::leave(Time now) {
+void MemberProtocol::leave(Time now, NodeId culprit) {
   if (!answered_) {
     finish();
   } else if (phase_ == Phase::joining || phase_ == Phase::member) {
     phase_ = Phase::leaving;
     deadline_ = now + leave_time;
-    messages_.emplace_back(Leave{});
+    messages_.emplace_back(Leave{culprit});
   }
 }
 
@@ -171,9 +174,12 @@ void MemberProtocol::accept(Roster roster) {
 }
 
 void MemberProtocol::report(const Departures& departures) {
-  for (const auto& [id, loss] : departures.members) {
+  for (const auto& [id, loss, culprit] : departures.members) {
     if (is_peer(id)) {
-      events_.departed(id, loss.empty() ? Status() : Status(Code::peer_lost, loss, id));
+      events_.departed(id, !loss.empty() ? Status(Code::peer_lost, loss, id)
+                           : is_peer(culprit) && culprit != id
+                               ? Status(Code::peer_lost, "", culprit)
+                               : Status());
     }
   }
 }

@@ -32,8 +32,8 @@ class MemberProtocol {
 
   void regroup(const Regroup& request, Time now);
 
-  /// Says goodbye. No event follows.
-  void leave(Time now);
+  /// Says goodbye. No event follows. `culprit` is as in Leave.
+  void leave(Time now, NodeId culprit = {});
 
   /// The driver cannot go on.
   void abort(const Status& why);

@@ -24,7 +24,8 @@ auto fields(Member& m) {
 }
 auto fields(Elasticity& m) { return std::tie(m.elastic, m.max_workers); }
 auto fields(Size& m) { return std::tie(m.workers, m.servers); }
-auto fields(Departure& m) { return std::tie(m.id, m.loss); }
+auto fields(Departure& m) { return std::tie(m.id, m.loss, m.culprit); }
+auto fields(Leave& m) { return std::tie(m.culprit); }
 auto fields(Hello& m) { return std::tie(m.version); }
 auto fields(Refusal& m) { return std::tie(m.code, m.reason); }
 auto fields(Challenge& m) { return std::tie(m.nonce, m.scheduler_id); }

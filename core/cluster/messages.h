@@ -27,6 +27,10 @@ namespace pushmesh::control {
 inline constexpr std::size_t max_node_message = std::size_t{16} << 10;
 inline constexpr std::size_t max_scheduler_message = std::size_t{256} << 20;
 
+inline constexpr const char* given_up_for_silence =
+    "the scheduler gave this node up when it did not answer within the peer_timeout; close it, and "
+    "open another";
+
 /// Hello and Refusal keep their form in every version, so that any two can tell that they differ.
 struct Hello {
   std::uint32_t version = 0;
@@ -83,6 +87,7 @@ struct Heartbeat {};
 struct Departure {
   NodeId id;
   std::string loss;  ///< How the member was lost, or empty if it left.
+  NodeId culprit;    ///< As in its Leave.
 };
 
 struct Departures {
@@ -127,7 +132,9 @@ struct Regrouping {
   std::vector<Cause> causes;
 };
 
-struct Leave {};
+struct Leave {
+  NodeId culprit;  ///< The node whose loss made it leave, if there is one.
+};
 
 /// The scheduler's last message on a connection. The node hangs up.
 struct Farewell {};

@@ -37,6 +37,7 @@ struct SchedulerClient::State {
   Signal wake;  ///< Raised with `stop`, and for a request.
   std::mutex mutex;
   std::optional<control::Regroup> request;
+  NodeId culprit;
   std::thread thread;
 
   void run() noexcept {
@@ -84,7 +85,8 @@ struct SchedulerClient::State {
         if (timeline) {
           answer(channel, {.query = *timeline});
         }
-        protocol.leave(Clock::now());
+        const std::scoped_lock lock(mutex);
+        protocol.leave(Clock::now(), culprit);
       }
       receive(channel);
       if (protocol.answered() && !std::exchange(advertised, true)) {
@@ -149,6 +151,11 @@ void SchedulerClient::regroup(const control::Regroup& request) {
   const std::scoped_lock lock(state_->mutex);
   state_->request = request;
   state_->wake.raise();
+}
+
+void SchedulerClient::blame(NodeId culprit) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->culprit = culprit;
 }
 
 SchedulerClient::~SchedulerClient() {

@@ -22,7 +22,8 @@ class SchedulerClient : Immovable {
     /// The node was refused (mismatch), or the team was incomplete or the scheduler absent at the
     /// join time-out (peer_lost).
     std::function<void(Status why)> failed;
-    /// After assembly, a member left (`why` is ok) or was lost.
+    /// After assembly, a member left (`why` is ok), was lost (it names the member), or left
+    /// because of a loss (it names the node that was lost, and has no text).
     std::function<void(NodeId member, Status why)> departed;
     /// A newcomer has taken a vacant rank, and knows of this node already.
     std::function<void(Member member)> arrived;
@@ -43,6 +44,9 @@ class SchedulerClient : Immovable {
 
   /// Tells the scheduler that this node leaves, waits briefly for that to arrive, and stops.
   ~SchedulerClient();
+
+  /// The node whose loss this one gives as its reason for leaving.
+  void blame(NodeId culprit);
 
   /// Asks for the next epoch, and does not block. `regrouped` or `cut_off` follows.
   void regroup(const control::Regroup& request);

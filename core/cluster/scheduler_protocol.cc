@@ -42,8 +42,8 @@ void SchedulerProtocol::receive(const Connection& from, const Message& message, 
   if (session != sessions_.end()) {
     session->second.heard = awake_;
   }
-  if (std::holds_alternative<Leave>(message)) {
-    depart(from, "");
+  if (const auto* const leave = std::get_if<Leave>(&message)) {
+    depart(from, "", leave->culprit);
     send(from, Farewell{});
   } else if (closing_) {
     return;  // A newcomer keeps dialling, and may find the next job's scheduler here.
@@ -156,7 +156,8 @@ void SchedulerProtocol::unseat(const Connection& connection) {
   sessions_.erase(connection);
 }
 
-void SchedulerProtocol::depart(const Connection& connection, std::string_view how_lost) {
+void SchedulerProtocol::depart(const Connection& connection, std::string_view how_lost,
+                               NodeId culprit) {
   const auto session = sessions_.find(connection);
   if (session == sessions_.end()) {
     for (auto& [name, state] : teams_) {
@@ -173,7 +174,7 @@ void SchedulerProtocol::depart(const Connection& connection, std::string_view ho
                     how_lost.empty() ? "left" : how_lost);
     log_(how_lost.empty() ? LogLevel::info : LogLevel::warning, "{}", story);
     if (state.team.assembled()) {
-      state.departures.push_back({member.id, how_lost.empty() ? "" : story});
+      state.departures.push_back({member.id, how_lost.empty() ? "" : story, culprit});
       if (!how_lost.empty()) {
         failures_.push_back({team, {Code::peer_lost, story, member.id}});
       }
@@ -245,9 +246,7 @@ void SchedulerProtocol::admit(TeamState& state, const Connection& from, const Jo
 void SchedulerProtocol::on_regroup(const Connection& from, const Regroup& request) {
   const auto session = sessions_.find(from);
   if (session == sessions_.end()) {
-    send(from, Refusal{Code::peer_lost,
-                       "the scheduler gave this node up when it did not answer within the "
-                       "peer_timeout; close it, and open another"});
+    send(from, Refusal{Code::peer_lost, given_up_for_silence});
     return;
   }
   TeamState& state = teams_.at(session->second.team);

@@ -116,7 +116,7 @@ class SchedulerProtocol {
   void advance(Time now);
   void send(Connection to, Message message);
   void unseat(const Connection& connection);
-  void depart(const Connection& connection, std::string_view how_lost);
+  void depart(const Connection& connection, std::string_view how_lost, NodeId culprit = {});
   void beat(Time now);
   void tell_news(TeamState& state, Time now);
   [[nodiscard]] bool assembling() const;

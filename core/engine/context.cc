@@ -115,7 +115,14 @@ void Context::expire_dials() {
 
 void Context::note_departure(NodeId id, const Status& why) {
   if (members_.is_member(id) && peer(id).awaits_link()) {
-    peer(id).abandon(why);
+    if (const NodeId culprit = why.peer(); culprit == id || !members_.is_member(culprit)) {
+      peer(id).abandon(why);
+    } else {
+      const Peer& lost = peer(culprit);
+      peer(id).abandon({}, lost.gone() && !lost.left_by_choice()
+                               ? lost.close_status()
+                               : Status(Code::peer_lost, lost.name() + " was lost", culprit));
+    }
     end_abandoned();
   }
 }

@@ -77,7 +77,8 @@ class Context : Immovable {
   bool attach(NodeId id, std::unique_ptr<Link> link);
   /// Gives up a peer that could not be dialled, unless the scheduler soon gives a better reason.
   void fail_dial(NodeId id, const Status& why);
-  /// The scheduler's word, where `why` is ok for a node that left cleanly. A link tells more, and
+  /// The scheduler's word, where `why` is ok for a node that left cleanly, and names another for
+  /// one that left because that was lost. A link tells more, and
   /// sooner, so this counts only for a peer without one.
   void note_departure(NodeId id, const Status& why);
   /// Whether some peer is being dialled, or is linked and has yet to greet.

@@ -193,7 +193,8 @@ bool Peer::flush_devices() {
   return flushed;
 }
 
-void Peer::abandon(const Status& why) {
+void Peer::abandon(const Status& why, const Status& loss) {
+  passed_on_ = loss;
   const std::string_view text = why.message();
   disconnect(text.starts_with(name_) ? fmt::format("it{}", text.substr(name_.size()))
                                      : std::string(text));

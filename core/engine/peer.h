@@ -57,8 +57,9 @@ class Peer final : public Endpoint, public std::enable_shared_from_this<Peer> {
   };
 
   void attach(std::unique_ptr<Link> link);
-  /// Gives up one that has no link, on the scheduler's word. `why` is ok if it left cleanly.
-  void abandon(const Status& why);
+  /// Gives up one that has no link, on the scheduler's word. `why` is ok if it left cleanly,
+  /// which it may have done because of a `loss`.
+  void abandon(const Status& why, const Status& loss = {});
   /// Ends one that has no link, if it has been given up.
   void end_if_abandoned();
   /// `readable` is false if the link is known to have nothing. Returns whether anything moved.

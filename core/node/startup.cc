@@ -70,6 +70,10 @@ Startup::Startup(Engine& engine, Role role, Events events)
 Startup::~Startup() {
   stop();
   stop_linking();
+  if (scheduler_client_) {
+    const Engine::Lock lock(engine_);
+    scheduler_client_->blame(engine_.context().members().first_loss().peer());
+  }
 }
 
 void Startup::stop() {

@@ -26,7 +26,7 @@ std::vector<Message> samples() {
           Roster{UINT64_MAX, 1, 1, 0, {member()}},
           Heartbeat{},
           Departures{{{{Role::server, 2}, "lost"}}},
-          Leave{},
+          Leave{{Role::worker, 1}},
           Farewell{},
           Arrival{member()},
           Regroup{2, 3, {UINT64_MAX}, {"lost", {Role::worker, 1}}},

@@ -39,6 +39,7 @@ class LargeJob : Immovable {
         network_(seed),
         inputs_(workers_),
         outputs_(workers_),
+        latest_(workers_),
         team_(layout(hosts, servers), Team::anywhere(connector_of(network_)),
               {.log_level = LogLevel::off}) {
     // Each node's heap is a file.
@@ -48,13 +49,26 @@ class LargeJob : Immovable {
     setrlimit(RLIMIT_NOFILE, &limit);
   }
 
+  ~LargeJob() {
+    for (GroupOp* call : latest_) {
+      if (call != nullptr) {
+        team_.keep(*call);
+      }
+    }
+  }
+
   Team& team() { return team_; }
   [[nodiscard]] int workers() const { return workers_; }
 
-  /// `count` is the elements of each member's piece, or else of the tensor.
+  /// `count` is the elements of each member's piece, or else of the tensor. The worker's last call
+  /// has ended, and is gone afterwards.
   GroupOp& submit(int rank, Kind kind, std::size_t count, const Submission& submission = {}) {
+    if (GroupOp* last = std::exchange(latest_[rank], nullptr)) {
+      last->recycle();
+    }
     if (kind == Kind::barrier) {
-      return team_.keep(team_.worker(rank).collectives->barrier(Scope::workers, submission));
+      return *(latest_[rank] =
+                   &team_.worker(rank).collectives->barrier(Scope::workers, submission));
     }
     const bool cut =
         kind == Kind::alltoall || kind == Kind::reduce_scatter || kind == Kind::scatter;
@@ -66,9 +80,9 @@ class LargeJob : Immovable {
     for (std::size_t at = 0; at < input.values.size(); ++at) {
       input.values[at] = given(rank, at);
     }
-    return team_.keep(team_.worker(rank).collectives->submit(
-        {.kind = kind, .input = &input.tensor, .output = &output.tensor, .root = root()},
-        submission));
+    return *(latest_[rank] = &team_.worker(rank).collectives->submit(
+                 {.kind = kind, .input = &input.tensor, .output = &output.tensor, .root = root()},
+                 submission));
   }
 
   std::vector<GroupOp*> submit_all(Kind kind, std::size_t count) {
@@ -117,6 +131,7 @@ class LargeJob : Immovable {
     fmt::print("{:5} workers, {:14} of {:6}: {:6} messages, {:8} bytes, {:3} links, {:8} held\n",
                workers_, kind_name(kind), 4 * count, most.messages, most.bytes, most.links,
                most.memory);
+    std::fflush(stdout);
     return most;
   }
 
@@ -186,6 +201,7 @@ class LargeJob : Immovable {
   SimulatedNetwork network_;
   std::vector<Floats> inputs_;
   std::vector<Floats> outputs_;
+  std::vector<GroupOp*> latest_;
   Team team_;
 };
 

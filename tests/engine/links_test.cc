@@ -115,6 +115,16 @@ TEST_F(LazyLinks, AFailedDialWaitsBrieflyForTheScheduler) {
   EXPECT_FALSE(context.links_pending());
 }
 
+TEST_F(LazyLinks, ANodeThatClosedAfterALossPassesTheBlameOnWithoutALink) {
+  Team& team = start_unlinked(3);
+  Operation& recv = team.keep(team.worker(0).p2p(collective::Kind::recv, bytes(8), 1));
+  team.worker(0).context.note_departure({Role::worker, 1},
+                                        {Code::peer_lost, "", {Role::worker, 2}});
+  EXPECT_THAT(team.wait(recv),
+              FailsWith(Code::peer_lost, "worker 2 .* was lost; worker 1 .* has closed since"));
+  EXPECT_EQ(recv.status().peer(), (NodeId{Role::worker, 2}));
+}
+
 TEST_F(LazyLinks, AnExchangeMakesItsLink) {
   Team& team = start_unlinked(2, 1);
   for (const int rank : {0, 1}) {

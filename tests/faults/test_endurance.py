@@ -206,9 +206,9 @@ def test_memory_descriptors_and_threads_stay_flat(plain_job, transport):
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_job_of_64_processes(plain_job, transport):
     def work(worker, _):
-        assert worker.transport("server", 7) == transport
         load = Workload(worker)
         load.perform(operations(worker.num_servers), SMALL)
         load.perform(["allreduce", "exchange", "store"], LARGE)
+        assert worker.transport("server", 7) == transport
 
     run_to_end(plain_job(56, 8, transport=transport), work)

@@ -264,13 +264,13 @@ void BarrierTree::break_off(const Status& cause) {
     waiting_.erase(waiting_.begin());
     oldest.fail(cause);
   }
-  // A neighbour that has no link is told when it speaks.
+  // A child that has no link is told when it speaks.
   for (Child& child : children_) {
     if (peer(child.edge.member).linked() && !std::exchange(child.told, true)) {
       tell_broken(child.edge.member);
     }
   }
-  if (!is_root() && peer(parent_).linked()) {
+  if (!is_root()) {
     tell_broken(parent_);
   }
 }

@@ -240,7 +240,7 @@ void Collectives::on_message(Peer& from, std::uint8_t type, Reader body) {
     }
     on_barrier(from, body);
   } else if (message == Message::dispatch && from_worker && !between_workers) {
-    on_dispatch(body);
+    on_dispatch(from.id().rank, body);
   } else {
     fail_malformed("a collective's message is out of place");
   }
@@ -279,13 +279,14 @@ void Collectives::on_addressed(Peer& from, Message type, Reader& body) {
 }
 
 void Collectives::dispatch(const Group& group, const Summary& total,
-                           std::span<const std::int32_t> servers) {
+                           std::span<const std::int32_t> servers, Ticket ticket) {
   for (const std::int32_t rank : servers) {
     context_.peer({Role::server, rank})
         .send_soon(Service::collective, Message::dispatch,
-                   4 * max_varint_size + group.runs.size() + total.bound(), [&](Writer& out) {
+                   5 * max_varint_size + group.runs.size() + total.bound(), [&](Writer& out) {
                      out.varint(members_.epoch());
                      out.varint(members_.last_arrival());
+                     out.varint(ticket);
                      out.fixed(group.id);
                      out.sized(group.runs);
                      total.write(out);
@@ -296,14 +297,16 @@ void Collectives::dispatch(const Group& group, const Summary& total,
 void Collectives::on_room(Peer& peer) {
   epochs_.on_link(peer);
   // Any of them may end, and others with it.
-  for (std::size_t index = executor_.linking.size(); index != 0; --index) {
-    if (index <= executor_.linking.size()) {
-      executor_.linking[index - 1]->on_link(peer);
+  for (auto& linking = executor_.linking; peer.linked();) {
+    const auto first = linking.lower_bound({&peer, nullptr});
+    if (first == linking.end() || first->first != &peer) {
+      return;
     }
+    linking.extract(first).value().second->on_link(peer);
   }
 }
 
-void Collectives::on_dispatch(Reader& body) {
+void Collectives::on_dispatch(std::int32_t from, Reader& body) {
   Reader whole = body;
   const auto epoch = static_cast<std::uint32_t>(body.varint(UINT32_MAX));
   const std::uint64_t last_arrival = body.varint();
@@ -314,9 +317,10 @@ void Collectives::on_dispatch(Reader& body) {
       fail_malformed("too many sums are for workers that have yet to join");
     }
     const Bytes message = whole.raw(whole.left());
-    early_dispatches_.emplace_back(message.begin(), message.end());
+    early_dispatches_.emplace_back(from, std::vector(message.begin(), message.end()));
     return;
   }
+  const ServerReduce::Dispatcher dispatcher{from, read_ticket(body)};
   const auto id = body.fixed<std::uint64_t>();
   const auto group = Group::read(body.sized(), id, context_.roster().workers);
   Summary total;
@@ -341,7 +345,7 @@ void Collectives::on_dispatch(Reader& body) {
   }
   ServerReduce& share = *idle_reduces_.back();
   idle_reduces_.pop_back();
-  share.start(agreement_, total, epoch);
+  share.start(agreement_, total, epoch, dispatcher);
 }
 
 void ServerReduce::on_removed() noexcept { collectives_.take_back(*this); }
@@ -436,11 +440,11 @@ void Collectives::on_arrival(Peer& peer) {
   } else {
     server_weights_.clear();
   }
-  for (const auto& message : std::exchange(early_dispatches_, {})) {
+  for (const auto& early : std::exchange(early_dispatches_, {})) {
     // Its sender may have gone by now, so a bad one costs no link.
     attempt([&] {
-      Reader body(message);
-      on_dispatch(body);
+      Reader body(early.second);
+      on_dispatch(early.first, body);
     });
   }
 }

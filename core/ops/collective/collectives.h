@@ -21,12 +21,18 @@ namespace pushmesh::collective {
 /// A server's part in one allreduce. Nobody waits for it, and it has no tensors: only scratch.
 class ServerReduce final : public GroupOp {
  public:
+  /// The worker that has sent the agreement.
+  struct Dispatcher {
+    std::int32_t rank = 0;
+    Ticket ticket = 0;
+  };
+
   explicit ServerReduce(Collectives& collectives) : GroupOp(collectives) {}
 
-  void start(const Agreement& agreement, const Summary& total, std::uint32_t epoch) {
+  void start(const Agreement& agreement, const Summary& total, std::uint32_t epoch,
+             const Dispatcher& dispatcher) {
     take_tensors(nullptr, nullptr, Operand::Reach::host);
-    leader_ = {Role::worker, agreement.group->ranks[agreement.leader]};
-    leaders_ticket_ = agreement.entries[agreement.leader].ticket;
+    dispatcher_ = dispatcher;
     // The workers keep the time, and say when they give up.
     open(Kind::allreduce, {.timeout = forever});
     launch();
@@ -40,12 +46,11 @@ class ServerReduce final : public GroupOp {
  private:
   void announce() override {}
   void withdraw(const Status& cause) override {
-    send_abort(members().at(leader_), {ticket(), leaders_ticket_, cause});
+    send_abort(members().at(dispatcher_.rank), {ticket(), dispatcher_.ticket, cause});
   }
   [[nodiscard]] std::string awaited_while_waiting() const override { return "the workers"; }
 
-  NodeId leader_;
-  Ticket leaders_ticket_ = 0;
+  Dispatcher dispatcher_;
 };
 
 /// A node's collectives, barriers, sends and recvs, and a server's summation: routes messages to
@@ -105,7 +110,8 @@ class Collectives final : public Protocol {
   void launch_loaded();
   /// Operations are launched in order, so one that must end takes those that block it along.
   void clear_way_for(const GroupOp& op);
-  void dispatch(const Group& group, const Summary& total, std::span<const std::int32_t> servers);
+  void dispatch(const Group& group, const Summary& total, std::span<const std::int32_t> servers,
+                Ticket ticket);
   /// An operation is about to tell others that it has failed.
   void note_abort(Ticket ticket, const Status& cause);
   /// Answers a grant for an operation that has ended.
@@ -142,7 +148,7 @@ class Collectives final : public Protocol {
   void for_each_scope(const Visit& visit);
   void on_barrier(const Peer& from, Reader& body);
   void on_addressed(Peer& from, Message type, Reader& body);
-  void on_dispatch(Reader& body);
+  void on_dispatch(std::int32_t from, Reader& body);
   void on_abort(Peer& from, const Abort& abort);
 
   Context& context_;
@@ -161,8 +167,8 @@ class Collectives final : public Protocol {
   std::array<std::pair<Ticket, Status>, 256> failures_;
   std::list<Unwanted> unwanted_;
   std::uint64_t stamp_ = 0;
-  /// Those that name a newcomer which this server has yet to hear of.
-  std::vector<std::vector<std::byte>> early_dispatches_;
+  /// Those that name a newcomer which this server has yet to hear of, with their senders.
+  std::vector<std::pair<std::int32_t, std::vector<std::byte>>> early_dispatches_;
   std::vector<std::byte> server_weights_;  ///< Empty if they are to be worked out again.
   std::vector<std::unique_ptr<ServerReduce>> reduces_;
   std::vector<ServerReduce*> idle_reduces_;  ///< Has room for all.

@@ -92,7 +92,7 @@ void Epochs::ask() {
   }
   if (std::exchange(stage_, Stage::asking) == Stage::draining) {
     told_.assign(spoken_.size(), false);
-    members_.for_each_known([&](const Peer& peer) { on_link(members_.at(peer.id())); });
+    members_.for_each_known([&](Peer& peer) { on_link(peer); });
   }
   control::Regroup request{.epoch = members_.epoch(),
                            .min_workers = min_workers_,
@@ -109,7 +109,7 @@ void Epochs::ask() {
 void Epochs::on_link(Peer& peer) {
   const auto [role, rank] = peer.id();
   if (stage_ != Stage::asking || role != Role::worker || !members_.in_epoch(rank) ||
-      !peer.linked() || told_[rank]) {
+      &members_.at(rank) != &peer || !peer.linked() || told_[rank]) {
     return;
   }
   told_[rank] = true;

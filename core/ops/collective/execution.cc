@@ -44,9 +44,7 @@ void Execution::start() {
       }
       if (!party.peer->linked()) {
         party.peer->connect();
-        if (!std::exchange(linking_, true)) {
-          executor_.linking.push_back(this);
-        }
+        executor_.linking.emplace(party.peer, this);
       }
       open(party);
     }
@@ -571,15 +569,15 @@ void Execution::end() {
     }
   }
   for (const Party& party : parties_) {
+    if (!executor_.linking.empty()) {
+      executor_.linking.erase({party.peer, this});
+    }
     for (const int index : party.planned->receives) {
       steps_[index].recv.parts.clear();  // With any pre-posted buffer.
       steps_[index].recv.charge = {};
     }
   }
   staging_.reset();
-  if (std::exchange(linking_, false)) {
-    std::erase(executor_.linking, this);
-  }
   executor_.admission.remove(*this);
   executor_.running.remove(*this);
   owner_.on_quiet();

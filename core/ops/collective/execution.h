@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -29,7 +30,8 @@ struct Executor {
   std::vector<Term> terms;
   SumClock clock;  ///< Runs only at a server.
   TicketIndex<Execution> running;
-  std::vector<Execution*> linking;  ///< Those that started before a partner was linked.
+  /// Those that wait for a link, by the peer that it is to.
+  std::set<std::pair<const Peer*, Execution*>> linking;
 };
 
 /// Carries out one plan.
@@ -171,7 +173,6 @@ class Execution final : Task, Immovable {
   bool working_ = false;
   Status cause_;          ///< Why it was aborted.
   std::size_t told_ = 0;  ///< How many parties have heard of that.
-  bool linking_ = false;  ///< It is in Executor::linking.
   DeviceMemory* device_ = nullptr;
   std::vector<int> unsettled_;  ///< Steps for advance().
   std::uint32_t paths_ = 0;

@@ -89,9 +89,7 @@ void GroupOp::execute(const Agreement& agreement, const Summary& total, std::uin
                          total.stamp,
                          {Role::worker, agreement.group->ranks[agreement.leader]},
                          agreement.entries[agreement.leader].ticket};
-    if (self == agreement.leader) {
-      collectives_.dispatch(*agreement.group, total, work.plan->servers);
-    }
+    collectives_.dispatch(*agreement.group, total, work.plan->servers, ticket_);
   });
   if (trouble.ok()) {
     execute(work);

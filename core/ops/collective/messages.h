@@ -21,8 +21,8 @@
 // Work. From the agreement every party derives its own part of one plan. Each transfer in it
 // starts with its receiver's grant, and is then a matter for transfer/rendezvous.h.
 //
-//   dispatch  member > server  the epoch, Membership::last_arrival(), the group's id (u64) and runs
-//                              (sized), the Summary of all.
+//   dispatch  member > server  the epoch, Membership::last_arrival(), the member's ticket, the
+//                              group's id (u64) and runs (sized), the Summary of all.
 //   grant     the receiver's ticket, the sender's, the transfer's number between the two, Region.
 //   announce  the same from the sender, with an Announcement and the size in place of the Region.
 //             A small term of an allreduce starts so instead, since it can then go straight to

@@ -167,7 +167,7 @@ void Mover::broadcast() {
     const Location target{Space::output, begin};
     const int host = (root_host + 1 + static_cast<int>(slice % others)) % hosts_.count();
     const int rail =
-        (hosts_.rail_of(root) + static_cast<int>(slice / others % rails)) % hosts_.rails();
+        (hosts_.rail_of(root) + static_cast<int>(slice / others + slice % others)) % hosts_.rails();
     Value held{root, {Space::input, begin}};
     if (const int speaker = hosts_.on_rail(root_host, rail); speaker != root) {
       held = plan_.move(held, speaker, target, length);

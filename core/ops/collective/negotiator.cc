@@ -130,6 +130,9 @@ Negotiator::Round* Negotiator::find(const SeriesRef& of, std::uint64_t number) {
 
 /// It stays as it is until the next round is opened.
 void Negotiator::unlink(Round& round) {
+  if (!round.of.table->held_joins.empty()) {
+    context_.revisit(*this);
+  }
   Series& series = round.of.series();
   for (Cursor& cursor : series.cursors) {
     cursor.next = cursor.next == &round ? round.later : cursor.next;
@@ -185,7 +188,7 @@ void Negotiator::announce(Call& call, const Announcement& announcement, const St
   } else {
     review(of);
   }
-  skip_oldest();
+  skip_oldest(table);
 }
 
 void Negotiator::on_message(const Peer& from, Message type, Reader& body) {
@@ -213,7 +216,7 @@ void Negotiator::on_message(const Peer& from, Message type, Reader& body) {
     stand_aside(of);
   }
   review(of);
-  skip_oldest();
+  skip_oldest(table);
 }
 
 void Negotiator::on_summary(const SeriesRef& of, int edge, Reader& body) {
@@ -282,7 +285,7 @@ bool Negotiator::advance(Round& round) {
     }
   }
   try {
-    if (!round.parts[0].here || !take_steps(round)) {
+    if (!round.parts[0].here || (round.of.join() && hold_join(round)) || !take_steps(round)) {
       return true;
     }
   } catch (const std::exception&) {
@@ -295,6 +298,33 @@ bool Negotiator::advance(Round& round) {
   }
   conclude(round);
   return false;
+}
+
+/// Workers that have joined hear of a round only step by step. A join that overtook it could let
+/// them close before they had passed it on.
+bool Negotiator::hold_join(const Round& join) {
+  Table& table = *join.of.table;
+  const bool held = join.steps_sent == 0 && !table.butterfly.one_step() &&
+                    std::ranges::any_of(table.rounds, [&](const Round& other) {
+                      return other.call != nullptr && !other.of.join() &&
+                             other.of.generation() == join.of.generation();
+                    });
+  if (held) {
+    table.held_joins.insert(join.of.generation());
+  }
+  return held;
+}
+
+void Negotiator::advance() {
+  for (auto& [id, table] : tables_) {
+    for (const std::uint64_t generation : std::exchange(table.held_joins, {})) {
+      const SeriesRef of{&table, table.series.find(KeyView{generation, true, {}})};
+      if (of.entry != table.series.end() && of.series().last != nullptr) {
+        advance(*of.series().last);
+        review(of);
+      }
+    }
+  }
 }
 
 /// Returns whether they were the last.

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -28,8 +29,9 @@ namespace pushmesh::collective {
 ///
 /// A round that fails is dropped at once, and the failure passed on along all edges, also by
 /// workers that have yet to call. Those keep the counts of its name, so that their calls fail too.
-/// They may never call, so they keep at most max_abandoned names, and skip the oldest.
-class Negotiator {
+/// They may never call, so they skip a name once max_abandoned later calls of the group have
+/// failed, which all members see alike; or if they have that many names of all groups together.
+class Negotiator final : Task, Immovable {
   struct Round;
 
  public:
@@ -124,7 +126,9 @@ class Negotiator {
     std::uint64_t failed_round = 0;
     /// By round, a few causes from before `failure`, for cursors that have yet to pass those.
     std::vector<std::pair<std::uint64_t, Status>> earlier_failures;
-    std::optional<Abandoned::iterator> listed;
+    std::uint64_t failed_at = 0;  ///< Table::failures, at its last.
+    /// Its places among the abandoned ones of all groups, and of its own.
+    std::optional<std::pair<Abandoned::iterator, Abandoned::iterator>> listed;
   };
 
   struct SeriesRef {
@@ -136,6 +140,8 @@ class Negotiator {
     [[nodiscard]] bool join() const { return std::get<1>(entry->first); }
     [[nodiscard]] const std::string& name() const { return std::get<2>(entry->first); }
     [[nodiscard]] Cursor& outbound(int edge) const;
+    /// Joins, and the unnamed calls of all workers, are never skipped: their series are few.
+    [[nodiscard]] bool skippable() const;
   };
 
   /// Who has yet to call, among some members.
@@ -191,8 +197,12 @@ class Negotiator {
     std::uint64_t failed_joins = 0;  ///< The generations below this ended with `join_failure`.
     Status join_failure;
     SeriesMap series;
-    std::list<Round> rounds;  ///< Oldest first.
-    bool depleted = false;    ///< Some member is absent.
+    std::list<Round> rounds;     ///< Oldest first.
+    std::uint64_t failures = 0;  ///< Of rounds that are skippable().
+    Abandoned abandoned;
+    /// The generations of this worker's joins that wait for its earlier calls to be agreed.
+    std::set<std::uint64_t> held_joins;
+    bool depleted = false;  ///< Some member is absent.
     int idle_ticks = 0;
   };
 
@@ -212,6 +222,9 @@ class Negotiator {
   void on_summary(const SeriesRef& of, int edge, Reader& body);
   void stand_aside(const SeriesRef& of);
   bool advance(Round& round);
+  static bool hold_join(const Round& join);
+  /// Takes up the joins that were held.
+  void advance() override;
   bool take_steps(Round& round);
   void send_summary(Round& round, int edge);
   void conclude(Round& round);
@@ -236,7 +249,8 @@ class Negotiator {
     }
   }
   void review_failed(const SeriesRef& of);
-  void skip_oldest();
+  void unlist(const SeriesRef& of);
+  void skip_oldest(Table& table);
 
   // In negotiator_report.cc.
   void on_roll(const SeriesRef& of, int edge, Reader& body);

@@ -64,7 +64,9 @@ void Negotiator::withdraw(Call& call, const Status& cause) {
     const SeriesRef of = round->of;
     round->call = nullptr;
     fail_round(*round, cause);
+    Table& table = *of.table;
     review(of);
+    skip_oldest(table);
   }
 }
 
@@ -137,8 +139,10 @@ void Negotiator::note_failure(const SeriesRef& of, std::uint64_t round, const St
   }
   series.failure = in_full ? cause : brief_failure_;
   series.failed_round = round;
-  if (series.listed) {
-    abandoned_.splice(abandoned_.end(), abandoned_, *series.listed);
+  series.failed_at = of.table->failures += of.skippable() ? 1 : 0;
+  if (Abandoned& own = of.table->abandoned; series.listed) {
+    abandoned_.splice(abandoned_.end(), abandoned_, series.listed->first);
+    own.splice(own.end(), own, series.listed->second);
   }
 }
 
@@ -156,10 +160,7 @@ bool Negotiator::forget_if_in_step(const SeriesRef& of) {
       return false;
     }
   }
-  if (series.listed) {
-    abandoned_.erase(*series.listed);
-    series.listed.reset();
-  }
+  unlist(of);
   if (of.table == recent_.table && of.entry == recent_.entry) {
     recent_ = {};
   }
@@ -169,25 +170,41 @@ bool Negotiator::forget_if_in_step(const SeriesRef& of) {
   return true;
 }
 
-/// Joins, and the unnamed calls of all workers, are never skipped: their series are few.
+bool Negotiator::SeriesRef::skippable() const {
+  return !join() && (!table->group->standing() || !name().empty());
+}
+
 void Negotiator::review_failed(const SeriesRef& of) {
   if (forget_if_in_step(of)) {
     return;
   }
   Series& series = of.series();
-  if (!series.listed && series.cursors[0].count < series.end_of_failures(series.cursors[0]) &&
-      !of.join() && (!of.table->group->standing() || !of.name().empty())) {
-    series.listed = abandoned_.insert(abandoned_.end(), of);
+  if (!series.listed && of.skippable() &&
+      series.cursors[0].count < series.end_of_failures(series.cursors[0])) {
+    Abandoned places(2, of);
+    series.listed = {places.begin(), std::next(places.begin())};
+    abandoned_.splice(abandoned_.end(), places, places.begin());
+    of.table->abandoned.splice(of.table->abandoned.end(), places);
   }
 }
 
-void Negotiator::skip_oldest() {
-  while (abandoned_.size() > max_abandoned) {
-    const SeriesRef of = abandoned_.front();
+void Negotiator::unlist(const SeriesRef& of) {
+  if (const auto places = std::exchange(of.series().listed, std::nullopt)) {
+    abandoned_.erase(places->first);
+    of.table->abandoned.erase(places->second);
+  }
+}
+
+void Negotiator::skip_oldest(Table& table) {
+  const auto too_old = [&] {
+    return !table.abandoned.empty() &&
+           table.failures - table.abandoned.front().series().failed_at >= max_abandoned;
+  };
+  while (too_old() || abandoned_.size() > max_abandoned) {
+    const SeriesRef of = too_old() ? table.abandoned.front() : abandoned_.front();
     Series& series = of.series();
     series.cursors[0].count = series.end_of_failures(series.cursors[0]);
-    abandoned_.pop_front();
-    series.listed.reset();
+    unlist(of);
     // Otherwise it waits for a neighbour or a pending round, and is reviewed then.
     forget_if_in_step(of);
   }

@@ -24,6 +24,7 @@ void Plan::reset(int own, int parties) {
   units.clear();
   servers.clear();
   staging_size = total_progress = round_size = 0;
+  server_rail = -1;
   paced = false;
   depth = INT32_MAX;
 }

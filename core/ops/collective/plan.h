@@ -142,7 +142,9 @@ class Plan {
   std::vector<Edge> edges;
   std::vector<Input> inputs;
   std::vector<Unit> units;
-  std::vector<std::int32_t> servers;  ///< The ranks of all that add, also for other workers.
+  /// The ranks of those that this node dispatches; while it is planned, of all that add.
+  std::vector<std::int32_t> servers;
+  int server_rail = -1;  ///< One whose members all send to the first of those.
   std::uint64_t staging_size = 0;
   std::uint64_t total_progress = 0;
   /// Units wait for earlier results to arrive; see Admission.

@@ -33,33 +33,47 @@ void announce_small_terms(const Planning& planning) {
   }
 }
 
+/// Whether this node starts no transfer with `partner`.
+bool is_silent(const Plan& plan, const Plan::Partner& partner) {
+  const auto announced = [&](int step) { return plan.steps[step].announced; };
+  return std::ranges::all_of(partner.receives, announced) &&
+         std::ranges::none_of(partner.sends, announced);
+}
+
 /// A member may fail in the agreement while others succeed in it. Those that grant to it then hear
-/// of that, and the rest ask. But if it is the leader, no server is dispatched,
-/// and it may have no worker as a partner. So its failure is passed down a tree of all callers.
-void add_queries(const std::vector<int>& callers, int members, Plan& plan) {
-  const auto is_silent = [&](const Plan::Partner& partner) {
-    const auto announced = [&](int step) { return plan.steps[step].announced; };
-    return std::ranges::all_of(partner.receives, announced) &&
-           std::ranges::none_of(partner.sends, announced);
-  };
+/// of that, and the rest ask.
+void add_queries(Plan& plan, int members) {
   for (Plan::Partner& partner : plan.partners) {
-    partner.queried = is_silent(partner) && partner.party < members;
+    partner.queried = is_silent(plan, partner) && partner.party < members;
   }
-  if (plan.servers.empty() || plan.self >= members) {
-    return;
-  }
-  const auto own = std::ranges::lower_bound(callers, plan.self) - callers.begin();
-  if (own != 0) {
-    Plan::Partner& parent = plan.partners[plan.add_partner(callers[(own - 1) / 2])];
-    parent.queried = is_silent(parent);
-  } else {
-    // A server that cannot start tells the leader, or loses its link to it.
-    for (const std::int32_t rank : plan.servers) {
-      plan.add_partner(members + rank);
+}
+
+/// The leader dispatches the first server, and one member of each host some of the others. If such
+/// a member fails in the agreement, the first server hears of that when it grants. The leader's own
+/// failure goes down a tree of them, each of which can tell that it has yet to hear from a server.
+void share_dispatches(const Planning& planning) {
+  Plan& plan = planning.plan;
+  std::vector<int> tree{planning.agreement.leader};
+  for (int host = 0; host < planning.hosts.count(); ++host) {
+    if (const int member = planning.hosts.on_rail(host, plan.server_rail); member != tree.front()) {
+      tree.push_back(member);
     }
   }
-  for (auto child = 2 * own + 1; child <= 2 * own + 2 && child < std::ssize(callers); ++child) {
-    plan.partners[plan.add_partner(callers[child])].listener = true;
+  const auto own = static_cast<std::size_t>(std::ranges::find(tree, plan.self) - tree.begin());
+  const std::vector<std::int32_t> servers = std::exchange(plan.servers, {});
+  if (own == tree.size()) {
+    return;
+  }
+  for (std::size_t index = own; index < servers.size(); index += tree.size()) {
+    // One that cannot start tells this node, or loses its link to it.
+    plan.add_partner(planning.agreement.size() + plan.servers.emplace_back(servers[index]));
+  }
+  if (own != 0) {
+    Plan::Partner& parent = plan.partners[plan.add_partner(tree[(own - 1) / 2])];
+    parent.queried = is_silent(plan, parent);
+  }
+  for (std::size_t child = 2 * own + 1; child <= 2 * own + 2 && child < tree.size(); ++child) {
+    plan.partners[plan.add_partner(tree[child])].listener = true;
   }
 }
 
@@ -87,7 +101,10 @@ std::shared_ptr<const Plan> make_plan(const Agreement& agreement, int self,
     plan_movement(planning);
   }
   announce_small_terms(planning);
-  add_queries(callers, agreement.size(), *plan);
+  add_queries(*plan, agreement.size());
+  if (!plan->servers.empty()) {
+    share_dispatches(planning);
+  }
   plan->name_partners(agreement.group->ranks);
   return plan;
 }

@@ -61,10 +61,6 @@ void PointToPoint::announce() {
     if (waiting() && !members().absentees().empty()) {
       check_peers();
     }
-    // The link is about to be needed, and shows a death even if the scheduler has gone.
-    if (waiting() && peer_ != PUSHMESH_ANY_RANK) {
-      members().at(peer_).connect();
-    }
     return;
   }
   Peer& to = members().at(peer_);

@@ -268,7 +268,6 @@ std::vector<Reducer::Adder> Reducer::choose_adders() {
     if (const std::uint64_t weight = agreement_.servers[rank]; weight != 0) {
       adders.push_back({.server = agreement_.size() + rank, .shares = 2 * (n - 1) * weight});
       shares_left -= std::min(shares_left, weight);
-      plan_.servers.push_back(rank);
     }
   }
   for (int host = 0; shares_left != 0 && host < hosts_.count(); ++host) {
@@ -297,9 +296,10 @@ void Reducer::across_hosts() {
   const std::uint64_t rounds =
       std::max(largest / slice_across_hosts(largest) / rails * rails,
                std::clamp<std::uint64_t>(largest / (smallest_for_rails * coarseness_), 1, rails));
-  plan_.paced = !plan_.servers.empty() && is_member_;
+  plan_.paced = adders.front().host < 0 && is_member_;
   plan_.round_size = count_ * width(dtype_) / rounds;
 
+  std::vector<bool> working(adders.size());
   std::uint64_t share = 0;
   for (std::uint64_t round = 0; round < rounds; ++round) {
     const std::uint64_t position = share_of(count_, 0, share, rounds * shares).bytes(dtype_);
@@ -309,6 +309,11 @@ void Reducer::across_hosts() {
       share += adder.shares;
       const auto rail = static_cast<int>((round + index) % rails);
       const int owner = adder.host < 0 ? adder.server : hosts_.on_rail(adder.host, rail);
+      if (range.count != 0 && adder.host < 0 && !working[index]) {
+        working[index] = true;
+        plan_.server_rail = plan_.servers.empty() ? rail : plan_.server_rail;
+        plan_.servers.push_back(adder.server - agreement_.size());
+      }
       if (range.count != 0 && (is_member_ || owner == plan_.self)) {
         part_across_hosts(
             {range, owner, agreement_.root, range.in(Space::output, dtype_), rail, position});
