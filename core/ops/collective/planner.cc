@@ -140,7 +140,7 @@ std::shared_ptr<const Plan> Planner::plan(const Agreement& agreement, Bytes dige
   ++made_;
   const std::size_t weight = plan->steps.size() + key_.size() / 8 + 16;
   if (weight <= most_weight) {
-    if (weight_ + weight > most_weight) {
+    if (std::exchange(epoch_, epoch) != epoch || weight_ + weight > most_weight) {
       plans_.clear();
       weight_ = 0;
     }

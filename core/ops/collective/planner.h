@@ -44,7 +44,8 @@ class Planner {
   void find_key(const Agreement& agreement, Bytes digest, std::uint32_t epoch);
 
   std::map<Key, std::shared_ptr<const Plan>> plans_;
-  std::size_t weight_ = 0;  ///< Of those, in steps.
+  std::size_t weight_ = 0;   ///< Of those, in steps.
+  std::uint32_t epoch_ = 0;  ///< Of those. A later one has no use for them.
   Key key_;
   std::uint64_t made_ = 0;
 };
