@@ -13,7 +13,7 @@
 namespace pushmesh {
 
 /// Changes whenever nodes of two releases could no longer understand each other.
-inline constexpr std::uint32_t protocol_version = 3;
+inline constexpr std::uint32_t protocol_version = 4;
 
 inline constexpr int max_tcp_streams = 16;
 inline constexpr int max_rdma_queue_pairs = 8;

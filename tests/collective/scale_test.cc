@@ -260,50 +260,58 @@ TEST_P(ScaleWithServers, LargeCollectivesCostEachWorkerItsBytesAndALinkToEachHos
   }
 }
 
+enum class Fault : std::uint8_t { cancel, kill, freeze, close };
+
+/// Strikes during a large allreduce, or keeps one worker from a small one. Returns whom it hit.
+NodeId strike(LargeJob& job, Fault fault, int victim, const std::vector<GroupOp*>& calls) {
+  Team& team = job.team();
+  if (fault == Fault::kill && std::ssize(team.actors()) > job.workers()) {
+    Team::kill(team.server(1));
+    return {Role::server, 1};
+  }
+  if (fault == Fault::cancel) {
+    calls[victim]->cancel(Code::cancelled, "enough");
+  } else if (fault == Fault::kill) {
+    Team::kill(team.worker(victim));
+  } else if (fault == Fault::close) {
+    team.close(team.worker(victim));
+  } else {
+    team.worker(victim).frozen = true;
+    team.pass(2s);
+    EXPECT_EQ(calls[(victim + 70) % job.workers()]->awaited_nodes(),
+              std::vector<NodeId>(1, {Role::worker, victim}));
+    team.pass(Settings().peer_timeout);
+  }
+  return {Role::worker, victim};
+}
+
 TEST_P(ScaleWithServers, AFaultIsNamedEverywhereAndLeavesNoWrongResult) {
-  enum class Fault : std::uint8_t { cancel, kill, freeze, close };
   for (const Fault fault : {Fault::cancel, Fault::kill, Fault::freeze, Fault::close}) {
     const auto seed = static_cast<std::uint64_t>(fault);
     SCOPED_TRACE(seed);
     LargeJob job(many_hosts(), servers_for(many_hosts()), seed);
     Team& team = job.team();
     std::mt19937_64 random(seed);
-    const std::size_t count = fault == Fault::close || fault == Fault::freeze ? 2 : 1 << 14;
+    const bool large = fault <= Fault::kill;
+    const std::size_t count = large ? 1 << 14 : 2;
     const auto victim = static_cast<int>(random() % job.workers());
-    const bool at_server = fault == Fault::kill && GetParam();
-    std::vector<GroupOp*> calls;
+    std::vector<GroupOp*> calls(job.workers());
     for (int rank = 0; rank < job.workers(); ++rank) {
-      calls.push_back(rank != victim || count > 2 ? &job.submit(rank, Kind::allreduce, count)
-                                                  : nullptr);
+      calls[rank] = rank != victim || large ? &job.submit(rank, Kind::allreduce, count) : nullptr;
     }
     for (auto steps = 10 + random() % 10; steps != 0; --steps) {
       team.step();
     }
-    if (fault == Fault::cancel) {
-      calls[victim]->cancel(Code::cancelled, "enough");
-    } else if (fault == Fault::kill) {
-      Team::kill(at_server ? team.server(1) : team.worker(victim));
-    } else if (fault == Fault::close) {
-      team.close(team.worker(victim));
-    } else {
-      team.worker(victim).frozen = true;
-      team.pass(2s);
-      EXPECT_EQ(calls[(victim + 70) % job.workers()]->awaited_nodes(),
-                std::vector<NodeId>(1, {Role::worker, victim}));
-      team.pass(Settings().peer_timeout);
-    }
-    const NodeId culprit = at_server ? NodeId{Role::server, 1} : NodeId{Role::worker, victim};
-    for (int rank = 0; rank < job.workers() && !HasFailure(); ++rank) {
-      if (rank != victim) {
-        const Status& outcome = team.wait(*calls[rank]);
-        EXPECT_EQ(outcome.peer(), culprit) << outcome;
-      }
+    const NodeId culprit = strike(job, fault, victim, calls);
+    calls.erase(calls.begin() + victim);
+    for (GroupOp* call : calls) {
+      ASSERT_EQ(team.wait(*call).peer(), culprit) << call->status();
     }
     team.settle();
-    for (int rank = 0; rank < job.workers() && !HasFailure(); ++rank) {
-      // Nobody has had to link to everybody to say so.
-      EXPECT_LE(team.worker(rank).links,
-                per_host + (count > 2 ? many_hosts() + servers_for(many_hosts()) + 3 : 14));
+    // Nobody has had to link to everybody to say so.
+    const int links = per_host + (large ? many_hosts() + servers_for(many_hosts()) + 3 : 14);
+    for (int rank = 0; rank < job.workers(); ++rank) {
+      ASSERT_LE(team.worker(rank).links, links);
     }
     if (fault == Fault::cancel) {
       job.run(Kind::allreduce, count);

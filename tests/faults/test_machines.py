@@ -91,17 +91,15 @@ def test_any_limit_on_descriptors_works_or_is_named(plain_job, transport):
         return outcome_of(lambda: Workload(worker).perform(operations(1), LARGE, "alloc"))
 
     def limited(parent):
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        # Numbers below the limit are what counts, so the holes are filled first.
+        # Numbers below the limit are what counts, so the holes are filled first. A few more leave
+        # room afterwards, since the hard limit, up to which a node would go, cannot be raised again.
         with contextlib.ExitStack() as plugs:
-            top = max(map(int, os.listdir("/proc/self/fd")))
+            top = max(map(int, os.listdir("/proc/self/fd"))) + 16
             while (plug := plugs.enter_context(open(os.devnull))).fileno() < top:
                 pass
-            resource.setrlimit(resource.RLIMIT_NOFILE, (plug.fileno() + 1 + spare, limits[1]))
-            try:
-                return outcome_of(lambda: close_after(work, nodes.node("worker", 1)))
-            finally:
-                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            limit = plug.fileno() + 1 + spare
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+            return outcome_of(lambda: close_after(work, nodes.node("worker", 1)))
 
     def close_after(body, node):
         with node:

@@ -160,7 +160,7 @@ void Negotiator::announce(Call& call, const Announcement& announcement, const St
   Round* round = pass(of, series.cursors[0]);
   table.joins += join ? 1 : 0;
   if (round == nullptr) {
-    const Status cause = series.failure_of(series.cursors[0].count - 1);
+    const Status& cause = series.failure_of(series.cursors[0].count - 1);
     if (join) {
       table.failed_joins = table.joins;
       table.join_failure = cause;
