@@ -9,18 +9,24 @@ namespace pushmesh::collective {
 
 namespace {
 
-/// What a link carries in 250 us, which covers a grant's round trip and some delay in polling.
-std::uint64_t bandwidth_delay(std::int64_t megabits) {
+/// What the cards carry in 250 us, which covers a grant's round trip and some delay in polling.
+std::uint64_t bandwidth_delay(const Membership& members) {
   constexpr std::uint64_t least = std::uint64_t{512} << 10;
   constexpr std::uint64_t most = std::uint64_t{256} << 20;
-  return std::clamp(static_cast<std::uint64_t>(megabits) * 250 / 8, least, most);
+  const Placement& own = members.member(members.self()).placement;
+  const auto sharers = std::ranges::count_if(members.roster().members, [&](const Member& other) {
+    return own.host != 0 && other.placement.host == own.host && other.placement.card == own.card;
+  });
+  const auto megabits = static_cast<std::uint64_t>(std::int64_t{own.megabits} * own.cards);
+  return std::clamp(megabits * 250 / 8, least, most) /
+         static_cast<std::uint64_t>(std::max<std::ptrdiff_t>(sharers, 1));
 }
 
 }  // namespace
 
-Admission::Admission(std::optional<std::uint64_t> limit, std::int64_t megabits)
+Admission::Admission(std::optional<std::uint64_t> limit, const Membership& members)
     : budget_(limit.value_or(UINT64_MAX)),
-      in_flight_(limit ? *limit / 8 : bandwidth_delay(megabits)) {}
+      in_flight_(limit ? *limit / 8 : bandwidth_delay(members)) {}
 
 /// Four keep a link busy both ways. More only fill its queue, where they delay grants and let some
 /// flows run ahead of others. A fast network needs more bytes in flight.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/priority_queue.h"
+#include "engine/membership.h"
 #include "ops/collective/messages.h"
 #include "ops/collective/plan.h"
 
@@ -47,8 +48,9 @@ class Admission {
   enum Which : std::uint8_t { host, unpaced, unfinished };
 
  public:
-  /// With no `limit`, it holds what keeps `megabits` a second busy, however large the units are.
-  Admission(std::optional<std::uint64_t> limit, std::int64_t megabits);
+  /// With no `limit`, it holds what keeps this node's share of its cards busy, however large the
+  /// units are.
+  Admission(std::optional<std::uint64_t> limit, const Membership& members);
 
   /// If it throws, it has changed nothing.
   void add(Execution& execution);

@@ -10,12 +10,12 @@ void Collective::submit(const Submission& submission) {
   // One that follows others that are pending is likely to be followed itself, and shares a frame.
   open(description_.kind, submission, one_step_ && !has_entries() && collectives_.idle());
   allocated_.reset();
-  summary_ = {.first = {self_, entry_.input},
-              .priority = submission.priority,
-              .busiest = self_,
-              .stamp = collectives_.next_stamp(*group_, description_.kind),
-              .marks = static_cast<std::uint8_t>((eager_ ? 0 : Summary::planned) |
-                                                 (device_ != nullptr ? Summary::on_device : 0))};
+  summary_.clear();
+  summary_.first = {self_, entry_.input};
+  summary_.priority = submission.priority;
+  summary_.busiest = self_;
+  summary_.stamp = collectives_.next_stamp(*group_, description_.kind);
+  summary_.marks = (eager_ ? 0 : Summary::planned) | (device_ != nullptr ? Summary::on_device : 0);
   summary_.fields[Summary::digest] = digest_;
 }
 

@@ -14,10 +14,6 @@ int summing_threads(Role role) {
   return role == Role::server ? std::clamp(usable_cores() / 2, 1, 8) : 1;
 }
 
-std::int64_t megabits_of(const Placement& placement) {
-  return std::int64_t{placement.megabits} * placement.cards;
-}
-
 }  // namespace
 
 Collectives::Collectives(Context& context, Epochs::Ask ask)
@@ -25,9 +21,7 @@ Collectives::Collectives(Context& context, Epochs::Ask ask)
       members_(context.members()),
       everyone_(Group::create_standing(members_.epoch_members().ranks)),
       epochs_(context, *this, std::move(ask)),
-      executor_{context, members_,
-                Admission(context.settings().sum_window,
-                          megabits_of(members_.member(context.self()).placement)),
+      executor_{context, members_, Admission(context.settings().sum_window, members_),
                 ReducePool(summing_threads(context.self().role), context.settings().cores)},
       negotiator_(context, everyone_) {
   context.serve(Service::collective, *this);

@@ -104,7 +104,7 @@ class Execution final : Task, Immovable {
   const Plan::Unit* next_unit(Level level);
   /// A device adds so much faster that it needs more parts at hand, and may have them.
   [[nodiscard]] std::uint64_t cost_of(const Plan::Unit& unit) const {
-    return device_ != nullptr ? unit.size / device_factor : unit.size;
+    return (unit.size + unit.in_flight) / (device_ != nullptr ? device_factor : 1);
   }
   void admit(Level level);
   /// Takes the steps that are ready.

@@ -12,6 +12,12 @@ void Execution::open(Party& party) {
     party.open = true;
     for (const int receive : party.planned->receives) {
       satisfy(receive);
+      if (const Plan::Step& planned = plan_->steps[receive]; planned.announced && cause_.ok()) {
+        // One for this call's term may stand, and this one, which shares a frame, is for the next.
+        const PrepostedBuffers::Wanted next{{.size = planned.size}};
+        rendezvous_of(receive).preposted().offer(Service::collective, {&next, 1},
+                                                 context_.memory().heap(), 2);
+      }
     }
     for (const int send : party.planned->sends) {
       if (plan_->steps[send].announced) {
@@ -55,9 +61,7 @@ void Execution::start_send(int index) {
   });
 }
 
-/// Takes up an announced term, and grants a buffer for the next call's.
 void Execution::accept(int index) {
-  constexpr std::size_t most_offers = 2;
   const Plan::Step& planned = plan_->steps[index];
   Step& step = steps_[index];
   Rendezvous& rendezvous = rendezvous_of(index);
@@ -65,16 +69,10 @@ void Execution::accept(int index) {
   parties_[planned.partner].peer->with_link([&](Link&) {
     rendezvous.accept(step.recv, Service::collective, *std::exchange(step.announcement, {}),
                       planned.size);
-    if (!cause_.ok()) {
-      return;
-    }
-    if (step.recv.awaits_grant()) {
+    if (cause_.ok() && step.recv.awaits_grant()) {
       rendezvous.post(step.recv, locate(planned.place, planned.size));
       rendezvous.grant(step.recv);
     }
-    const PrepostedBuffers::Wanted next{{.size = planned.size}};
-    rendezvous.preposted().offer(Service::collective, {&next, 1}, context_.memory().heap(),
-                                 most_offers);
   });
   if (cause_.ok() && !step.recv.parts.empty()) {
     on_step_moved(step);  // Its bytes may have come already.

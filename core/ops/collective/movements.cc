@@ -60,7 +60,8 @@ class Mover {
     return agreement_.rows(from, to) * agreement_.row_bytes();
   }
   [[nodiscard]] std::vector<Run> runs() const;
-  [[nodiscard]] std::uint64_t rounds_for(std::uint64_t size, std::uint64_t slices_each) const;
+  [[nodiscard]] std::uint64_t rounds_for(std::uint64_t size, std::uint64_t slices_each,
+                                         std::uint64_t enough) const;
 
   void spread(const Value& value, const Location& target, std::uint64_t size, int skipped = -1);
   void pass_between_hosts(const Value& value, int rail, const Location& target, std::uint64_t size,
@@ -95,9 +96,10 @@ std::vector<Run> Mover::runs() const {
   return found;
 }
 
-/// Enough that the last round, which overlaps with nothing, is a small part of the whole.
-std::uint64_t Mover::rounds_for(std::uint64_t size, std::uint64_t slices_each) const {
-  constexpr std::uint64_t enough = 32;
+/// Slices are of the usual size, or smaller if that gives `enough` rounds. The last overlaps with
+/// nothing.
+std::uint64_t Mover::rounds_for(std::uint64_t size, std::uint64_t slices_each,
+                                std::uint64_t enough) const {
   const std::uint64_t each = size / slices_each / coarseness_;
   return std::max<std::uint64_t>(
       1, std::min(std::max(each / usual_slice, std::min(each / least_passed_on, enough)),
@@ -125,7 +127,11 @@ void Mover::pass_between_hosts(const Value& value, int rail, const Location& tar
       }
     }
   } else if (own_host_ != from && own_host_ != skipped_host) {
-    spread(plan_.move(value, hosts_.on_rail(own_host_, rail), target, size), target, size);
+    const int speaker = hosts_.on_rail(own_host_, rail);
+    // A broadcast's slices come no faster than the root sends them.
+    spread(skipped_host < 0 ? plan_.move_paced(value, speaker, target, size)
+                            : plan_.move(value, speaker, target, size),
+           target, size);
   }
 }
 
@@ -139,7 +145,7 @@ void Mover::broadcast_within_host(std::uint64_t size) {
     return;
   }
   const auto first = static_cast<std::uint64_t>(std::ranges::find(members, root) - members.begin());
-  const std::uint64_t slices = others * rounds_for(size / 4, others);
+  const std::uint64_t slices = others * rounds_for(size / 4, others, 8);
   for (std::uint64_t slice = 0; slice < slices; ++slice) {
     const auto [begin, length] = slice_of(size, slice, slices);
     const Location target{Space::output, begin};
@@ -161,7 +167,7 @@ void Mover::broadcast() {
   const std::uint64_t rails =
       std::clamp<std::uint64_t>(size / (others * least_passed_on * coarseness_), 1,
                                 static_cast<std::uint64_t>(hosts_.rails()));
-  const std::uint64_t slices = others * rails * rounds_for(size, others * rails);
+  const std::uint64_t slices = others * rails * rounds_for(size, others * rails, 32);
   for (std::uint64_t slice = 0; slice < slices; ++slice) {
     const auto [begin, length] = slice_of(size, slice, slices);
     const Location target{Space::output, begin};
@@ -212,9 +218,10 @@ void Mover::allgather() {
   const auto hosts = static_cast<std::uint64_t>(hosts_.count());
   const std::uint64_t slices = hosts * hosts_.rails();
   const std::uint64_t step =
-      hosts == 1 ? offsets.back()
-                 : std::max(least_passed_on * coarseness_,
-                            offsets.back() / (slices * rounds_for(offsets.back(), slices)) + 1);
+      hosts == 1
+          ? offsets.back()
+          : std::max(least_passed_on * coarseness_,
+                     (offsets.back() - 1) / (slices * rounds_for(offsets.back(), slices, 2)) + 1);
   std::vector<Run> left = runs();
   std::vector<int> turns(hosts);
   for (std::uint64_t at = 0; !left.empty(); at += step) {

@@ -352,8 +352,8 @@ bool Negotiator::take_steps(Round& round) {
       result.summary = merging_.empty() ? own : *merging_.front();
     } else {
       merging_.insert(merging_.begin() + step.blocks_before, &own);
-      result.summary =
-          merger_.merge(merging_, table.butterfly, step, table.group->size(), result.storage);
+      merger_.merge(merging_, table.butterfly, step, table.group->size(), result.summary,
+                    result.storage);
     }
   }
   return true;

@@ -130,6 +130,17 @@ Value Plan::move_term(const Value& from, int to, std::uint64_t size) {
   return moved;
 }
 
+Value Plan::move_paced(const Value& from, int to, const Location& place, std::uint64_t size) {
+  const Value moved = move(from, to, place, size);
+  if (moved.step >= 0) {
+    open_unit(to, Level::job);
+    units.back().in_flight = size;
+    order(units.back().admit, moved.step);
+    order(moved.step, units.back().admit + 1);
+  }
+  return moved;
+}
+
 Value Plan::combine(int party, std::span<const Input> terms, const Location& place,
                     const Formula& formula) {
   Value result{party, place};

@@ -105,7 +105,8 @@ class Plan {
     Level level{};
     std::uint64_t position = 0;  ///< Bytes of the result in the rounds before its own.
     std::uint64_t size = 0;
-    int admit = 0;  ///< Its release is the next step.
+    int admit = 0;                ///< Its release is the next step.
+    std::uint64_t in_flight = 0;  ///< Bytes that need credit too, though no scratch.
   };
 
   /// -1 if `node` is not a partner.
@@ -120,6 +121,9 @@ class Plan {
   /// The same into the scratch of `to`, for the combine that follows. The bytes may stay where they
   /// are, if `to` can read them there.
   Value move_term(const Value& from, int to, std::uint64_t size);
+  /// The same as move(), but granted only when `to` has credit, so that links' queues stay short.
+  /// `from` must not wait for credit itself.
+  Value move_paced(const Value& from, int to, const Location& place, std::uint64_t size);
   /// All `terms` are at `party`.
   Value combine(int party, std::span<const Input> terms, const Location& place,
                 const Formula& formula);

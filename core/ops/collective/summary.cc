@@ -85,9 +85,9 @@ void Summary::read(Reader& in, int members) {
   priority = static_cast<std::int32_t>(in.signed_varint());
   busiest = read_member(in, members);
   stamp = in.varint();
-  fields = {};
-  for (; filled != 0; filled &= filled - 1) {
-    fields[std::countr_zero(filled)] = in.sized();
+  for (Bytes& field : fields) {
+    field = (filled & 1) != 0 ? in.sized() : Bytes();
+    filled >>= 1;
   }
 }
 
@@ -130,9 +130,9 @@ Piece Piece::read(Reader& in, int members) {
           in.sized()};
 }
 
-Summary Merger::merge(Parts parts, const Butterfly& butterfly, const Butterfly::Step& step,
-                      int members, std::vector<std::byte>& storage) {
-  Summary merged{.priority = INT32_MIN};
+void Merger::merge(Parts parts, const Butterfly& butterfly, const Butterfly::Step& step,
+                   int members, Summary& merged, std::vector<std::byte>& storage) {
+  merged.clear();
   std::size_t listed = 0;
   for (const Summary* part : parts) {
     for (unsigned field = Summary::joined; field < Summary::field_count; ++field) {
@@ -163,7 +163,6 @@ Summary Merger::merge(Parts parts, const Butterfly& butterfly, const Butterfly::
   if (merged.odd.member < 0 && (listed != 0 || !butterfly.one_step())) {
     merge_lists(parts, butterfly, step, members, merged, storage);
   }
-  return merged;
 }
 
 void Merger::merge_lists(Parts parts, const Butterfly& butterfly, const Butterfly::Step& step,

@@ -44,6 +44,17 @@ struct Summary {
   /// Moves the fields to `storage`.
   void keep(std::vector<std::byte>& storage);
 
+  /// Makes it that of no caller. Assigning a new one would be a string instruction, which is slow.
+  void clear() {
+    first = odd = {};
+    priority = INT32_MIN;
+    stamp = 0;
+    busiest = 0;
+    marks = 0;
+    for (Bytes& field : fields) {
+      field = field.first(0);
+    }
+  }
   [[nodiscard]] bool has(Mark mark) const { return (marks & mark) != 0; }
 
   Caller first;
@@ -99,8 +110,8 @@ class Merger {
   /// For `step` of `butterfly`, with `parts` in the order of their blocks. The result points into
   /// them and into `storage`. After a single step it has no payload, which is best left where it
   /// is.
-  Summary merge(Parts parts, const Butterfly& butterfly, const Butterfly::Step& step, int members,
-                std::vector<std::byte>& storage);
+  void merge(Parts parts, const Butterfly& butterfly, const Butterfly::Step& step, int members,
+             Summary& merged, std::vector<std::byte>& storage);
 
   /// `summary` with just the pieces that leave on an outbound edge. It is valid until the next
   /// call.
