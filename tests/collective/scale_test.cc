@@ -262,12 +262,19 @@ TEST_P(ScaleWithServers, LargeCollectivesCostEachWorkerItsBytesAndALinkToEachHos
 
 enum class Fault : std::uint8_t { cancel, kill, freeze, close };
 
-/// Strikes during a large allreduce, or keeps one worker from a small one. Returns whom it hit.
+/// Strikes as a large allreduce begins to move, or keeps one worker from a small one. Returns whom
+/// it hit.
 NodeId strike(LargeJob& job, Fault fault, int victim, const std::vector<GroupOp*>& calls) {
   Team& team = job.team();
   if (fault == Fault::kill && std::ssize(team.actors()) > job.workers()) {
+    team.run_until([&] { return !team.server(1).context.quiet(); });
     Team::kill(team.server(1));
     return {Role::server, 1};
+  }
+  if (fault <= Fault::kill) {
+    team.run_until([&] { return !calls[victim]->waiting(); });
+  } else {
+    team.settle();
   }
   if (fault == Fault::cancel) {
     calls[victim]->cancel(Code::cancelled, "enough");
@@ -285,7 +292,7 @@ NodeId strike(LargeJob& job, Fault fault, int victim, const std::vector<GroupOp*
   return {Role::worker, victim};
 }
 
-TEST_P(ScaleWithServers, AFaultIsNamedEverywhereAndLeavesNoWrongResult) {
+TEST_P(ScaleWithServers, AFaultIsNamedEverywhere) {
   for (const Fault fault : {Fault::cancel, Fault::kill, Fault::freeze, Fault::close}) {
     const auto seed = static_cast<std::uint64_t>(fault);
     SCOPED_TRACE(seed);
@@ -298,9 +305,6 @@ TEST_P(ScaleWithServers, AFaultIsNamedEverywhereAndLeavesNoWrongResult) {
     std::vector<GroupOp*> calls(job.workers());
     for (int rank = 0; rank < job.workers(); ++rank) {
       calls[rank] = rank != victim || large ? &job.submit(rank, Kind::allreduce, count) : nullptr;
-    }
-    for (auto steps = 10 + random() % 10; steps != 0; --steps) {
-      team.step();
     }
     const NodeId culprit = strike(job, fault, victim, calls);
     calls.erase(calls.begin() + victim);

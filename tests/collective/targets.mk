@@ -1,4 +1,4 @@
-# The simulation of 1,024 workers takes minutes and several GB, so `test` runs it with 128.
+# The simulation of 1,024 workers takes a few minutes and 6 GB, so `test` runs it with 128.
 .PHONY: test-scale
 
 test-scale:
