@@ -267,9 +267,13 @@ enum class Fault : std::uint8_t { cancel, kill, freeze, close };
 NodeId strike(LargeJob& job, Fault fault, int victim, const std::vector<GroupOp*>& calls) {
   Team& team = job.team();
   if (fault == Fault::kill && std::ssize(team.actors()) > job.workers()) {
-    team.run_until([&] { return !team.server(1).context.quiet(); });
-    Team::kill(team.server(1));
-    return {Role::server, 1};
+    // A small sum has parts for only some of many servers.
+    const auto servers = std::span(team.actors()).subspan(job.workers());
+    const auto is_busy = [](const auto& server) { return !server->context.quiet(); };
+    team.run_until([&] { return std::ranges::any_of(servers, is_busy); });
+    Actor& server = **std::ranges::find_if(servers, is_busy);
+    Team::kill(server);
+    return server.context.self();
   }
   if (fault <= Fault::kill) {
     team.run_until([&] { return !calls[victim]->waiting(); });
