@@ -92,7 +92,7 @@ def test_any_limit_on_descriptors_works_or_is_named(plain_job, transport):
 
     def limited(parent):
         # Numbers below the limit are what counts, so the holes are filled first. A few more leave
-        # room afterwards, since the hard limit, up to which a node would go, cannot be raised again.
+        # room afterwards, since the hard limit, which a node would use, cannot be raised again.
         with contextlib.ExitStack() as plugs:
             top = max(map(int, os.listdir("/proc/self/fd"))) + 16
             while (plug := plugs.enter_context(open(os.devnull))).fileno() < top:
