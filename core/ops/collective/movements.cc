@@ -34,10 +34,8 @@ struct Run {
 /// The offset and the length of one of `slices` equal parts.
 std::pair<std::uint64_t, std::uint64_t> slice_of(std::uint64_t size, std::uint64_t slice,
                                                  std::uint64_t slices) {
-  const auto edge = [&](std::uint64_t index) {
-    return static_cast<std::uint64_t>(static_cast<__uint128_t>(size) * index / slices);
-  };
-  return {edge(slice), edge(slice + 1) - edge(slice)};
+  const std::uint64_t begin = edge_of(size, slice, slices);
+  return {begin, edge_of(size, slice + 1, slices) - begin};
 }
 
 class Mover {

@@ -23,6 +23,11 @@ struct Planning {
   Plan& plan;
 };
 
+/// Where the `index`th of `parts` equal parts of `total` begins.
+inline std::uint64_t edge_of(std::uint64_t total, std::uint64_t index, std::uint64_t parts) {
+  return static_cast<std::uint64_t>(static_cast<__uint128_t>(total) * index / parts);
+}
+
 /// In reductions.cc: allreduce, reduce and reduce_scatter.
 void plan_reduction(const Planning& planning);
 /// In movements.cc: the rest.

@@ -46,8 +46,7 @@ struct Range {
 Range share_of(std::uint64_t count, std::uint64_t first, std::uint64_t last, std::uint64_t shares) {
   constexpr std::uint64_t grain = 64;
   const auto edge = [&](std::uint64_t share) {
-    const auto grains = static_cast<__uint128_t>(divide_up(count, grain)) * share / shares;
-    return std::min(count, static_cast<std::uint64_t>(grains) * grain);
+    return std::min(count, edge_of(divide_up(count, grain), share, shares) * grain);
   };
   return {edge(first), edge(last) - edge(first)};
 }

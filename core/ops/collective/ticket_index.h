@@ -18,25 +18,18 @@ struct IndexEntry {
   std::size_t position = 0;  ///< While it is listed.
 };
 
-/// Finds what a node's ticket belongs to. Only aborts and reports ask, so items are merely listed
+/// Finds what a node's ticket belongs to. Only failures and rolls ask, so items are merely listed
 /// when they are added, and are hashed at the next question.
 ///
-/// An item has an `IndexEntry index_entry`, and `for_each_ticket(visit)` calls `visit(node,
-/// ticket)` with a Membership::index_of(). Its tickets do not change while it is in the index,
-/// except from 0.
+/// An item has an `IndexEntry index_entry`, and `for_each_ticket(visit)` calls `visit(owner,
+/// ticket)`, where the owner is a node or a series. Its tickets do not change while it is in the
+/// index, except from 0.
 template <typename Item>
 class TicketIndex {
  public:
   void add(Item& item) {
     unhashed_.push_back(&item);
     item.index_entry = {IndexEntry::State::listed, unhashed_.size() - 1};
-  }
-
-  /// For an item that has gained a ticket.
-  void update(Item& item) {
-    if (item.index_entry.state == IndexEntry::State::hashed) {
-      hash(item);
-    }
   }
 
   /// Does nothing if it is not in the index.
