@@ -103,7 +103,8 @@ enum pushmesh_table_field {
   PUSHMESH_FIELD_INITIAL_ACCUMULATOR = 8192, /**< `initial_accumulator`. */
   PUSHMESH_FIELD_BETA1 = 16384,              /**< `beta1`. */
   PUSHMESH_FIELD_BETA2 = 32768,              /**< `beta2`. */
-  PUSHMESH_FIELD_EPSILON = 65536             /**< `epsilon`. */
+  PUSHMESH_FIELD_EPSILON = 65536,            /**< `epsilon`. */
+  PUSHMESH_FIELD_COPIES = 131072             /**< `copies`. */
 };
 
 /**
@@ -137,6 +138,7 @@ typedef struct pushmesh_table_options {
   double epsilon;             /**< Adagrad and Adam: `eps`. */
   uint32_t stated;            /**< A union of pushmesh_table_field. */
   uint32_t stated_flags;      /**< A union of pushmesh_table_flag. */
+  uint64_t copies;            /**< How many servers hold each row: 1 or 2. 0 stands for 1. */
 } pushmesh_table_options;
 
 /** A table's size and age. The library owns it; later releases append fields. */
@@ -146,6 +148,7 @@ typedef struct pushmesh_table_stats {
   uint64_t step;               /**< Steps that every server has taken, restored ones included. */
   const uint64_t* server_rows; /**< `rows`, by the server's rank. */
   uint64_t server_count;       /**< How many servers there are. */
+  uint64_t copies;             /**< The fewest up-to-date copies that any row has at present. */
 } pushmesh_table_stats;
 
 /**

@@ -148,7 +148,8 @@ std::size_t slots_of(const Declaration& table) {
 /// The fields that have a use, given the table's rule, consistency and initializer.
 std::uint32_t fields_in_use(const Declaration& table) {
   std::uint32_t fields = PUSHMESH_FIELD_WIDTH | PUSHMESH_FIELD_DTYPE | PUSHMESH_FIELD_UPDATE |
-                         PUSHMESH_FIELD_CONSISTENCY | PUSHMESH_FIELD_INITIALIZER;
+                         PUSHMESH_FIELD_CONSISTENCY | PUSHMESH_FIELD_INITIALIZER |
+                         PUSHMESH_FIELD_COPIES;
   for (const Number& number : numbers) {
     fields |= among(number.rules, table) ? number.bit : 0;
   }
@@ -169,6 +170,7 @@ void for_each_field(const Visit& visit) {
   visit(PUSHMESH_FIELD_STALENESS, &Declaration::staleness);
   visit(PUSHMESH_FIELD_INITIALIZER, &Declaration::initializer);
   visit(PUSHMESH_FIELD_SEED, &Declaration::seed);
+  visit(PUSHMESH_FIELD_COPIES, &Declaration::copies);
   for (const Number& number : numbers) {
     visit(number.bit, number.field);
   }
@@ -206,7 +208,8 @@ Declaration default_declaration(std::int32_t update) {
           .beta1 = 0.9,
           .beta2 = 0.999,
           .epsilon = is_adagrad ? 1e-10 : 1e-8,
-          .stated = PUSHMESH_FIELD_UPDATE};
+          .stated = PUSHMESH_FIELD_UPDATE,
+          .copies = 1};
 }
 
 void check_table_name(std::string_view name) {
@@ -235,6 +238,10 @@ Declaration checked(Declaration given) {
   } else if (given.staleness < 0) {
     fail(Code::invalid_argument, "staleness is {}, and cannot be negative", given.staleness);
   }
+  given.copies = std::max<std::uint64_t>(given.copies, 1);
+  if (given.copies > 1) {
+    fail(Code::invalid_argument, "copies is {}, and only 1 works so far", given.copies);
+  }
   if (given.initializer == PUSHMESH_INIT_CONSTANT) {
     given.seed = 0;
     given.init_scale = 0;
@@ -251,7 +258,7 @@ Declaration checked(Declaration given) {
 
 Declaration declared(const Declaration& given, std::string_view name) {
   Declaration table = checked(given);
-  if (given.stated >= 2 * PUSHMESH_FIELD_EPSILON || given.stated_flags >= 2U * flags.back().bit) {
+  if (given.stated >= 2 * PUSHMESH_FIELD_COPIES || given.stated_flags >= 2U * flags.back().bit) {
     fail(Code::invalid_argument, "unknown bits in stated ({:#x}) or stated_flags ({:#x})",
          given.stated, given.stated_flags);
   }
@@ -297,6 +304,7 @@ std::string differences(const Declaration& actual, const Declaration& wanted) {
   compare<std::string_view>(list, "initializer", initializer_names[actual.initializer],
                             initializer_names[wanted.initializer]);
   compare(list, "seed", actual.seed, wanted.seed);
+  compare(list, "copies", actual.copies, wanted.copies);
   for (const Flag& flag : flags) {
     compare(list, flag.name, has(actual, flag.bit), has(wanted, flag.bit));
   }

@@ -113,7 +113,10 @@ class Query final : public BroadcastRequest {
   Query(Client& client, std::shared_ptr<Handle> table)
       : BroadcastRequest(client, std::move(table), Kind::query),
         rows_(client.peers()),
-        stats_{.step = UINT64_MAX, .server_rows = rows_.data(), .server_count = rows_.size()} {}
+        stats_{.step = UINT64_MAX,
+               .server_rows = rows_.data(),
+               .server_count = rows_.size(),
+               .copies = 1} {}
 
   [[nodiscard]] const pushmesh_table_stats* stats() const {
     return done() && !failed() ? &stats_ : nullptr;
