@@ -31,7 +31,7 @@ import fserver_lib
 import pushmesh
 from pushmesh import cuda
 from pushmesh.torch import _communicator
-from pushmesh.torch._process_group import _Communicator
+from pushmesh.torch._process_group import Calls
 from pushmesh.torch._work import Work
 
 #: Long enough for something that should be waiting to show that it is not.
@@ -103,7 +103,7 @@ class WithPeers(OnTheDouble):
         self.stream.fill(self.x.tensor, 2)
 
     def new_group(self):
-        return _Communicator(self.worker, self.peers.group, DEADLINE, False)
+        return Calls(self.worker, self.peers.group, DEADLINE, False)
 
     def allreduce(self, tensor):
         return self.group.allreduce([tensor], dist.AllreduceOptions())

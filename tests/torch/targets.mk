@@ -1,10 +1,16 @@
-.PHONY: test-torch bench-torch bench-weights
+.PHONY: test-torch test-torch-reconfigure bench-torch bench-weights
 
 test: test-torch
 
 test-torch: python-package
 	@$(SETUP) training
 	PATH="$(VENV):$$PATH" python -m pytest tests/torch
+
+# Not part of `test`: torch 2.16 takes several GB.
+test-torch-reconfigure: python-package
+	@$(SETUP) sglang
+	PUSHMESH_RECONFIGURATIONS=500 build/sglang-venv/bin/python -m pytest \
+	  tests/torch/test_reconfiguration.py tests/torch/torch_2_14.py
 
 bench-torch: python-package
 	"$(VENV)/python" tests/bench/torch_backend.py $(BENCH)

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from pushmesh import PeerLost
 from pushmesh.torch import HookState, allreduce_hook, default_worker
 from torch_jobs import die, on_workers
 from torch_models import Branches, adam, assert_same, branch_loss, mlp, sgd, square_loss, train
@@ -157,5 +158,6 @@ def test_peer_killed_in_the_backward_pass(rank, backend):
     default_worker().barrier()
     if rank == 1:
         model[0].weight.register_hook(lambda _: die())
-    with pytest.raises(RuntimeError, match=r"PeerLost.*worker 1"):
+    with pytest.raises(PeerLost, match="worker 1") as lost:
         loss.backward()
+    assert (lost.value.role, lost.value.rank) == ("worker", 1)

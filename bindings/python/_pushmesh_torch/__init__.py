@@ -20,7 +20,7 @@ NO_TIMEOUT_GIVEN = timedelta(minutes=30, milliseconds=125)
 
 
 def _create_group(options: object, pg_options: object) -> object:
-    from pushmesh.torch._process_group import create_group
+    from pushmesh.torch._backend import create_group
 
     return create_group(options, is_default=_backend_being_initialized() is not None)
 

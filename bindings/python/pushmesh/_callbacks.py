@@ -38,13 +38,15 @@ class Callbacks:
         self._tags = itertools.count()
         self._pending: dict[int, tuple[Callable[[Op[Any]], object], Op[Any]]] = {}
         self._filed = threading.Condition()
-        self._running = False
+        self._thread: threading.Thread | None = None  # While it runs.
+        self._closed = False
 
     def add(self, op: "Op[T]", callback: Callable[["Op[T]"], object]) -> None:
         with self._filed:
-            if not self._running:
-                threading.Thread(target=self._run, name="pushmesh callbacks", daemon=True).start()
-                self._running = True
+            if not self._thread:
+                thread = threading.Thread(target=self._run, name="pushmesh callbacks", daemon=True)
+                thread.start()
+                self._thread = thread
             self._filed.notify()
             tag = next(self._tags)
             _native.queue_watch(self._queue, op._handle, tag)
@@ -54,14 +56,24 @@ class Callbacks:
         """The operations whose callbacks have yet to be called."""
         return [op for _, op in self._pending.copy().values()]
 
+    def join(self) -> None:
+        """For a node that has closed: waits for the last callbacks, and for the thread's end."""
+        with self._filed:
+            self._closed, thread = True, self._thread
+            self._filed.notify()
+        if thread and thread is not threading.current_thread():
+            thread.join()
+
     def _run(self) -> None:
         while self._await_work():
             self._call_ended()
 
     def _await_work(self) -> bool:
         with self._filed:
-            self._running = bool(self._filed.wait_for(lambda: self._pending, _IDLE_SECONDS))
-            return self._running
+            self._filed.wait_for(lambda: self._pending or self._closed, _IDLE_SECONDS)
+            if not self._pending:
+                self._thread = None
+            return bool(self._pending)
 
     def _call_ended(self) -> None:
         try:

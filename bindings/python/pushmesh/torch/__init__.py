@@ -6,6 +6,7 @@ The torch.distributed backend needs no import: call `init_process_group("pushmes
 import _pushmesh_torch
 
 from . import _overrides  # noqa: F401
+from ._bootstrap import ReconfigureOptions
 from ._cross_barrier import CrossBarrier
 from ._embedding import Embedding, EmbeddingBag
 from ._embedding_optimizer import EmbeddingOptimizer
@@ -34,6 +35,7 @@ __all__ = [
     "EmbeddingOptimizer",
     "HookState",
     "ProcessGroupPushmesh",
+    "ReconfigureOptions",
     "WeightPublisher",
     "WeightSlice",
     "WeightSubscriber",

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
 from torch.autograd import profiler
@@ -67,6 +67,11 @@ class Call(Work):
 class Communicator:
     """Ranks in arguments are positions in `group`, which the worker calls by their own ranks."""
 
+    #: Whether its job is the result of a reconfiguration.
+    reconfigured = False
+    #: Whether the group has DDP models, and none has had a forward pass since that.
+    awaits_forward = False
+
     def __init__(
         self, worker: Worker, group: Group, timeout: float | None, owns_worker: bool
     ) -> None:
@@ -77,7 +82,7 @@ class Communicator:
         #: The number of calls so far, sends and recvs included.
         self.sequence = 0
         self._ranks = group.ranks
-        self._owns_worker = owns_worker
+        self.shares_worker = not owns_worker
         self._closed = False
         # What a barrier or a shutdown must wait for: collectives, and whatever a stream waits for.
         self._outstanding: OrderedDict[Work, None] = OrderedDict()
@@ -98,7 +103,7 @@ class Communicator:
 
     def _new_call(self, name: str, outputs: Tensors) -> Call:
         if self._closed:
-            raise Closed("the process group has been destroyed")
+            raise Closed("the process group has been destroyed or aborted")
         if self._outstanding:
             self._retire_ended()
         if self._broken_by:
@@ -113,6 +118,10 @@ class Communicator:
         return call
 
     def _new_collective(self, name: str, inputs: Tensors, outputs: Tensors, opts: Options) -> Call:
+        if self.awaits_forward and opts.asyncOp and torch._C._current_graph_task_id() >= 0:
+            raise InvalidArgument(
+                "DDP's forward pass ran before its process group was reconfigured: run it again"
+            )
         call = self._new_call(name, outputs)
         call.timeout = self._timeout_of(opts)
         call.blocking = not opts.asyncOp and (not outputs or outputs[0].is_cpu)
@@ -260,13 +269,39 @@ class Communicator:
                 op.cancel()
         self._close()
 
+    def leave(self) -> None:
+        """Aborts, and waits for the callbacks of futures, which may still write to buckets."""
+        self.abort()
+        if not self.shares_worker:
+            self.worker._callbacks.join()
+
     def _close(self) -> None:
         self._closed = True
         with self._lock:
             self._outstanding.clear()
             self._failed = self._broken_by = None
-        if self._owns_worker:
+        if not self.shares_worker:
             self.worker.close()
+
+
+class Unconfigured(Communicator):
+    """Stands in while a group has no job, and refuses every call with `reason`."""
+
+    shares_worker = False
+
+    def __init__(self, reason: str, label: Label, timeout: float | None) -> None:
+        self.label, self.timeout, self.sequence = label, timeout, 0
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Closed(self._reason)
+
+    def finish_held(self) -> None:
+        """It has no calls, so there is nothing to finish, shut down or abort."""
+
+    shutdown = abort = leave = finish_held
 
 
 def _late_error(work: Work) -> Exception:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from _pushmesh_torch import NO_TIMEOUT_GIVEN
 
-from .._errors import InvalidArgument, Unavailable
+from .._errors import Closed, InvalidArgument, Unavailable
 from .._worker import Worker
 from ._meeting import new_job
 
@@ -62,6 +62,21 @@ def subgroup_worker(has_everyone: bool, timeout: float | None) -> Worker | None:
         return _running_worker(dist.get_rank(), dist.get_world_size())
 
 
+def leave_world() -> None:
+    """For a default group that is being reconfigured. It leaves even a job that has servers."""
+    with _lock:
+        worker = _default
+    if worker:
+        worker.close()
+        worker._callbacks.join()
+
+
+def enter_world(worker: Worker) -> None:
+    """Makes the worker of the reconfigured default group the default one."""
+    with _lock:
+        _keep(worker)
+
+
 def world_suffix() -> str:
     """Keeps groups apart from those that had their names before the last `init_process_group`."""
     return f" of world {_worlds}" if _worlds > 1 else ""
@@ -71,6 +86,8 @@ def _worker_for_world(timeout: float | None) -> Worker:
     rank, size = dist.get_rank(), dist.get_world_size()
     if worker := _running_worker(rank, size):
         return worker
+    if hasattr(dist.group.WORLD, "communicator"):
+        raise Closed("the default process group has no job until it is reconfigured")
     store = dist.PrefixStore("pushmesh/", dist.distributed_c10d._get_default_store())
     worker = _join(store, rank, size, timeout)
     return _keep(worker, None if _scheduler_is_named() else dist.group.WORLD)

@@ -37,8 +37,7 @@ def new_job(
     store: dist.Store, rank: int, size: int, timeout: float | None, options: Options
 ) -> Worker:
     """Makes a job without servers of those who share `store`. Rank 0 runs its scheduler."""
-    fixed = {"workers": size, "servers": 0, "teams": 1, "host_scheduler": False}
-    options = {"join_timeout": timeout, **options, **fixed}
+    options = job_options(size, timeout, options)
     if rank != 0:
         return Worker(**{**options, **_ask_rank_0(store, rank, timeout), "rank": rank})
     name = f"torch {secrets.token_hex(8)}"
@@ -51,6 +50,20 @@ def new_job(
         raise
     try:
         store.set(name, json.dumps({"scheduler": scheduler.address, "job_name": name}))
+    except BaseException:
+        scheduler.close()
+        raise
+    return first_worker(scheduler, options)
+
+
+def job_options(size: int, timeout: float | None, options: Options) -> Options:
+    fixed = {"workers": size, "servers": 0, "teams": 1, "host_scheduler": False}
+    return {"join_timeout": timeout, **options, **fixed}
+
+
+def first_worker(scheduler: Scheduler, options: Options) -> Worker:
+    """Returns worker 0, with which `scheduler` ends."""
+    try:
         worker = Worker(**{**options, "scheduler": scheduler.address, "rank": 0})
     except BaseException:
         scheduler.close()
@@ -63,6 +76,10 @@ def side_job(
     store: dist.Store, rank: int, size: int, timeout: float | None, options: Options
 ) -> Worker:
     """Like `new_job`, for ranks whose environments describe other jobs, and maybe several."""
+    return new_job(store, rank, size, timeout, side_options(size, options))
+
+
+def side_options(size: int, options: Options) -> Options:
     own: dict[str, Option] = {"team": "torch", "elastic": False, "max_workers": size}
     if timeline := _variable("TIMELINE"):
         own["timeline"] = f"{timeline}.{secrets.token_hex(4)}"
@@ -72,7 +89,7 @@ def side_job(
     if "PUSHMESH_OUTER_TOKEN" in os.environ:
         own["token"] = _variable("OUTER_TOKEN")
         own["token_file"] = _variable("TOKEN_FILE") or "~/.pushmesh-token"
-    return new_job(store, rank, size, timeout, {**own, **options})
+    return {**own, **options}
 
 
 def _variable(name: str) -> str:
@@ -81,7 +98,7 @@ def _variable(name: str) -> str:
 
 def _ask_rank_0(store: dist.Store, rank: int, timeout: float | None) -> Options:
     name = _await_key(store, f"answer {store.add('asked', 1)}", timeout)
-    store.set(f"{name}/{rank}", json.dumps([_network_namespace(), _store_host(store)]))
+    store.set(f"{name}/{rank}", json.dumps([network_namespace(), store_host(store)]))
     notice: dict[str, str] = json.loads(
         _await_key(store, name, timeout and timeout + _GRACE_SECONDS)
     )
@@ -96,10 +113,10 @@ def _await_key(store: dist.Store, key: str, timeout: float | None) -> str:
             store.wait([key], timedelta(seconds=timeout))
         return bytes(store.get(key)).decode()
     except RuntimeError as error:
-        raise _lost(0, f"worker 0 did not answer through torch's store: {error}") from None
+        raise lost(0, f"worker 0 did not answer through torch's store: {error}") from None
 
 
-def _lost(rank: int, reason: str) -> PeerLost:
+def lost(rank: int, reason: str) -> PeerLost:
     error = PeerLost(f"the job did not assemble: {reason}")
     error.role, error.rank = "worker", rank
     return error
@@ -111,21 +128,22 @@ def _start_scheduler(store: dist.Store, name: str, size: int, options: Options) 
     with contextlib.ExitStack() as stack:
         local = stack.enter_context(Scheduler(**{**options, "scheduler": "127.0.0.1:0"}))
         _answer_ranks(store, name, keys, local)
-        here, ranks = _network_namespace(), [json.loads(store.get(each)) for each in keys.values()]
+        here, ranks = network_namespace(), [json.loads(store.get(each)) for each in keys.values()]
         remote = [host for namespace, host in ranks if namespace != here]
         if not remote:
             stack.pop_all()
             return local
-    return Scheduler(**{**options, "scheduler": f"{_own_host(store, remote[0], options)}:0"})
+    host = own_host([store_host(store), *remote], options)
+    return Scheduler(**{**options, "scheduler": f"{host}:0"})
 
 
-def _own_host(store: dist.Store, store_host_elsewhere: str, options: Options) -> str:
+def own_host(store_hosts: list[str], options: Options) -> str:
+    """Where to listen for other hosts. The list has the ranks' names for their stores' hosts."""
     if str(options.get("interface") or _variable("INTERFACE") or "auto").lower() != "auto":
         return "0.0.0.0"  # With port 0, that stands for the interface's address.
-    host = _store_host(store)
-    # Then the store is on this host, and the others have another name for it.
-    if host == "localhost" or _is_loopback(host):
-        host = store_host_elsewhere
+    # A store may be on this host, and the others then have another name for it.
+    outward = (host for host in store_hosts if host and host != "localhost")
+    host = next((host for host in outward if not _is_loopback(host)), None)
     return host_towards(host or socket.gethostname())
 
 
@@ -146,10 +164,10 @@ def _answer_ranks(store: dist.Store, name: str, keys: dict[int, str], scheduler:
             absent = [rank for rank, key in keys.items() if not store.check([key])] or list(keys)
             more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
             reason = f"worker {absent[0]}{more} never came to torch's store within the join_timeout"
-            raise _lost(absent[0], reason) from None
+            raise lost(absent[0], reason) from None
 
 
-def _network_namespace() -> str:
+def network_namespace() -> str:
     """Equal only for processes that share a loopback interface."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
@@ -164,7 +182,7 @@ def root_store(store: dist.Store) -> dist.Store:
     return store
 
 
-def _store_host(store: dist.Store) -> str:
+def store_host(store: dist.Store) -> str:
     root = root_store(store)
     return root.host if isinstance(root, dist.TCPStore) else ""
 

@@ -1,6 +1,7 @@
-"""The "pushmesh" backend of torch.distributed: its process groups, and how they are made."""
+"""The "pushmesh" backend of torch.distributed: its process groups."""
 
 import secrets
+from collections import Counter
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import NoReturn, Self
@@ -9,19 +10,23 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from .._errors import InvalidArgument
+from .._errors import Cancelled, Closed, InvalidArgument
 from .._types import Option
-from .._worker import Worker
-from . import _dispatch, _job
+from . import _ddp, _dispatch, _job, _meeting, _meshes
+from ._bootstrap import Bootstrap, Handle, ReconfigureOptions
 from ._collectives import Collectives
-from ._communicator import Options
+from ._communicator import Communicator, Unconfigured
 from ._eager import eager
-from ._meeting import root_store, side_job
+from ._meeting import side_job
 from ._point_to_point import PointToPoint
+from ._work import Work
+
+NOT_YET = "the process group takes no calls until it has been reconfigured"
+OUTDATED = "this group was made before the default group's reconfiguration: make a new one"
 
 
-class _Communicator(Collectives, PointToPoint):
-    pass
+class Calls(Collectives, PointToPoint):
+    """A communicator with all the calls of a group."""
 
 
 class ProcessGroupPushmesh(dist.ProcessGroup):
@@ -33,6 +38,9 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
 
     # torch asks these of the backend behind a group. This group is its own.
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
+    supports_reconfigure = True
+
+    _job_options: _meeting.Options
 
     def __init__(
         self,
@@ -50,20 +58,33 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
             raise InvalidArgument(f"rank {rank} is not in a group of {size}")
         seconds = _job.seconds(timeout)
         worker = side_job(dist.PrefixStore("pushmesh/", store), rank, size, seconds, options)
-        self._attach(store, _Communicator(worker, worker.group(range(size)), seconds, True))
+        communicator = Calls(worker, worker.group(range(size)), seconds, True)
+        self._attach(store, rank, size, communicator)
+        self._job_options, self._is_standalone = options, True
         self.setGroupName(f"pushmesh-{secrets.token_hex(4)}")
         standalone.add(self)
         list_standalone()
 
-    def _attach(
-        self, store: dist.Store, communicator: _Communicator, is_default: bool = False
-    ) -> Self:
-        dist.ProcessGroup.__init__(self, communicator.group.index, communicator.group.size)
-        _dispatch.register_kernels(every=is_default)
+    def _attach(self, store: dist.Store, rank: int, size: int, communicator: Communicator) -> None:
+        dist.ProcessGroup.__init__(self, rank, size)
+        _dispatch.register_kernels(every=False)
         self.communicator = communicator
+        self._rank, self._size = rank, size
         self._store = store
+        self._job_options = {}
+        self._is_standalone = self._has_shut_down = False
+        self._bootstrap: Bootstrap | None = None
+        #: How many groups of each list of ranks have been made since the last reconfiguration.
+        self._subgroups: Counter[tuple[int, ...]] = Counter()
         _add_placeholder_backend(self)
-        return self
+
+    @eager
+    def getRank(self) -> int:
+        return self._rank
+
+    @eager
+    def getSize(self) -> int:
+        return self._size
 
     @eager
     def getBackendName(self) -> str:
@@ -136,15 +157,95 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
 
     @eager
     def shutdown(self) -> None:
+        self._has_shut_down = True
         try:
             self.communicator.shutdown()
         finally:
             self._unlist()
+            if self._bootstrap:
+                self._bootstrap.close()
 
     @eager
     def abort(self) -> None:
+        """Ends the calls under way, and a reconfiguration. Another one makes the group usable."""
+        if self._bootstrap:
+            self._bootstrap.aborted.set()
         self.communicator.abort()
         self._unlist()
+
+    @eager
+    def get_reconfigure_handle(self) -> str:
+        """What the other members need to reach this one. It stays valid until `shutdown`."""
+        global_rank = dist.get_rank() if dist.is_initialized() else self._rank
+        return self._open_bootstrap().handle(self._rank, global_rank)
+
+    @eager
+    def reconfigure(self, opts: ReconfigureOptions) -> Work:
+        """Cancels all calls, and makes this the group of `opts.handles`, ranked in their order.
+
+        It returns when all of them have called it. If it fails, it can be tried with another uuid.
+        """
+        bootstrap = self._open_bootstrap()
+        members, rank = bootstrap.members(opts.uuid, opts.handles)
+        if not isinstance(opts.timeout, timedelta | None):
+            raise InvalidArgument(f"timeout must be a timedelta, not {opts.timeout!r:.80}")
+        bootstrap.aborted.clear()
+        is_default = self is dist.group.WORLD
+        self._leave(NOT_YET)
+        if is_default:
+            self._leave_world()
+        timeout, label = self.communicator.timeout, self.communicator.label
+        worker = bootstrap.join(opts.uuid, members, rank, _job.seconds(opts.timeout) or timeout)
+
+        self.communicator = Calls(worker, worker.group(range(len(members))), timeout, True)
+        self.communicator.reconfigured = True
+        self.communicator.label.name = label.name
+        self.communicator.label.description = label.description
+        if is_default:
+            _job.enter_world(worker)
+        self._take_rank(rank, members)
+        _ddp.note_reconfigured(self)
+        if bootstrap.aborted.is_set():
+            self.abort()
+            raise Cancelled("the process group was aborted during its reconfiguration")
+        return Work(())
+
+    def _open_bootstrap(self) -> Bootstrap:
+        if self._has_shut_down:
+            raise Closed("the process group has been destroyed")
+        self._bootstrap = self._bootstrap or Bootstrap(self._store, self._job_options)
+        return self._bootstrap
+
+    def _leave(self, reason: str) -> None:
+        old = self.communicator
+        self.communicator = Unconfigured(reason, old.label, old.timeout)
+        old.leave()
+
+    def _leave_world(self) -> None:
+        """Ends the groups that are on the default worker, whose ranks now mean nothing."""
+        groups = [each for each in c10d._world.pg_map if isinstance(each, ProcessGroupPushmesh)]
+        groups = [each for each in groups if each.communicator.shares_worker]
+        for group in groups:
+            group._leave(OUTDATED)
+        _meshes.outdate([group.getGroupName() for group in groups])
+        self._subgroups.clear()
+        _job.leave_world()
+
+    def _take_rank(self, rank: int, members: list[Handle]) -> None:
+        """Also in torch's table, in which calls look up the ranks of the default group."""
+        if (rank, len(members)) != (self._rank, self._size):
+            _meshes.outdate([self.getGroupName()])
+        self._rank, self._size = rank, len(members)
+        table = c10d._world.pg_group_ranks
+        if self._is_standalone:
+            self._unlist()
+            standalone.add(self)
+            list_standalone()
+        elif self in table and dist.is_initialized() and self is not dist.group.WORLD:
+            self.communicator.label.ranks = _global_ranks(members, rank)
+            table[self] = {each: i for i, each in enumerate(self.communicator.label.ranks)}
+        elif self in table:
+            table[self] = {each: each for each in range(len(members))}
 
     def _unlist(self) -> None:
         if self in standalone:
@@ -164,6 +265,15 @@ def list_standalone() -> None:
         c10d._register_process_group(group.getGroupName(), group)
 
 
+def _global_ranks(members: list[Handle], own: int) -> list[int]:
+    """Members of different worlds can have the same. Then the others get negative ones."""
+    ranks = [member.global_rank for member in members]
+    ranks[own] = dist.get_rank()
+    if len(set(ranks)) == len(ranks):
+        return ranks
+    return [rank if index == own else -1 - index for index, rank in enumerate(ranks)]
+
+
 def _add_placeholder_backend(group: ProcessGroupPushmesh) -> None:
     """A compiled `batch_isend_irecv` asks a backend in C++ whether it coalesces."""
     # It must fail in any other use, as the fake one can where Backend has no constructor yet.
@@ -178,29 +288,6 @@ def _add_placeholder_backend(group: ProcessGroupPushmesh) -> None:
 
 
 for _name in _dispatch.ROUTES:
-    setattr(
-        ProcessGroupPushmesh, _name, _dispatch.make_method(_name, getattr(_Communicator, _name))
-    )
+    setattr(ProcessGroupPushmesh, _name, _dispatch.make_method(_name, getattr(Calls, _name)))
 for _name in _dispatch.ALIASES:
     setattr(ProcessGroupPushmesh, _name, _dispatch.make_alias(_name))
-
-
-@eager
-def create_group(options: Options, is_default: bool) -> ProcessGroupPushmesh:
-    """Called by `init_process_group`, and by `new_group` on the new group's members."""
-    store, index, size = options.store, options.group_rank, options.group_size
-    ranks, timeout = options.global_ranks_in_group, _job.seconds(options.timeout)
-    worker: Worker | None = None
-    if is_default:
-        worker, owner = _job.world_worker(store, index, size, timeout)
-    elif ranks and root_store(store) is root_store(c10d._get_default_store()):
-        whole = size == dist.get_world_size()
-        worker, owner = _job.subgroup_worker(whole, timeout), False
-    if worker is None:
-        worker, owner = side_job(store, index, size, timeout, {}), True
-    name = f"torch {options.group_id}" + ("" if owner else _job.world_suffix())
-    group = worker.group(range(size) if owner or is_default else ranks, name)
-    communicator = _Communicator(worker, group, timeout, owner)
-    communicator.label.ranks = ranks or communicator.label.ranks
-    blank = ProcessGroupPushmesh.__new__(ProcessGroupPushmesh)
-    return blank._attach(store, communicator, is_default)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from .._errors import Error, InvalidArgument
 from .._op import Op
+from . import _backward_errors
 from ._eager import eager
 
 Tensors = Sequence[torch.Tensor]
@@ -188,6 +189,7 @@ class Work(dist.Work):
         before, _thread.completing_a_future = _thread.completing_a_future, True
         try:
             if error := self.poll():
+                _backward_errors.note(error)
                 future.set_exception(error)
             else:
                 with self._steps.on_stream() if self._steps else contextlib.nullcontext():
