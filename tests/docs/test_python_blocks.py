@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -170,6 +172,35 @@ def test_embedding_optimizer(blocks, launched):
 def test_pytorch(blocks, scaffold, shell):
     scaffold("routes.py", blocks)
     assert shell("pushmesh run -w 2 -- python routes.py").count("all four routes agree") == 2
+
+
+def test_optimizers_after_a_regroup(blocks, job):
+    import torch
+
+    import pushmesh.torch as pm
+
+    [code] = blocks
+    survivor, leaver = job(2, 0).join(Worker, Worker)
+
+    def train(worker):
+        def loss_at(step, members):
+            if worker is leaver and step == 1:
+                worker.close()
+                raise InterruptedError
+            return model.weight.sum() * len(members.ranks)
+
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        optimizer = pm.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), worker=worker)
+        calls = [name for name in pm.__all__ if name.startswith("broadcast")]
+        bound = SimpleNamespace(**{n: partial(getattr(pm, n), worker=worker) for n in calls})
+        given = {"worker": worker, "model": model, "optimizer": optimizer, "loss_at": loss_at}
+        execute(code, pm=bound, steps=3, **given)
+        return model.weight.item()
+
+    left = in_thread(lambda: train(leaver))
+    assert train(survivor) == -(2 + 1 + 1)
+    assert isinstance(left.exception(DEADLINE), InterruptedError)
 
 
 def test_side_group(blocks, scaffold, shell):

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pushmesh
-from pushmesh.torch import _gradients, allgather_object
+from pushmesh.torch import allgather_object
+from pushmesh.torch._names import names_of
 
 from . import handles
 from .processes import free_address
@@ -104,7 +105,7 @@ class Session:
         else:  # The same object, since the program's optimizers hold it.
             Member.__init__(self._member, **options)
             # Optimizers that are made from now on must agree on names with those of newcomers.
-            _gradients._names.pop(self._member, None)
+            names_of(self._member).restart()
         worker = self._member
         # The scheduler of `pushmesh run` serves one job, so worker 0 has to run any later one's.
         launched = bool(text("PUSHMESH_ROLE")) and worker.num_servers == 0

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -11,8 +11,10 @@ from .._choices import choose
 from .._errors import InvalidArgument
 from .._op import Op
 from .._table import Table
+from .._worker import Worker
 from ._backward import BackwardEnd
 from ._loss_scaling import may_be_scaled, scalings, watch_scalers
+from ._regroups import RegroupWatch, stale_step
 from ._table_parameter import Rows, TableParameter, join, no_rows
 
 #: What autograd passes from `forward` to `backward`, with any attributes.
@@ -25,6 +27,8 @@ _PARAMETER = "table_parameter"
 
 #: Keys and gradients that await a push. Layers that share a table share its step.
 _gathered: WeakKeyDictionary[Table, list[Rows]] = WeakKeyDictionary()
+#: For the synchronous ones among those tables, whose step starts anew after a regroup.
+_regroups: WeakKeyDictionary[Table, RegroupWatch] = WeakKeyDictionary()
 #: Where the gradients go instead, for layers that have an EmbeddingOptimizer.
 _parameters: WeakKeyDictionary[Table, TableParameter] = WeakKeyDictionary()
 #: While a table has one, even its layers outside that optimizer's model leave the push to it.
@@ -32,8 +36,17 @@ _optimizers: WeakKeyDictionary[Table, WeakSet[torch.optim.Optimizer]] = WeakKeyD
 _gathering = threading.Lock()
 
 
+def _follow_regroup(table: Table) -> bool:
+    """Discards what a synchronous table gathered before a regroup. Returns whether it had any."""
+    if table in _regroups:
+        return _regroups[table].changed() and _gathered.pop(table, None) is not None
+    return False
+
+
 def _start_push(table: Table) -> Op[None]:
     with _gathering:
+        if _follow_regroup(table):
+            raise stale_step()
         parts = _gathered.pop(table, None)
     return table.push_async(*(join(parts) if parts else no_rows(table)))
 
@@ -72,6 +85,8 @@ class Layer(torch.nn.Module):
                 "update='sgd', 'adagrad' or 'adam', or pass freeze=True"
             )
         self.table = table
+        if table not in _regroups and table.declaration["consistency"] == "sync":
+            _regroups[table] = RegroupWatch(cast(Worker, table._worker))
         self.embedding_dim = table.width
         self.padding_idx = padding_idx
         self.freeze = freeze
@@ -132,6 +147,7 @@ class Layer(torch.nn.Module):
                 "to scaler.step()"
             )
         with _gathering:
+            _follow_regroup(table)
             _gathered.setdefault(table, []).append(rows)
         if self.auto_push:
             self._backward_end.arm()

@@ -15,6 +15,7 @@ from .._table import Table
 from .._worker import Worker
 from ._embedding import Layer
 from ._gradients import is_summed
+from ._regroups import stale_step
 from ._sums import wait_all
 from ._table_gradients import TableGradients
 from ._table_parameter import Rows, TableParameter, no_rows
@@ -174,6 +175,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         """Pushes each table's gradient as one step, and returns when the servers have taken it."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        if [each for each in self._parameters.values() if each.follow_regroup()]:
+            raise stale_step()
         due: dict[Table, Rows | None] = self._shared.shares() if self._shared else {}
         for table, parameter in self._parameters.items():
             if table not in due:

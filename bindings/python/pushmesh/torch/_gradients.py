@@ -6,8 +6,6 @@ a parameter that nobody used gets no gradient, as in a single process.
 """
 
 import contextlib
-import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +22,8 @@ from .._op import Op
 from .._worker import Worker
 from . import _layouts, _lazy
 from ._backward import BackwardEnd
+from ._names import names_of
+from ._regroups import RegroupWatch, stale_step
 from ._sums import Pending, Sum, start_sum
 
 # In the census, which keeps the greatest: as in autograd, a dense gradient plus a sparse one is
@@ -31,10 +31,6 @@ from ._sums import Pending, Sum, start_sum
 _ABSENT, _SPARSE, _DENSE = 0, 1, 255
 _CENSUS_PRIORITY = 2**30
 
-# How often each name has been taken in each group, so that two models can both have a "0.weight".
-_names: "weakref.WeakKeyDictionary[Worker, Counter[tuple[object, ...]]]" = (
-    weakref.WeakKeyDictionary()
-)
 # The hooks of each parameter. A later optimizer takes them over, so that nothing is summed twice.
 _hooks = WeakIdKeyDictionary()
 
@@ -44,8 +40,11 @@ class Slot:
     """A parameter, and its part in the current round."""
 
     parameter: torch.Tensor
-    name: str
+    #: The parameter's name in its model.
+    label: str
     layout: torch.layout
+    #: The label, made unique among the worker's optimizers.
+    name: str = ""
     hook: Any = None
     pre_hook: Any = None
     priority: int = 0
@@ -58,11 +57,6 @@ class Slot:
     @property
     def watched(self) -> bool:
         return self.hook is not None and self.hook.id in (self.hook.hooks_dict_ref() or ())
-
-    def before_accumulating(self, _: torch.Tensor) -> None:
-        if not self.fresh:
-            with torch._C.DisableTorchFunctionSubclass():
-                self.installed = self.parameter.grad is None
 
 
 class Gradients:
@@ -77,7 +71,11 @@ class Gradients:
         #: Whether a sparse gradient that travels as a dense one becomes sparse again.
         self.keeps_sparse = False
         self.slots: dict[torch.Tensor, Slot] = {}
-        self._group = group
+        self.group = group
+        self._names = names_of(worker)
+        self._regroups = RegroupWatch(worker)
+        # Whether there are gradients that a step has yet to use.
+        self._unused = False
         self._sparse_as_dense = sparse_as_dense
         self._start_sum = partial(start_sum, worker, group=group, **recipe)
         self._backward_end = BackwardEnd(self._end_pass)
@@ -86,20 +84,19 @@ class Gradients:
 
     def adopt(self, parameters: Iterable[torch.Tensor], names: dict[torch.Tensor, str]) -> None:
         """Watches those of `parameters` that are new."""
-        taken = _names.setdefault(self.worker, Counter())
-        scope = (self._group.ranks, self._group.name) if self._group else ()
+        added = []
         for parameter in parameters:
             if parameter in self.slots:
                 continue
             name = names.get(parameter) or f"parameter {len(self.slots)}"
-            taken[scope, name] += 1
-            count = taken[scope, name]
-            unique = f"{name}#{count}" if count > 1 else name
-            slot = self.slots[parameter] = Slot(parameter, unique, parameter.layout)
+            slot = self.slots[parameter] = Slot(parameter, name, parameter.layout)
+            added.append(slot)
             if is_lazy(parameter):
                 _lazy.mark(parameter)
             if parameter.is_floating_point() or parameter.is_complex():
                 self._watch(slot)
+        if added:
+            self._names.add(self, added)
 
     def _watch(self, slot: Slot) -> None:
         parameter = slot.parameter
@@ -110,7 +107,7 @@ class Gradients:
         with torch._C.DisableTorchFunctionSubclass():
             trained = parameter.requires_grad
             parameter.requires_grad_(True)
-            before = unserializable_hook(partial(Slot.before_accumulating, slot))
+            before = unserializable_hook(partial(self._before_accumulating, slot))
             slot.pre_hook = parameter.register_hook(before)
             slot.hook = parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
             parameter.requires_grad_(trained)
@@ -122,7 +119,34 @@ class Gradients:
             if slot.hook is not None:
                 slot.pre_hook.remove()
                 slot.hook.remove()
+        self._names.remove(self)
         cancel(self._take_sums().values())
+
+    def follow_regroup(self) -> None:
+        """Discards all gradients if the worker has regrouped: newcomers have no part in them."""
+        if self._regroups.changed():
+            self._leave_old_members()
+            self._drop_round()
+
+    def follow_regroup_in_step(self) -> None:
+        """The same where gradients may have been assigned, and must not be lost unnoticed."""
+        if self._regroups.changed():
+            self._leave_old_members()
+            if self._unused:
+                self._drop_round()
+                raise stale_step()
+
+    def _leave_old_members(self) -> None:
+        """Ends what remains of steps that were taken before a regroup."""
+
+    def _drop_round(self) -> None:
+        """A sum that has failed leaves its gradient part summed, so none is kept."""
+        cancel(self._take_sums().values())
+        self._unused = False
+        with torch._C.DisableTorchFunctionSubclass():
+            for slot in self.slots.values():
+                if slot.watched:
+                    slot.parameter.grad = None
 
     @property
     def under_way(self) -> bool:
@@ -136,10 +160,18 @@ class Gradients:
     def forget_passes(self) -> None:
         """Forgets gradients that were only accumulated."""
         self._take_sums()
+        self._unused = False
 
     @property
     def _is_last_pass(self) -> bool:
         return not self.paused and self._passes + 1 >= self.passes_per_round
+
+    def _before_accumulating(self, slot: Slot, _: torch.Tensor) -> None:
+        self.follow_regroup()
+        if not slot.fresh:
+            self._names.refresh()
+            with torch._C.DisableTorchFunctionSubclass():
+                slot.installed = slot.parameter.grad is None
 
     def _arrive(self, slot: Slot, _: torch.Tensor) -> None:
         if slot.sum is not None:
@@ -149,7 +181,7 @@ class Gradients:
                 "several checkpoints, pass them use_reentrant=False"
             )
         self._backward_end.arm()
-        slot.fresh = True
+        slot.fresh = self._unused = True
         if self._is_last_pass:
             # The later a gradient comes, the sooner the next forward pass needs its parameter.
             slot.priority = self._started
@@ -186,6 +218,7 @@ class Gradients:
 
     def start_census(self, assigned: bool) -> Op[torch.Tensor]:
         """Starts the sums that are left. `assigned` includes gradients that no pass produced."""
+        self._names.refresh()
         slots = self.slots.values()
         for slot in slots:
             due = slot.sum is None and (slot.fresh or (assigned and slot.watched))
@@ -197,7 +230,7 @@ class Gradients:
             "max",
             name=f"census of {next(iter(slots)).name} and the rest",
             priority=_CENSUS_PRIORITY,
-            group=self._group,
+            group=self.group,
         )
 
     def equalize_lazy(self, census: Op[torch.Tensor]) -> Iterator[bool]:
@@ -206,7 +239,7 @@ class Gradients:
             with self._giving_up_on_error(census):
                 pairs = zip(self.slots.values(), census.wait()[1].tolist(), strict=True)
                 won = [(slot.name, slot.parameter, claim) for slot, claim in pairs]
-                yield from _lazy.equalize(won, self.worker, self._group)
+                yield from _lazy.equalize(won, self.worker, self.group)
 
     def end_round(self, census: Op[torch.Tensor]) -> dict[Slot, Sum]:
         """Returns every sum of the round. It waits for `census` only if a gradient is lacking."""
@@ -227,7 +260,7 @@ class Gradients:
             yield
         except BaseException:
             census.cancel()
-            cancel(self._take_sums().values())
+            self._drop_round()
             raise
 
     def _stand_in(self, slot: Slot, kind: int) -> torch.Tensor:

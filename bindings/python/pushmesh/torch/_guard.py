@@ -21,6 +21,7 @@ Settle = Callable[[Iterable[torch.Tensor]], None]
 class _Guard(NamedTuple):
     original: type
     settle: Settle | None
+    refresh: Callable[[], None] | None
 
 
 _guards: dict[int, _Guard] = {}
@@ -34,11 +35,16 @@ _HARMLESS = _GRADIENT | {
 }
 
 
-def guard(parameter: torch.Tensor, settle: Settle | None = None) -> None:
-    """Calls `settle` before the parameter is used. Without that, refuses access to its `grad`."""
+def guard(
+    parameter: torch.Tensor, settle: Settle | None, refresh: Callable[[], None] | None = None
+) -> None:
+    """Calls `settle` before the parameter is used.
+
+    Without that, refuses access to its `grad`, unless a call of `refresh` releases it.
+    """
     known = _guards.get(id(parameter))
     original = known.original if known else type(parameter)
-    _guards[id(parameter)] = _Guard(original, settle)
+    _guards[id(parameter)] = _Guard(original, settle, refresh)
     parameter.__class__ = _guarded_class(original)
 
 
@@ -57,6 +63,12 @@ def settle_all(candidates: Iterable[object]) -> None:
         settle(parameters)
 
 
+def _gradient_is_away(parameter: object) -> bool:
+    if (known := _guards.get(id(parameter))) and known.refresh:
+        known.refresh()
+    return id(parameter) in _guards and not _guards[id(parameter)].settle
+
+
 def _intercept(
     _: type,
     function: Callable[..., object],
@@ -66,7 +78,7 @@ def _intercept(
 ) -> object:
     if function not in _HARMLESS:
         settle_all(tree_leaves((args, kwargs)))
-    elif function in _GRADIENT and (known := _guards.get(id(args[0]))) and not known.settle:
+    elif function in _GRADIENT and _gradient_is_away(args[0]):
         raise InvalidArgument(
             "CrossBarrier updates each parameter by itself, so there are no gradients to read "
             "between backward() and step(). Global-norm clipping (clip_grad_norm_) and GradScaler "
@@ -87,7 +99,7 @@ def _as_original(method: str) -> Callable[..., object]:
             return getattr(parameter, method)(*args)
         finally:
             if known:
-                guard(parameter, known.settle)
+                guard(parameter, known.settle, known.refresh)
 
     return call
 

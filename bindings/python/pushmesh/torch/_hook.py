@@ -1,15 +1,23 @@
 """A communication hook, by which DistributedDataParallel on any backend sums through Pushmesh."""
 
+import zlib
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch.utils.weak import WeakIdKeyDictionary
 
+from .._errors import Mismatch
 from .._group import Group
+from .._op import Op
 from .._worker import Worker
 from ._job import worker_or_default
+from ._regroups import has_regrouped
 from ._sums import Compression, make_recipe, start_sum
 from ._work import Work
+
+#: Each parameter's bucket and position in the first pass, which follow from the model alone.
+_first_places = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +40,12 @@ def allreduce_hook(
 ) -> torch.futures.Future[torch.Tensor]:
     """Averages a bucket of gradients: `model.register_comm_hook(None, allreduce_hook)`."""
     state = state or HookState()
+    worker, name = worker_or_default(state.worker), f"DDP bucket {bucket.index()}"
     started = start_sum(
-        worker_or_default(state.worker),
+        worker,
         bucket.buffer(),
         "mean",
-        name=f"DDP bucket {bucket.index()}",
+        name=name,
         group=state.group,
         compression=state.compression,
     )
@@ -45,6 +54,25 @@ def allreduce_hook(
         done.value()
         return started.wait()
 
-    work = Work([bucket.buffer()], started.ops)
+    parameters = bucket.parameters()
+    if parameters[0] not in _first_places:
+        _first_places.update((each, (bucket.index(), i)) for i, each in enumerate(parameters))
+    if has_regrouped(worker):
+        layout = zlib.crc32(repr(list(map(_first_places.get, parameters))).encode())
+        both = torch.tensor([layout, -layout], device="cpu")
+        bounds = worker.allreduce_async(both, "max", name=f"layout of {name}", group=state.group)
+        work = Work([bucket.buffer()], (bounds, *started.ops))
+        work.check(lambda: _check_layouts(bounds))
+    else:
+        work = Work([bucket.buffer()], started.ops)
     work.then(started.wait)
     return work.get_future().then(result)
+
+
+def _check_layouts(bounds: Op[torch.Tensor]) -> None:
+    """DDP reorders its buckets after its first pass, so a newcomer's differ from the members'."""
+    if bounds.wait().sum() != 0:
+        raise Mismatch(
+            "the workers' DDP buckets hold different parameters: after a regroup() that admits a "
+            "newcomer, every worker must wrap its model in a new DistributedDataParallel"
+        )

@@ -57,16 +57,23 @@ class _GradientsInPlace(Gradients):
         except BaseException:
             census.cancel()
             cancel(sums.values())
+            self._drop_round()
             raise
         self._round_ended = True
 
+    def _leave_old_members(self) -> None:
+        self._summed.clear()
+        self._round_ended = False
+
     def synchronize(self) -> None:
+        self.follow_regroup_in_step()
         if self.under_way or self.accumulating or not self._round_ended:
             for _ in self._finish(assigned=not self._round_ended):
                 pass
 
     def begin_step(self) -> None:
         """Notes that the gradients so far have been used or dropped."""
+        self.follow_regroup()
         if self.under_way:
             self.synchronize()
         self.forget_passes()
@@ -81,6 +88,8 @@ class DistributedOptimizer(Wrapper):
     layers overtake the rest. When `backward` returns, `grad` holds the result, so clipping and
     GradScaler work as in one process. Workers must start from the same parameters; see
     `broadcast_parameters`.
+
+    A `Worker.regroup` discards the gradients so far. Later ones are reduced over the new members.
 
     Args:
         optimizer: Any optimizer. Its groups, state and hooks are shared.

@@ -19,6 +19,7 @@ from . import _lazy
 from ._gradients import is_summed
 from ._job import worker_or_default
 from ._layouts import dense_parts
+from ._regroups import senior
 from ._sums import wait_all
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ _UNPICKLABLE = -1
 
 def broadcast_parameters(
     parameters: torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[Any],
-    root: int = 0,
+    root: int | None = None,
     *,
     worker: Worker | None = None,
     group: Group | None = None,
@@ -38,16 +39,22 @@ def broadcast_parameters(
     `parameters` is a module (with its buffers), a `state_dict()`, pairs of a name and a tensor, or
     tensors. Those with names are matched by them, and others by position.
 
+    `root` is by default worker 0, and after a `regroup` its senior member, as in the other
+    broadcasts. So a newcomer that has taken rank 0 does not overwrite what the others have learnt.
+
     What `root` has initialized of a lazy module is initialized everywhere. The rest gets one value
     when a DistributedOptimizer or a CrossBarrier first finds it initialized.
     """
     named = _name_tensors(parameters)
     worker = worker_or_default(worker)
+    root = senior(worker) if root is None else root
     # Broadcasts under different names would wait for each other until the time-out.
     digest = zlib.crc32("\0".join(sorted(name for name, _ in named)).encode())
     lazy = {name for name, tensor in named if is_lazy(tensor)}
     told = allgather_object(((len(named), digest), lazy), name="names", worker=worker, group=group)
     ranks = _ranks(worker, group)
+    if root not in ranks:
+        raise InvalidArgument(f"root is {root!r}, but the members are {list(ranks)}")
     first = told[0][0]
     for rank, (summary, _) in zip(ranks, told, strict=True):
         if summary != first:
@@ -140,7 +147,7 @@ def _broadcast_all(
 
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
-    root: int = 0,
+    root: int | None = None,
     *,
     worker: Worker | None = None,
     group: Group | None = None,
@@ -150,6 +157,7 @@ def broadcast_optimizer_state(
     The others need no state beforehand, so only `root` has to load a checkpoint.
     """
     worker = worker_or_default(worker)
+    root = senior(worker) if root is None else root
     is_root = worker.rank == root
     state = tree_map_only(torch.Tensor, torch.Tensor.cpu, optimizer.state_dict() if is_root else {})
     # Dense tensors stay out of the pickle, which would copy them twice.
@@ -171,7 +179,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def broadcast_object(
     obj: T,
-    root: int = 0,
+    root: int | None = None,
     *,
     name: str | None = None,
     worker: Worker | None = None,
@@ -179,6 +187,7 @@ def broadcast_object(
 ) -> T:
     """Returns the `obj` of `root`. It travels as a pickle, so the workers must trust each other."""
     worker = worker_or_default(worker)
+    root = senior(worker) if root is None else root
     where: dict[str, Any] = {"name": name or "object", "group": group}
     if worker.rank == root:
         size = array.array("q", [_UNPICKLABLE])

@@ -44,6 +44,7 @@ class TableGradients:
     def _end_pass(self) -> Iterator[bool]:
         own = {}
         for table, parameter in self._parameters.items():
+            parameter.follow_regroup()
             if parameter.local:
                 own[table], parameter.local = coalesce(parameter.local), []
         counts = [len(own[table][0]) if table in own else _NONE for table in self._parameters]

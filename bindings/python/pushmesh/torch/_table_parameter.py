@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, cast
 
 import torch
 
 from .._errors import InvalidArgument
 from .._table import Table
+from .._worker import Worker
+from ._regroups import RegroupWatch
 
 #: Keys, and a row for each.
 Rows: TypeAlias = tuple[torch.Tensor, torch.Tensor]
@@ -54,8 +56,10 @@ class TableParameter(torch.nn.Parameter):
         self.local, self.on_local, self.grad_device = [], None, device
         self._name, self._empty = table.name, empty
         self._sum, self._terms, self._stepped = None, [], False
+        self._regroups = RegroupWatch(cast(Worker, table._worker))
         return self
 
+    _regroups: RegroupWatch
     _name: str
     _empty: Rows
     _sum: Rows | None
@@ -65,11 +69,20 @@ class TableParameter(torch.nn.Parameter):
 
     def accumulate(self, rows: Rows) -> None:
         """Takes gradients from a backward pass."""
+        self.follow_regroup()
         if self.on_local:
             self.local.append(rows)
             self.on_local()
         else:
             self.add(rows)
+
+    def follow_regroup(self) -> bool:
+        """Discards the gradient after a regroup. Returns whether no step had used it."""
+        if not self._regroups.changed():
+            return False
+        unused = bool(self.local or ((self._sum or self._terms) and not self._stepped))
+        self.grad = None
+        return unused
 
     def add(self, rows: Rows) -> None:
         if not self._terms:
@@ -94,6 +107,7 @@ class TableParameter(torch.nn.Parameter):
         return pending and (pending[0], pending[1].to(self._empty[1]))
 
     def zero_grad(self, set_to_none: bool) -> None:
+        self.follow_regroup()
         had_one = self._sum or self._terms
         self.grad = None
         if had_one and not set_to_none:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from .._op import Op
 from .._worker import Worker
 from . import _guard
 from ._gradients import Gradients, Slot, cancel
+from ._regroups import RegroupWatch
 from ._sums import Sum
 
 
@@ -49,6 +51,8 @@ class Updates(Gradients):
         self._census: Op[torch.Tensor] | None = None
         self._failure: Error | None = None
         self._applying = False
+        # Its own, since an update may be needed where gradients must not be discarded.
+        self._regroups_of_updates = RegroupWatch(worker)
         at_the_end = partial(_drain, weakref.ref(self), os.getpid())
         atexit.register(at_the_end)
         worker._before_close.append(at_the_end)
@@ -61,15 +65,17 @@ class Updates(Gradients):
                 "call synchronize() before that code"
             )
         gradient, parameter.grad = parameter.grad, None
-        _guard.guard(parameter)
+        _guard.guard(parameter, None, self.follow_regroup)
         return gradient
 
     def step(self) -> None:
         """Owes the update of every parameter with a gradient, under today's settings."""
+        self.follow_regroup_in_step()
         if self._failure:
             raise self._failure
         self.drain()
         sums = self._end()
+        self._unused = False
         groups = self._optimizer.param_groups
         self._settings = [_frozen(group) for group in groups]
         group_of = {each: index for index, group in enumerate(groups) for each in group["params"]}
@@ -83,11 +89,35 @@ class Updates(Gradients):
 
     def discard(self) -> None:
         """Drops the gradients since the last step. Sums that have begun end first."""
+        self.follow_regroup()
         if self.under_way:
             self.drain()
             for started in self._end().values():
                 started.wait()
         self.forget_passes()
+
+    def _drop_round(self) -> None:
+        super()._drop_round()
+        self._release_all()
+
+    def _leave_old_members(self) -> None:
+        """Applies the updates that had arrived, and drops those that the regroup has cut short."""
+        if not self._regroups_of_updates.changed():
+            return
+        self._failure = self._census = None
+        failures = {each: _failure_of(update.sum) for each, update in self._owed.items()}
+        cut = {each: error for each, error in failures.items() if error}
+        for parameter in cut:
+            self._owed.pop(parameter).sum.cancel()
+            _guard.release(parameter)
+        self.settle(list(self._owed))
+        if cut:
+            warnings.warn(
+                f"{len(cut)} of the last step's {len(failures)} updates are lost, so the workers' "
+                f"parameters may differ until they are broadcast ({next(iter(cut.values()))}). "
+                "Unless a worker was lost, call synchronize() before regroup()",
+                stacklevel=2,
+            )
 
     def _end(self) -> dict[Slot, Sum]:
         try:
@@ -123,10 +153,11 @@ class Updates(Gradients):
 
     def settle(self, needed: Iterable[torch.Tensor]) -> None:
         """Applies the updates of `needed`, and with them the next ones that have arrived."""
+        self._leave_old_members()
         try:
             # If this is in an evaluation, the optimizer's new state must still be fit for training.
             with torch.inference_mode(False), torch.no_grad():
-                ready = {each: self._owed[each].sum.wait() for each in needed}
+                ready = {each: self._owed[each].sum.wait() for each in needed if each in self._owed}
                 for parameter, update in self._owed.items():
                     if not update.sum.done():
                         break
@@ -134,7 +165,7 @@ class Updates(Gradients):
                 if ready:
                     self._apply(ready)
         except Error as error:
-            # Some workers may have applied what this one cannot, so training must not go on.
+            # Some workers may have applied what this one cannot, so no step before a regroup.
             self._failure, self._census = error, None
             cancel(update.sum for update in self._owed.values())
             for parameter in self._owed:
@@ -166,6 +197,14 @@ class Updates(Gradients):
             before = self._settings[index]
             changed = (key for key in group if key not in before or group[key] is not before[key])
             real[index].update({key: group[key] for key in changed if key != "params"})
+
+
+def _failure_of(started: Sum) -> Error | None:
+    try:
+        started.wait()
+    except Error as error:
+        return error
+    return None
 
 
 def _with_views(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
