@@ -1,5 +1,6 @@
 #include <cstddef>
 
+#include "ops/pool/server_pool.h"
 #include "submit.h"
 
 using namespace pushmesh;
@@ -230,6 +231,9 @@ const pushmesh_result* pushmesh_op_result(const pushmesh_op* op) {
   const auto* operation = reinterpret_cast<const Operation*>(op);
   if (const auto* job = dynamic_cast<const collective::GroupOp*>(operation)) {
     return job->result();
+  }
+  if (const auto* watch = dynamic_cast<const pool::Watch*>(operation)) {
+    return watch->result();
   }
   const auto* regroup = dynamic_cast<const collective::Regroup*>(operation);
   return regroup == nullptr ? nullptr : regroup->result();

@@ -49,7 +49,8 @@ const char* pushmesh_node_transport(pushmesh_node* node, pushmesh_role role, int
     guarded(nullptr, [&] {
       const Engine::Lock lock(node->engine());
       const NodeId peer{static_cast<Role>(role), rank};
-      if (Context& context = node->engine().context(); context.members().is_member(peer)) {
+      if (Context& context = node->engine().context();
+          context.members().is_member(peer) && !context.peer(peer).gone()) {
         name = context.peer(peer).capabilities().transport;
       }
     });

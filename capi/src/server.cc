@@ -261,6 +261,13 @@ uint64_t pushmesh_server_summation_ns(pushmesh_server* server) {
   return sum_time(server, &SumTimes::summation);
 }
 
+pushmesh_status pushmesh_server_drain(pushmesh_server* server, pushmesh_error** error) {
+  return guarded(error, [&] {
+    const Engine::Lock lock(require(server, "server").engine());
+    server->node->drain();
+  });
+}
+
 void pushmesh_server_close(pushmesh_server* server) {
   if (server != nullptr) {
     server->node->close();

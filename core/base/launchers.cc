@@ -97,10 +97,6 @@ bool numbers_workers(Role role, const Launch& launch, const Environment& environ
          variable(environment, launch.starter->size) == std::to_string(*settings.workers);
 }
 
-bool takes_newcomers(const Settings& settings) {
-  return settings.elastic.value_or(settings.max_workers.has_value());
-}
-
 /// A launcher's variables give a host, but no port that is sure to be free. A beacon tells nodes
 /// which one the scheduler got, under a name that they can all work out.
 void announce(std::string_view name, Settings& settings) {
@@ -121,7 +117,7 @@ void place_beside_store(Role role, const Launch& launch, const Environment& envi
                         variable(environment, "OMPI_COMM_WORLD_LOCAL_SIZE") == size ||
                         variable(environment, "SLURM_STEP_TASKS_PER_NODE") == size;
   const bool one_host = numbered && all_here && settings.servers.value_or(0) == 0 &&
-                        settings.teams == 1 && !takes_newcomers(settings) &&
+                        settings.teams == 1 && !settings.takes_newcomers() &&
                         settings.host_scheduler;
   // Never MASTER_PORT itself, nor its neighbour, which the next job on the host is given.
   const int store = number(environment, "MASTER_PORT", 0, UINT16_MAX).value_or(29500);
@@ -129,7 +125,7 @@ void place_beside_store(Role role, const Launch& launch, const Environment& envi
       address("MASTER_ADDR", one_host ? "localhost" : variable(environment, "MASTER_ADDR"),
               port_for(static_cast<std::uint64_t>(store)));
   const bool one_run =
-      numbered && launch.starter && settings.teams == 1 && !takes_newcomers(settings);
+      numbered && launch.starter && settings.teams == 1 && !settings.takes_newcomers();
   announce(name_by_store(store, one_run ? launch.starter->run : ""), settings);
 }
 
@@ -269,7 +265,7 @@ void place_scheduler(Role role, const Launch& launch, const Environment& environ
 
 void name_job(Role role, const Launch& launch, const Environment& environment, Settings& settings) {
   // Newcomers and other teams come from other runs.
-  if (!launch.starter || !settings.job_name.empty() || takes_newcomers(settings) ||
+  if (!launch.starter || !settings.job_name.empty() || settings.takes_newcomers() ||
       settings.teams > 1 || !settings.team.empty() ||
       !numbers_workers(role, launch, environment, settings)) {
     return;

@@ -77,25 +77,36 @@ const char* take_launch(Role role, const Launch& launch, Settings& settings) {
   return launch.source;
 }
 
+void check_sizes(const Settings& settings) {
+  const auto check = [](const char* role, auto size, auto most) {
+    if (most && most < size) {
+      fail(Code::invalid_argument, "max_{0}s={1} is less than {0}s={2}", role, *most, *size);
+    }
+  };
+  check("worker", settings.workers, settings.max_workers);
+  check("server", settings.servers, settings.max_servers);
+  if (settings.workers == 0 && !(settings.max_workers && settings.takes_newcomers())) {
+    fail(Code::invalid_argument,
+         "workers=0 is for an elastic job that workers join later: set max_workers too");
+  }
+}
+
 void check_rank(Role role, const Settings& settings) {
   const auto& size = role == Role::server ? settings.servers : settings.workers;
-  if (role == Role::server && size == 0) {
+  const auto& most = role == Role::server ? settings.max_servers : settings.max_workers;
+  if (role == Role::server && size == 0 && !most) {
     fail(Code::invalid_argument, "a server cannot join a job with servers=0");
   }
-  if (settings.max_workers && settings.max_workers < settings.workers) {
-    fail(Code::invalid_argument, "max_workers={} is less than workers={}", *settings.max_workers,
-         *settings.workers);
-  }
-  const bool spare = role == Role::worker && settings.rank < settings.max_workers;
-  if (settings.rank && size && *settings.rank >= *size && !spare) {
-    fail(Code::invalid_argument, "rank={} is out of range with {}s={}: ranks start at 0",
-         *settings.rank, role_name(role), *size);
+  if (settings.rank && size && *settings.rank >= most.value_or(*size)) {
+    fail(Code::invalid_argument, "rank={} is out of range with {}{}s={}: ranks start at 0",
+         *settings.rank, most ? "max_" : "", role_name(role), most.value_or(*size));
   }
 }
 
 bool is_alone(Role role, const Settings& settings) {
   return role == Role::worker && settings.workers.value_or(1) == 1 &&
-         settings.servers.value_or(0) == 0 && settings.rank.value_or(0) == 0;
+         settings.servers.value_or(0) == 0 && !settings.max_servers &&
+         settings.rank.value_or(0) == 0;
 }
 
 [[noreturn]] void fail_without_scheduler(Role role, const Settings& settings, const char* source) {
@@ -181,6 +192,7 @@ Settings Options::resolve(Role role, const Environment& environment,
   }
   const Launch launch = read_launch(role, settings, environment, ancestry);
   const char* const source = take_launch(role, launch, settings);
+  check_sizes(settings);
   check_rank(role, settings);
 
   if (settings.scheduler.empty() && is_alone(role, settings)) {

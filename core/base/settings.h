@@ -13,7 +13,7 @@
 namespace pushmesh {
 
 /// Changes whenever nodes of two releases could no longer understand each other.
-inline constexpr std::uint32_t protocol_version = 5;
+inline constexpr std::uint32_t protocol_version = 6;
 
 inline constexpr int max_tcp_streams = 16;
 inline constexpr int max_rdma_queue_pairs = 8;
@@ -54,8 +54,9 @@ struct Settings {
   std::optional<std::int32_t> rank;
   std::string team;
   std::int32_t teams = 1;
-  std::optional<bool> elastic;  ///< If absent, whether `max_workers` is there.
+  std::optional<bool> elastic;
   std::optional<std::int32_t> max_workers;
+  std::optional<std::int32_t> max_servers;
   std::string transport = "auto";
   std::string interface;
   std::string token;  ///< After load_token(), empty only in an open job.
@@ -63,7 +64,8 @@ struct Settings {
   bool insecure = false;
   Duration join_timeout = std::chrono::seconds(300);
   Duration peer_timeout = std::chrono::seconds(30);
-  Duration rejoin_timeout = std::chrono::seconds(30);
+  std::optional<Duration> rejoin_timeout;
+  Duration drain_grace = std::chrono::seconds(1);
   Duration timeout = std::chrono::seconds(1800);
   Duration cancel_timeout = std::chrono::seconds(2);
   Duration spin = std::chrono::microseconds(500);
@@ -99,6 +101,13 @@ struct Settings {
   std::optional<int> nccl_ib_gid_index;  ///< For RoCE only.
   std::string nccl_error;  ///< Of one that cannot be read, which makes RDMA unavailable.
 
+  [[nodiscard]] bool takes_newcomers() const {
+    return elastic.value_or(max_workers || max_servers);
+  }
+  /// A `service` is a job that started with no workers.
+  [[nodiscard]] Duration rejoin_time(bool service) const {
+    return rejoin_timeout.value_or(service ? forever : std::chrono::seconds(30));
+  }
   /// At most a socket for each stream, of which `auto` gives up to 8, and two to wait on.
   [[nodiscard]] std::int64_t descriptors_per_link() const { return tcp_streams.value_or(8) + 2; }
 };

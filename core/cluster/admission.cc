@@ -12,6 +12,8 @@ namespace {
 /// Time for the driver to find that a connection is gone. No answer is awaited.
 constexpr Duration roll_call_time = std::chrono::milliseconds(2);
 
+constexpr const char* late_for_node = "the job did not assemble within this node's join_timeout: ";
+
 std::string missing_in(const std::string& name, const Team& team) {
   return name.empty() ? team.missing() : fmt::format("in team \"{}\", {}", name, team.missing());
 }
@@ -69,10 +71,16 @@ void SchedulerProtocol::join(const Connection& from, const Join& join, Time now)
     return;  // A program that closed its node and opened another is ahead of worker 0, which will
              // too.
   }
-  if (state.team.objection(join).empty()) {
+  if (state.recovery || state.team.expect_later(join)) {
+    state.contenders.insert_or_assign(from, join);
+    evict_misfits(state.team);
+    if (join.last_call || !abandoned_.empty()) {
+      decide(join.team, state);
+    }
+  } else if (!state.team.assembled() && state.team.objection(join).empty()) {
     slot(from, join);
   } else {
-    state.contenders.emplace(from, join);
+    state.contenders.insert_or_assign(from, join);
     call_roll(state, now);
   }
   if (join.last_call && sessions_.contains(from)) {
@@ -136,8 +144,9 @@ std::string SchedulerProtocol::make_room(const Join& join) {
     }
   }
   team_count_ = count;
-  teams_.try_emplace(join.team, TeamState{Team({settings_.workers, settings_.servers},
-                                               Elasticity::of(settings_))});
+  teams_.try_emplace(
+      join.team, TeamState{Team({settings_.workers, settings_.servers}, Elasticity::of(settings_),
+                                settings_.host_scheduler)});
   return {};
 }
 
@@ -151,13 +160,8 @@ void SchedulerProtocol::slot(const Connection& from, const Join& join) {
     refuse(from, join.member, problem, Code::unavailable);
     return;
   }
-  if (join.job_name.size() > job_name_.size()) {
-    job_name_ = join.job_name;
-  }
   state.contenders.erase(from);
-  sessions_[from] = {join.team, join.attempt, awake_};
-  incarnations_[join.member.incarnation] = from;
-  most_nodes_ = std::max({most_nodes_, join.size.nodes() * team_count_, std::ssize(sessions_)});
+  open_session(from, join);
   if (state.team.assembled()) {
     admit(state, from, join);
     return;
@@ -167,15 +171,35 @@ void SchedulerProtocol::slot(const Connection& from, const Join& join) {
   evict_misfits(state.team);
 }
 
+void SchedulerProtocol::open_session(const Connection& from, const Join& join) {
+  if (join.job_name.size() > job_name_.size()) {
+    job_name_ = join.job_name;
+  }
+  sessions_[from] = {join.team, join.attempt, awake_};
+  incarnations_[join.member.incarnation] = from;
+  most_nodes_ = std::max({most_nodes_, join.size.nodes() * team_count_, std::ssize(sessions_)});
+}
+
 void SchedulerProtocol::evict_misfits(Team& team) {
   for (const auto& [connection, reason] : team.misfits()) {
-    refuse(connection, team.member(connection), reason);
+    if (team.fits_later(connection)) {
+      team.note_elasticity_of(connection);
+      challenge(connection);  // It asks again, and is then a newcomer.
+    } else {
+      refuse(connection, team.member(connection), reason);
+    }
     unseat(connection);
   }
 }
 
+/// Newcomers that waited for a restarted scheduler look like the founders of a job. They must not
+/// start a second one before the members of the first have dialled.
+Time SchedulerProtocol::earliest_assembly(const Team& team) const {
+  return members_due_ > last_run_ && team.takes_newcomers() ? members_due_ : Time::min();
+}
+
 /// A node that died since the last heartbeat should neither be put in a roster nor keep its
-/// replacement out, so both decisions follow a send to everyone.
+/// replacement from its rank, so both decisions follow a send to everyone.
 void SchedulerProtocol::call_roll(TeamState& state, Time now) {
   if (state.roll_call_ends == never) {
     if (!state.team.assembled() || state.team.takes_newcomers()) {
@@ -187,25 +211,42 @@ void SchedulerProtocol::call_roll(TeamState& state, Time now) {
 
 void SchedulerProtocol::decide(const std::string& name, TeamState& state) {
   state.roll_call_ends = never;
+  hear_contenders(name, state);
+  evict_misfits(state.team);
+  if (state.team.complete() && state.team.misfits().empty() &&
+      last_run_ >= earliest_assembly(state.team)) {
+    Roster roster = state.team.assemble(to_id(derive(secret_, "job", name)));
+    log_(LogLevel::info, "team \"{}\" assembled with workers={} and servers={}", name,
+         roster.founders(), roster.founding_servers());
+    deliveries_.push_back({state.team.connections(), std::move(roster)});
+    if (state.team.service()) {
+      await_workers(state.team);
+    }
+    hear_contenders(name, state);
+  }
+}
+
+void SchedulerProtocol::hear_contenders(const std::string& name, TeamState& state) {
   for (const auto& [connection, join] : std::exchange(state.contenders, {})) {
     if (!supersede(join)) {
       continue;
     }
-    const std::string problem = same_job(join.job_name, job_name_)
-                                    ? state.team.objection(join)
-                                    : of_another_job(join, job_name_);
-    if (problem.empty()) {
-      slot(connection, join);
+    if (!same_job(join.job_name, job_name_)) {
+      refuse(connection, join.member, of_another_job(join, job_name_));
+    } else if (!state.recovery && !state.team.expect_later(join)) {
+      const std::string problem = state.team.objection(join);
+      problem.empty() ? slot(connection, join) : refuse(connection, join.member, problem);
+    } else if (!state.recovery && !abandoned_.empty()) {
+      send(connection, Refusal{Code::peer_lost, abandoned_});
+    } else if (!join.last_call || state.team.complete()) {
+      state.contenders.emplace(connection, join);
     } else {
-      refuse(connection, join.member, problem);
+      send(connection,
+           Refusal{Code::peer_lost, state.recovery
+                                        ? "this node's join_timeout passed while the scheduler was "
+                                          "learning the running job from its members"
+                                        : late_for_node + missing_in(name, state.team)});
     }
-  }
-  evict_misfits(state.team);
-  if (state.team.complete() && state.team.misfits().empty()) {
-    Roster roster = state.team.assemble(to_id(derive(secret_, "job", name)));
-    log_(LogLevel::info, "team \"{}\" assembled with workers={} and servers={}", name,
-         roster.workers, roster.servers);
-    deliveries_.push_back({state.team.connections(), std::move(roster)});
   }
 }
 
@@ -220,12 +261,11 @@ void SchedulerProtocol::give_up(const Connection& connection) {
   const std::string name = sessions_.at(connection).team;
   Team& team = teams_.at(name).team;
   if (team.complete()) {
+    members_due_ = Time::min();  // It has all its nodes, so it is not failed.
     decide(name, teams_.at(name));
   }
   if (!team.assembled() && sessions_.contains(connection)) {
-    send(connection,
-         Refusal{Code::peer_lost, "the job did not assemble within this node's join_timeout: " +
-                                      missing_in(name, team)});
+    send(connection, Refusal{Code::peer_lost, late_for_node + missing_in(name, team)});
     team.excuse(connection);
     unseat(connection);
   }
@@ -234,17 +274,21 @@ void SchedulerProtocol::give_up(const Connection& connection) {
 /// Refuses all nodes that still wait, and returns what is missing after `cause`.
 std::string SchedulerProtocol::abandon_assembly(const std::string& cause) {
   std::string missing;
+  members_due_ = Time::min();
   for (auto& [name, state] : teams_) {
     decide(name, state);
     if (!state.team.assembled()) {
       const std::string here = missing_in(name, state.team);
       append_item(missing, here, "; ");
-      const std::vector<Connection> waiting = state.team.connections();
-      deliveries_.push_back(
-          {waiting, Refusal{Code::peer_lost, fmt::format("{}: {}", cause, here)}});
+      std::vector<Connection> waiting = state.team.connections();
       for (const Connection& connection : waiting) {
         unseat(connection);
       }
+      for (const auto& [connection, join] : std::exchange(state.contenders, {})) {
+        waiting.push_back(connection);
+      }
+      deliveries_.push_back(
+          {std::move(waiting), Refusal{Code::peer_lost, fmt::format("{}: {}", cause, here)}});
     }
   }
   if (const auto absent = team_count_ - std::ssize(teams_); absent > 0) {

@@ -150,7 +150,7 @@ ControlSocket::ControlSocket(Listener listener, std::string_view token, const Lo
 }
 
 ControlSocket::ControlSocket(const HostPort& scheduler, std::string_view token,
-                             std::string token_file)
+                             std::string token_file, Duration patience)
     : ControlSocket(ZMQ_DEALER, scheduler, token) {
   token_file_ = std::move(token_file);
   if (keys_) {
@@ -159,6 +159,10 @@ ControlSocket::ControlSocket(const HostPort& scheduler, std::string_view token,
     set_option(socket_.get(), ZMQ_CURVE_SECRETKEY, keys_->node.secret_key);
   }
   set_option(socket_.get(), ZMQ_IPV6, is_ipv6(scheduler.host) ? 1 : 0);
+  if (patience < std::chrono::days(1)) {
+    set_option(socket_.get(), ZMQ_TCP_MAXRT,
+               static_cast<int>(patience / std::chrono::milliseconds(1)));
+  }
   // libzmq's own redials can connect to themselves, and hold the port of a scheduler that is yet to
   // start. Turning them off would discard what a broken connection has delivered.
   constexpr int day_in_milliseconds = 86'400'000;

@@ -31,8 +31,10 @@ class ControlSocket : Immovable {
   /// A scheduler's channel.
   ControlSocket(Listener listener, std::string_view token, const Log& log);
 
-  /// A node's channel to a numeric address. It dials once. `token_file` is for error messages.
-  ControlSocket(const HostPort& scheduler, std::string_view token, std::string token_file);
+  /// A node's channel to a numeric address. It dials once. `token_file` is for error messages. It
+  /// breaks if the scheduler's host acknowledges nothing for `patience`.
+  ControlSocket(const HostPort& scheduler, std::string_view token, std::string token_file,
+                Duration patience = forever);
 
   ~ControlSocket();
 

@@ -3,6 +3,7 @@
 #include "cluster/messages.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -24,7 +25,7 @@ auto fields(Member& m) {
   return std::tie(m.id, m.incarnation, m.host, m.pid, m.addresses, m.arrival, m.vacant,
                   m.placement);
 }
-auto fields(Elasticity& m) { return std::tie(m.elastic, m.max_workers); }
+auto fields(Elasticity& m) { return std::tie(m.elastic, m.max_workers, m.max_servers); }
 auto fields(Size& m) { return std::tie(m.workers, m.servers); }
 auto fields(Departure& m) { return std::tie(m.id, m.loss, m.culprit); }
 auto fields(Leave& m) { return std::tie(m.culprit); }
@@ -36,8 +37,15 @@ auto fields(Join& m) {
                   m.job_name);
 }
 auto fields(Roster& m) {
-  return std::tie(m.job, m.epoch, m.workers, m.servers, m.members, m.spare_ranks, m.elastic);
+  return std::tie(m.job, m.epoch, m.workers, m.servers, m.members, m.spare_workers, m.spare_servers,
+                  m.elastic, m.hosted);
 }
+auto fields(Farewell& m) { return std::tie(m.final); }
+auto fields(EpochRecord& m) { return std::tie(m.epoch, m.senior, m.arrivals, m.ranks); }
+auto fields(Resume& m) {
+  return std::tie(m.join, m.roster, m.arrivals, m.present, m.lost, m.epoch, m.first_epoch);
+}
+auto fields(Resumed& m) { return std::tie(m.roster, m.epoch); }
 auto fields(Departures& m) { return std::tie(m.members); }
 auto fields(Arrival& m) { return std::tie(m.member); }
 auto fields(Loss& m) { return std::tie(m.text, m.culprit); }
@@ -67,6 +75,30 @@ concept Map = requires { typename T::mapped_type; };
 template <typename T>
 concept Optional = requires(T& value) { value.has_value(); };
 
+/// A set of ranks is a string of bytes, lowest bit first, and a further set bit marks its end.
+void pack_bits(cbor::Writer& to, const std::vector<bool>& bits) {
+  std::string bytes((bits.size() / 8) + 1, '\0');
+  for (std::size_t index = 0; index <= bits.size(); ++index) {
+    if (index == bits.size() || bits[index]) {
+      bytes[index / 8] = static_cast<char>(bytes[index / 8] | (1 << (index % 8)));
+    }
+  }
+  to.string(Major::bytes, bytes);
+}
+
+bool unpack_bits(cbor::Reader& from, std::vector<bool>& bits) {
+  const std::string_view bytes = from.string(Major::bytes).value_or("");
+  if (bytes.empty() || bytes.back() == '\0') {
+    return false;
+  }
+  bits.resize((8 * (bytes.size() - 1)) + std::bit_width(static_cast<std::uint8_t>(bytes.back())) -
+              1);
+  for (std::size_t index = 0; index < bits.size(); ++index) {
+    bits[index] = ((static_cast<std::uint8_t>(bytes[index / 8]) >> (index % 8)) & 1) != 0;
+  }
+  return true;
+}
+
 template <typename T>
 void pack(cbor::Writer& to, const T& value) {
   if constexpr (Struct<T>) {
@@ -81,6 +113,8 @@ void pack(cbor::Writer& to, const T& value) {
     to.string(Major::text, value);
   } else if constexpr (std::is_same_v<T, monitor::Blob>) {
     to.string(Major::bytes, {reinterpret_cast<const char*>(value.data()), value.size()});
+  } else if constexpr (std::is_same_v<T, std::vector<bool>>) {
+    pack_bits(to, value);
   } else if constexpr (List<T> || std::is_same_v<T, Digest>) {
     to.head(Major::array, value.size());
     for (const auto& item : value) {
@@ -145,6 +179,8 @@ bool unpack(cbor::Reader& from, T& value) {
   } else if constexpr (std::is_same_v<T, Digest>) {
     return from.length(Major::array) == value.size() &&
            std::ranges::all_of(value, [&](std::uint8_t& byte) { return from.integer(byte); });
+  } else if constexpr (std::is_same_v<T, std::vector<bool>>) {
+    return unpack_bits(from, value);
   } else if constexpr (List<T> || Map<T>) {
     return unpack_items(from, value);
   } else if constexpr (Optional<T>) {
@@ -169,29 +205,54 @@ bool valid(const Placement& placement) {
          within(placement.card_choices, 1);
 }
 
-bool valid(const Join& join) {
+bool valid_claims(const Join& join) {
   const NodeId id = join.member.id;
   return (id.role == Role::worker || id.role == Role::server) && within(id.rank, -1) &&
-         within(join.teams, 1) && within(join.size.workers.value_or(1), 1) &&
+         within(join.teams, 1) && within(join.size.workers.value_or(0), 0) &&
          within(join.size.servers.value_or(0), 0) && within(join.elasticity.max_workers, 0) &&
-         !join.member.newcomer() && !join.member.vacant && valid(join.member.placement);
+         within(join.elasticity.max_servers, 0) &&
+         (join.size.workers != 0 || join.elasticity.max_workers > 0) && !join.member.vacant &&
+         valid(join.member.placement);
+}
+
+bool valid(const Join& join) { return valid_claims(join) && !join.member.newcomer(); }
+
+bool valid_sizes(const Roster& roster) {
+  return within(roster.workers, 1) && within(roster.servers, 0) && roster.spare_workers >= 0 &&
+         roster.spare_workers <= roster.workers && roster.spare_servers >= 0 &&
+         roster.spare_servers <= roster.servers;
+}
+
+bool valid_member(const Member& member, const Roster& roster) {
+  return roster.has_rank(member.id) && valid(member.placement) &&
+         member.placement.local_rank <
+             (member.id.role == Role::worker ? roster.workers : roster.servers);
 }
 
 bool valid(const Roster& roster) {
-  if (!within(roster.workers, 1) || !within(roster.servers, 0) || roster.spare_ranks < 0 ||
-      roster.spare_ranks >= roster.workers ||
-      std::ssize(roster.members) != roster.workers + roster.servers) {
-    return false;
-  }
   std::int32_t index = 0;
-  return std::ranges::all_of(roster.members, [&](const Member& member) {
-    const std::int32_t place = index++;
-    const bool worker = place < roster.workers;
-    return member.id == (worker ? NodeId{Role::worker, place}
-                                : NodeId{Role::server, place - roster.workers}) &&
-           valid(member.placement) &&
-           member.placement.local_rank < (worker ? roster.workers : roster.servers);
-  });
+  return valid_sizes(roster) && std::ssize(roster.members) == roster.workers + roster.servers &&
+         std::ranges::all_of(roster.members, [&](const Member& member) {
+           return member.id == roster.id_at(index++) && valid_member(member, roster);
+         });
+}
+
+bool valid_epoch(const EpochRecord& record, const Roster& roster) {
+  return record.epoch == 0 ? record.ranks.empty()
+                           : std::ssize(record.ranks) == roster.workers && record.senior >= 0 &&
+                                 record.senior < roster.workers && record.ranks[record.senior];
+}
+
+bool valid(const Resume& resume) {
+  const Roster& roster = resume.roster;
+  return valid_claims(resume.join) && valid_sizes(roster) && roster.epoch != 0 &&
+         valid_member(resume.join.member, roster) &&
+         std::ssize(resume.present) == roster.workers + roster.servers &&
+         resume.lost.size() == resume.present.size() && valid_epoch(resume.epoch, roster);
+}
+
+bool valid(const Resumed& resumed) {
+  return valid(resumed.roster) && valid_epoch(resumed.epoch, resumed.roster);
 }
 
 bool valid(const Arrival& arrival) { return valid(arrival.member.placement); }
@@ -243,6 +304,25 @@ Loss Loss::of(const Status& status) {
     return {};
   }
   return {std::string(clip(status.message(), max_text)), status.peer()};
+}
+
+EpochRecord EpochRecord::of(const EpochMembers& members, std::int32_t workers,
+                            std::uint32_t arrivals) {
+  EpochRecord record{members.epoch, members.senior, arrivals, std::vector<bool>(workers)};
+  for (const std::int32_t rank : members.ranks) {
+    record.ranks[rank] = true;
+  }
+  return record;
+}
+
+EpochMembers EpochRecord::members() const {
+  EpochMembers members{.epoch = epoch, .senior = senior};
+  for (std::int32_t rank = 0; rank < std::ssize(ranks); ++rank) {
+    if (ranks[rank]) {
+      members.ranks.push_back(rank);
+    }
+  }
+  return members;
 }
 
 std::string encode(const Message& message) {

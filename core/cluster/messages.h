@@ -4,8 +4,10 @@
 //   scheduler         Challenge      Roster | Refusal  Heartbeat  Departures        Farewell
 //
 // A newcomer gets its Roster at once, and the others an Arrival. Regroup gets an EpochMembers or a
-// Refusal, and until then the others hear of it by Regrouping. No message shows the token: a
-// ControlSocket carries none between ends whose tokens differ.
+// Refusal, and until then the others hear of it by Regrouping. A member that has lost its
+// connection, or whose scheduler was started again, answers a Challenge with Resume, and gets
+// Resumed or a Refusal. No message shows the token: a ControlSocket carries none between ends whose
+// tokens differ.
 #pragma once
 
 #include <cstddef>
@@ -24,12 +26,8 @@
 
 namespace pushmesh::control {
 
-inline constexpr std::size_t max_node_message = std::size_t{16} << 10;
+inline constexpr std::size_t max_node_message = std::size_t{64} << 10;
 inline constexpr std::size_t max_scheduler_message = std::size_t{256} << 20;
-
-inline constexpr const char* given_up_for_silence =
-    "the scheduler gave this node up when it did not answer within the peer_timeout; close it, and "
-    "open another";
 
 /// Hello and Refusal keep their form in every version, so that any two can tell that they differ.
 struct Hello {
@@ -62,10 +60,15 @@ struct Size {
 struct Elasticity {
   bool elastic = false;
   std::int32_t max_workers = 0;
+  std::int32_t max_servers = 0;
 
   static Elasticity of(const Settings& settings) {
-    const bool elastic = settings.elastic.value_or(settings.max_workers.has_value());
-    return {elastic, elastic ? settings.max_workers.value_or(0) : 0};
+    return settings.takes_newcomers() ? Elasticity{true, settings.max_workers.value_or(0),
+                                                   settings.max_servers.value_or(0)}
+                                      : Elasticity{};
+  }
+  [[nodiscard]] std::int32_t most(Role role) const {
+    return role == Role::worker ? max_workers : max_servers;
   }
 };
 
@@ -137,7 +140,41 @@ struct Leave {
 };
 
 /// The scheduler's last message on a connection. The node hangs up.
-struct Farewell {};
+struct Farewell {
+  bool final = true;  ///< Otherwise the job goes on, and a scheduler may be started for it again.
+};
+
+/// An epoch, in the form in which members keep it for a scheduler.
+struct EpochRecord {
+  std::uint32_t epoch = 0;  ///< 0 for none.
+  std::int32_t senior = 0;
+  std::uint32_t arrivals = 0;  ///< A worker with a greater Member::arrival is not in it.
+  std::vector<bool> ranks;
+
+  static EpochRecord of(const EpochMembers& members, std::int32_t workers, std::uint32_t arrivals);
+  [[nodiscard]] EpochMembers members() const;
+  [[nodiscard]] bool includes(const Member& member) const {
+    return member.id.role == Role::worker && member.id.rank < std::ssize(ranks) &&
+           ranks[member.id.rank] && member.arrival <= arrivals;
+  }
+};
+
+/// All that a member knows of its team.
+struct Resume {
+  Join join;                   ///< With the member as the roster has it.
+  Roster roster;               ///< Without its members.
+  std::uint32_t arrivals = 0;  ///< The last Member::arrival that it has heard of.
+  std::vector<bool> present;   ///< By index in the roster, as its scheduler last said.
+  std::vector<bool> lost;      ///< By index, those that it has itself seen go.
+  EpochRecord epoch;           ///< The last that it was put in.
+  std::uint32_t first_epoch = UINT32_MAX;
+};
+
+/// The team as it is now, from which the member works out what it has missed.
+struct Resumed {
+  Roster roster;
+  EpochRecord epoch;
+};
 
 // An observer is no member. After Hello and Challenge it sends Inquiry, as often as it likes; the
 // scheduler puts a Question to each node, and sends the Answers on as Findings.
@@ -171,9 +208,9 @@ struct Findings {
 };
 
 /// A message's index is its code on the wire, so new ones go at the end.
-using Message =
-    std::variant<Hello, Refusal, Challenge, Join, Roster, Heartbeat, Departures, Leave, Farewell,
-                 Arrival, Regroup, EpochMembers, Inquiry, Question, Answer, Findings, Regrouping>;
+using Message = std::variant<Hello, Refusal, Challenge, Join, Roster, Heartbeat, Departures, Leave,
+                             Farewell, Arrival, Regroup, EpochMembers, Inquiry, Question, Answer,
+                             Findings, Regrouping, Resume, Resumed>;
 
 std::string encode(const Message& message);
 

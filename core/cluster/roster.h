@@ -60,11 +60,35 @@ struct Roster {
   std::uint32_t epoch = 0;   ///< Counts the team's memberships, from 1.
   std::int32_t workers = 0;  ///< Ranks, with the vacant ones.
   std::int32_t servers = 0;
-  std::vector<Member> members;   ///< Workers by rank, then servers by rank.
-  std::int32_t spare_ranks = 0;  ///< The workers' last ranks, which were vacant at assembly.
-  bool elastic = false;          ///< Newcomers may take vacant ranks.
+  std::vector<Member> members;     ///< Workers by rank, then servers by rank.
+  std::int32_t spare_workers = 0;  ///< The last ranks, which were vacant at assembly.
+  std::int32_t spare_servers = 0;
+  bool elastic = false;  ///< Newcomers may take vacant ranks.
+  bool hosted = false;   ///< Worker 0 runs the scheduler, so that is never started again.
 
-  [[nodiscard]] std::int32_t founders() const { return workers - spare_ranks; }
+  [[nodiscard]] std::int32_t founders() const { return workers - spare_workers; }
+  [[nodiscard]] std::int32_t founding_servers() const { return servers - spare_servers; }
+  /// Whether it started with no workers.
+  [[nodiscard]] bool service() const { return founders() == 0; }
+  /// The place of a rank in `members`.
+  [[nodiscard]] std::int32_t index_of(NodeId id) const {
+    return id.role == Role::worker ? id.rank : workers + id.rank;
+  }
+  [[nodiscard]] NodeId id_at(std::int32_t index) const {
+    return index < workers ? NodeId{Role::worker, index} : NodeId{Role::server, index - workers};
+  }
+  [[nodiscard]] bool has_rank(NodeId id) const {
+    return id.rank >= 0 && ((id.role == Role::worker && id.rank < workers) ||
+                            (id.role == Role::server && id.rank < servers));
+  }
+};
+
+/// How a member stands with its scheduler.
+enum class Contact : std::uint8_t {
+  kept,
+  interrupted,  ///< The scheduler is silent or gone, and may come back.
+  ended,        ///< It will not. The member keeps its links.
+  expelled,     ///< The job goes on without this member, which drops its links.
 };
 
 /// The workers that call collectives together in one epoch.

@@ -128,7 +128,8 @@ struct Scheduler::State {
 
   void send() {
     for (const auto& [to, message] : protocol.take_deliveries()) {
-      if (std::holds_alternative<Roster>(message)) {
+      if (std::holds_alternative<Roster>(message) ||
+          std::holds_alternative<control::Resumed>(message)) {
         // First, so that the timeline has the nodes' very first operations.
         job_monitor.status_poller().fetch_spans(to, Clock::now());
         send_for_observers();

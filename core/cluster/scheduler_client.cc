@@ -1,6 +1,7 @@
 #include "cluster/scheduler_client.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <thread>
 
@@ -32,36 +33,41 @@ struct SchedulerClient::State {
   std::mutex mutex;
   std::optional<control::Regroup> request;
   NodeId culprit;
+  std::atomic<bool> without_goodbye{false};
   std::thread thread;
 
   void run() noexcept {
-    try {
-      for (std::size_t attempt = 0; !protocol.finished() && !stop.raised(); ++attempt) {
+    for (std::size_t attempt = 0; !protocol.finished() && !stop.raised(); ++attempt) {
+      try {
         if (const auto route =
                 control::find_scheduler(settings, protocol.next_tick(), stop, attempt)) {
           converse(route->scheduler);
         } else {
           protocol.tick(Clock::now());
         }
-      }
-    } catch (...) {
-      const Status why = current_failure();
-      log(LogLevel::info, "giving up the scheduler: {}", why.message());
-      if (!stop.raised()) {
-        protocol.abort(why);
+      } catch (...) {
+        const Status why = current_failure();
+        log(LogLevel::info, "cannot reach the scheduler: {}", why.message());
+        if (!stop.raised()) {
+          protocol.dial_failed(why);
+        }
+        if (!protocol.finished()) {
+          stop.wait(deadline_in(pause_after_hangup));
+        }
       }
     }
   }
 
   /// One connection, from dialling to its end.
   void converse(const HostPort& address) {
-    control::ControlSocket channel(address, settings.token, settings.token_file);
+    control::ControlSocket channel(address, settings.token, settings.token_file,
+                                   protocol.patience());
     Descriptor advertisement;
     const Time redial = deadline_in(redial_interval);
     bool advertised = false;
     bool leaving = false;
     protocol.dial();
-    while (!protocol.finished() && !channel.broken() &&
+    while (!protocol.finished() && !protocol.dismissed() && !channel.broken() &&
            (protocol.answered() || Clock::now() < redial)) {
       for (const control::Message& message : protocol.take_messages()) {
         channel.send(message);
@@ -71,10 +77,13 @@ struct SchedulerClient::State {
         wake.clear();
         const std::scoped_lock lock(mutex);
         if (request) {
-          protocol.regroup(*std::exchange(request, std::nullopt), Clock::now());
+          protocol.regroup(*std::exchange(request, std::nullopt));
         }
       }
       if (!leaving && stop.raised()) {
+        if (without_goodbye) {
+          return;
+        }
         leaving = true;
         if (timeline) {
           answer(channel, {.query = *timeline});
@@ -88,8 +97,10 @@ struct SchedulerClient::State {
       }
       protocol.tick(Clock::now());
     }
+    // A member whose connection was only reset must be back before the scheduler misses it.
+    const bool urgent = protocol.in_touch();
     protocol.disconnected();
-    if (!protocol.finished()) {
+    if (!protocol.finished() && !urgent) {
       stop.wait(deadline_in(pause_after_hangup));
       protocol.tick(Clock::now());
     }
@@ -150,6 +161,12 @@ void SchedulerClient::regroup(const control::Regroup& request) {
 void SchedulerClient::blame(NodeId culprit) {
   const std::scoped_lock lock(state_->mutex);
   state_->culprit = culprit;
+}
+
+void SchedulerClient::hang_up() {
+  state_->without_goodbye = true;
+  state_->stop.raise();
+  state_->wake.raise();
 }
 
 SchedulerClient::~SchedulerClient() {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "base/immovable.h"
 #include "base/settings.h"
@@ -28,14 +29,17 @@ class SchedulerClient : Immovable {
     /// A newcomer has taken a vacant rank, and knows of this node already.
     std::function<void(Member member)> arrived;
     std::function<void(const EpochMembers& epoch_members)> regrouped;
-    /// After assembly, the scheduler has gone or has given this node up. No event follows.
-    std::function<void(const Status& why)> cut_off;
+    /// After assembly. `why` is ok for `kept`, and no event follows `ended` or `expelled`.
+    std::function<void(Contact contact, const Status& why)> contact_changed;
     /// Somebody is watching the job. It may be empty.
     std::function<monitor::Report(const monitor::Query& query)> asked;
     /// Another worker has left `epoch` and waits for the next. `loss` is ok, or the peer_lost that
-    /// made it do so. Called once at most for each worker and epoch, and never after `regrouped`
+    /// made it do so. It may be repeated, but never comes after `regrouped`
     /// has ended that epoch; the worker may have departed since. It may be empty.
     std::function<void(std::int32_t rank, std::uint32_t epoch, const Status& loss)> regrouping;
+    /// The peers that this node has seen go, which a restarted scheduler need not wait for. It may
+    /// be empty.
+    std::function<std::vector<NodeId>()> lost;
   };
 
   /// Asks to join as `self`, whose incarnation is random and whose rank is -1 if the scheduler is
@@ -48,8 +52,11 @@ class SchedulerClient : Immovable {
   /// The node whose loss this one gives as its reason for leaving.
   void blame(NodeId culprit);
 
-  /// Asks for the next epoch, and does not block. `regrouped` or `cut_off` follows.
+  /// Asks for the next epoch, and does not block. The request lasts until `regrouped` answers it.
   void regroup(const control::Regroup& request);
+
+  /// Stops without a goodbye, so that the scheduler counts this node as lost. It does not block.
+  void hang_up();
 
  private:
   struct State;

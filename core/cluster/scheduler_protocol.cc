@@ -15,6 +15,9 @@ constexpr Duration shortest_heartbeat_interval = milliseconds(5);
 /// would cost n^2 messages.
 constexpr Duration news_interval = milliseconds(100);
 
+/// Longer than the pauses between the dials of a member that has lost its scheduler.
+constexpr Duration resume_time = std::chrono::milliseconds(750);
+
 }  // namespace
 
 SchedulerProtocol::SchedulerProtocol(Settings settings, const Digest& secret, std::int64_t capacity,
@@ -27,6 +30,8 @@ SchedulerProtocol::SchedulerProtocol(Settings settings, const Digest& secret, st
       team_count_(settings_.teams),
       heartbeat_interval_(std::clamp(settings_.peer_timeout / 8, shortest_heartbeat_interval,
                                      longest_heartbeat_interval)),
+      may_be_successor_(!settings_.host_scheduler && !settings_.scheduler.ends_with(":0")),
+      members_due_(may_be_successor_ ? now + resume_time : Time::min()),
       join_deadline_(after(now, settings_.join_timeout)),
       next_heartbeat_(now),
       last_run_(now) {
@@ -51,10 +56,14 @@ void SchedulerProtocol::receive(const Connection& from, const Message& message, 
     greet(from, *hello);
   } else if (const auto* const request = std::get_if<Join>(&message)) {
     join(from, *request, now);
+  } else if (const auto* const claim = std::get_if<Resume>(&message)) {
+    resume(from, *claim, now);
+  } else if (session == sessions_.end()) {
+    if (std::holds_alternative<Heartbeat>(message) || std::holds_alternative<Regroup>(message)) {
+      challenge(from);  // It lost its slot while it was frozen, and may ask again.
+    }
   } else if (const auto* const wish = std::get_if<Regroup>(&message)) {
     on_regroup(from, *wish);
-  } else if (std::holds_alternative<Heartbeat>(message) && session == sessions_.end()) {
-    challenge(from);  // It lost its slot while it was frozen, and may ask again.
   }
 }
 
@@ -68,13 +77,16 @@ void SchedulerProtocol::tick(Time now) {
     beat(now);
   }
   for (auto& [name, state] : teams_) {
+    if (state.recovery && !closing_ && state.recovery->over(state.team, awake_)) {
+      end_recovery(name, state);
+    }
     if (now >= state.roll_call_ends) {
       decide(name, state);
     }
-    if (state.team.complete()) {
+    if (state.team.complete() && now >= earliest_assembly(state.team)) {
       call_roll(state, now);
     }
-    if (state.regroup_due && !closing_) {
+    if (state.regroup_due && !closing_ && !state.recovery) {
       regroup(name, state);
     }
     if (now >= state.next_news) {
@@ -107,7 +119,7 @@ void SchedulerProtocol::close(Time now) {
     abandon_assembly("the scheduler was closed before the job assembled");
   }
   for (const auto& [name, state] : teams_) {
-    deliveries_.push_back({state.team.connections(), Farewell{}});
+    deliveries_.push_back({state.team.connections(), Farewell{!outlasts_scheduler(state)}});
   }
   if (!outcome_) {
     outcome_ = Status(Code::closed, "the scheduler was closed");
@@ -118,13 +130,18 @@ void SchedulerProtocol::close(Time now) {
 }
 
 Time SchedulerProtocol::next_tick() const {
-  Time next =
-      std::min(sessions_.empty() ? never : next_heartbeat_, assembling() ? join_deadline_ : never);
+  const bool beats = !sessions_.empty() || std::ranges::any_of(teams_, [](const auto& entry) {
+    return entry.second.recovery.has_value();
+  });
+  Time next = std::min(beats ? next_heartbeat_ : never, assembling() ? join_deadline_ : never);
   if (sessions_.empty() && rejoin_deadline_ > last_run_) {
     next = std::min(next, rejoin_deadline_);
   }
   for (const auto& [name, state] : teams_) {
     next = std::min({next, state.roll_call_ends, state.has_news() ? state.next_news : never});
+    if (state.team.complete() && earliest_assembly(state.team) > last_run_) {
+      next = std::min(next, earliest_assembly(state.team));
+    }
   }
   return next;
 }
@@ -175,14 +192,16 @@ void SchedulerProtocol::depart(const Connection& connection, std::string_view ho
     log_(how_lost.empty() ? LogLevel::info : LogLevel::warning, "{}", story);
     if (state.team.assembled()) {
       state.departures.push_back({member.id, how_lost.empty() ? "" : story, culprit});
+      state.disbanding = state.disbanding || how_lost.empty();
+      if (state.recovery) {
+        state.recovery->excuse(member.id);
+      }
       if (!how_lost.empty()) {
         failures_.push_back({team, {Code::peer_lost, story, member.id}});
       }
       if (member.id.role == Role::worker) {
         state.regroup_due = true;
-        if (state.team.takes_newcomers()) {
-          rejoin_deadline_ = after(last_run_, settings_.rejoin_timeout);
-        }
+        await_workers(state.team);
       }
     }
   }
@@ -228,7 +247,22 @@ bool SchedulerProtocol::assembling() const {
                                }) < team_count_;
 }
 
+/// A job that is ending must not wait for a scheduler, nor meet that of the next job.
+bool SchedulerProtocol::outlasts_scheduler(const TeamState& state) const {
+  const Team& team = state.team;
+  return !settings_.host_scheduler &&
+         (team.service() || state.recovery ||
+          (team.count(Role::worker) > 0 && (team.takes_newcomers() || !state.disbanding)));
+}
+
 // The part of SchedulerProtocol that mends an assembled team.
+
+void SchedulerProtocol::await_workers(const Team& team) {
+  if (team.takes_newcomers()) {
+    rejoin_deadline_ =
+        std::max(rejoin_deadline_, after(last_run_, settings_.rejoin_time(team.service())));
+  }
+}
 
 /// The others hear first of the predecessor's departure, and the newcomer never does.
 void SchedulerProtocol::admit(TeamState& state, const Connection& from, const Join& join) {
@@ -244,12 +278,13 @@ void SchedulerProtocol::admit(TeamState& state, const Connection& from, const Jo
 }
 
 void SchedulerProtocol::on_regroup(const Connection& from, const Regroup& request) {
-  const auto session = sessions_.find(from);
-  if (session == sessions_.end()) {
-    send(from, Refusal{Code::peer_lost, given_up_for_silence});
-    return;
+  TeamState& state = teams_.at(sessions_.at(from).team);
+  // Only a send shows that they are gone, and the next heartbeat may be half a second away.
+  for (const std::uint64_t incarnation : request.lost) {
+    if (const auto lost = incarnations_.find(incarnation); lost != incarnations_.end()) {
+      send(lost->second, Heartbeat{});
+    }
   }
-  TeamState& state = teams_.at(session->second.team);
   if (state.team.request(from, request)) {
     auto& causes = state.regrouping.causes;
     auto cause = std::ranges::find(causes, request.loss, &Regrouping::Cause::loss);

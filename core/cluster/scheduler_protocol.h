@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "cluster/messages.h"
+#include "cluster/recovery.h"
 #include "cluster/team.h"
 
 namespace pushmesh::control {
@@ -73,7 +74,10 @@ class SchedulerProtocol {
   };
   struct TeamState {
     Team team;
-    std::map<Connection, Join> contenders;  ///< Will be refused, unless the roll call frees a slot.
+    /// Those that wait for assembly, recovery or the roll call before they are placed or refused.
+    std::map<Connection, Join> contenders;
+    std::optional<Recovery> recovery;  ///< While the team is being learnt from its members.
+    bool disbanding = false;           ///< A member has left of its own accord.
     Time roll_call_ends = never;
     std::vector<Departure> departures;  ///< This and the next are news that is yet to be told.
     Regrouping regrouping;
@@ -98,7 +102,10 @@ class SchedulerProtocol {
   [[nodiscard]] std::string shortage(Size size, std::int32_t teams) const;
   std::string make_room(const Join& join);
   void slot(const Connection& from, const Join& join);
+  void open_session(const Connection& from, const Join& join);
   void evict_misfits(Team& team);
+  [[nodiscard]] Time earliest_assembly(const Team& team) const;
+  void hear_contenders(const std::string& name, TeamState& state);
   void call_roll(TeamState& state, Time now);
   void decide(const std::string& name, TeamState& state);
   void refuse(const Connection& to, const Member& member, const std::string& reason,
@@ -106,7 +113,15 @@ class SchedulerProtocol {
   void give_up(const Connection& connection);
   std::string abandon_assembly(const std::string& cause);
 
+  // Members that come back, in resumption.cc.
+  void resume(const Connection& from, const Resume& resume, Time now);
+  [[nodiscard]] std::string make_way(const Resume& resume);
+  [[nodiscard]] bool take_rank(TeamState& state, const Member& member);
+  void refuse_member(const Connection& to, const Member& member);
+  void end_recovery(const std::string& name, TeamState& state);
+
   // Mending.
+  void await_workers(const Team& team);
   void admit(TeamState& state, const Connection& from, const Join& join);
   void on_regroup(const Connection& from, const Regroup& request);
   bool all_heard(TeamState& state);
@@ -120,6 +135,7 @@ class SchedulerProtocol {
   void beat(Time now);
   void tell_news(TeamState& state, Time now);
   [[nodiscard]] bool assembling() const;
+  [[nodiscard]] bool outlasts_scheduler(const TeamState& state) const;
 
   Settings settings_;
   Log log_;
@@ -129,6 +145,9 @@ class SchedulerProtocol {
   std::int32_t team_count_;
   std::string job_name_;  ///< The scheduler's own, or the fullest that a node has given.
   Duration heartbeat_interval_;
+  /// Its address was given, so a job may be running already that had another scheduler there.
+  bool may_be_successor_;
+  Time members_due_;  ///< By when that job's members will have dialled.
   Time join_deadline_;
   Time next_heartbeat_;
   Time last_run_;

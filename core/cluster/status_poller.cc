@@ -68,9 +68,10 @@ void StatusPoller::survey(monitor::Query query, Time now, Reply reply) {
     for (Connection& connection : team.connections()) {
       if (auto node_info = protocol_.sight(connection)) {
         // A newcomer may have taken a spare rank.
-        std::int32_t& workers = round.survey.teams.back().workers;
-        if (team.assembled() && node_info->id.role == Role::worker) {
-          workers = std::max(workers, node_info->id.rank + 1);
+        monitor::TeamFacts& facts = round.survey.teams.back();
+        std::int32_t& ranks = node_info->id.role == Role::worker ? facts.workers : facts.servers;
+        if (team.assembled()) {
+          ranks = std::max(ranks, node_info->id.rank + 1);
         }
         round.awaited[connection] = round.survey.nodes.size();
         round.survey.nodes.push_back(std::move(*node_info));

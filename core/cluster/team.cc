@@ -15,19 +15,24 @@ Size merge(Size first, Size second) {
           first.servers ? first.servers : second.servers};
 }
 
-std::string out_of_range(NodeId id, std::int32_t size) {
+Elasticity merge(Elasticity first, Elasticity second) {
+  return {first.elastic || second.elastic, std::max(first.max_workers, second.max_workers),
+          std::max(first.max_servers, second.max_servers)};
+}
+
+}  // namespace
+
+std::string Team::out_of_range(NodeId id, std::int32_t size) {
   return fmt::format("it has rank={}, but the job has {}s={}", id.rank, role_name(id.role), size);
 }
 
-std::string full(Role role, std::int32_t size) {
+std::string Team::full(Role role, std::int32_t size) {
   if (size == 0) {
     return "it is a server, but the job has servers=0; set servers on the workers or the scheduler";
   }
   return fmt::format("it would make {} {}s, but the job has {}s={} and is full", size + 1,
                      role_name(role), role_name(role), size);
 }
-
-}  // namespace
 
 std::string Team::objection(const Join& join) const {
   for (const Role role : roles) {
@@ -53,20 +58,44 @@ std::string Team::objection(const Join& join) const {
   return count(id.role) >= room ? full(id.role, room) : "";
 }
 
-std::string Team::objection_to_newcomer(const Join& join) const {
+Elasticity Team::elasticity() const {
+  Elasticity all = elasticity_;
+  for (auto slot = slots_.begin(); !assembled() && slot != slots_.end(); ++slot) {
+    all = merge(all, slot->second.elasticity);
+  }
+  return all;
+}
+
+/// The workers of a service are all newcomers, and need not say so.
+bool Team::has_spare_rank_for(NodeId id, Size size, Elasticity own) const {
+  const auto founders = size.of(id.role);
+  return founders && (own.elastic || (id.role == Role::worker && founders == 0)) &&
+         (id.rank < 0 || id.rank >= *founders) &&
+         merge(elasticity(), own).most(id.role) > std::max(*founders, id.rank);
+}
+
+bool Team::expect_later(const Join& join) {
   const NodeId id = join.member.id;
-  const std::int32_t ranks = ranks_of(id.role);
-  if (!has_vacancy_for(id)) {
-    return (ranks > 0 && id.rank >= ranks ? out_of_range(id, ranks) : full(id.role, ranks)) +
-           (elastic_ && id.role == Role::worker ? "; max_workers leaves room at the start" : "");
+  const Size size = merge(size_, join.size);
+  const Size own = merge(join.size, size_);
+  if (assembled() || size.workers != own.workers || size.servers != own.servers ||
+      (id.rank < 0 && count(id.role) < size.of(id.role)) ||
+      !has_spare_rank_for(id, size, join.elasticity)) {
+    return false;
   }
-  if (!elastic_) {
-    return fmt::format(
-        "the job has already assembled with workers={} and servers={}, and takes no newcomers; "
-        "one that starts with PUSHMESH_ELASTIC=1 does",
-        size_.workers.value_or(0), size_.servers.value_or(0));
-  }
-  return join.elasticity.elastic ? "" : "the job is running already; to join it, set elastic=1";
+  told_ = merge(told_, join.size);
+  size_ = size;
+  elasticity_ = merge(elasticity_, join.elasticity);
+  return true;
+}
+
+bool Team::fits_later(const Connection& connection) const {
+  const RankSlot& slot = slots_.at(connection);
+  return has_spare_rank_for(slot.member.id, merge(size_, {.servers = 0}), slot.elasticity);
+}
+
+void Team::note_elasticity_of(const Connection& connection) {
+  elasticity_ = merge(elasticity_, slots_.at(connection).elasticity);
 }
 
 void Team::add(const Connection& connection, const Join& join) {
@@ -152,16 +181,11 @@ Roster Team::assemble(std::uint64_t job) {
     Placement& placement = slots_.at(connection).member.placement;
     placement.set_local_rank(placement.host == 0 ? 0 : on_host[{id.role, placement.host}]++);
   }
+  elasticity_ = elasticity();
   job_ = job;
   epoch_ = 1;
-  const auto heed = [this](const Elasticity& wish) {
-    elastic_ = elastic_ || wish.elastic;
-    spare_ranks_ = std::max(spare_ranks_, wish.max_workers - workers_);
-  };
-  heed(elasticity_);
   for (auto& [connection, slot] : slots_) {
     slot.epoch = slot.first_epoch = epoch_;
-    heed(slot.elasticity);
   }
   return roster();
 }
@@ -213,6 +237,11 @@ std::string Team::missing() const {
   return never_came.empty() ? missing_among(present, size_) : never_came;
 }
 
+const Connection* Team::holder(NodeId id) const {
+  const auto found = holders_.find(id);
+  return found == holders_.end() ? nullptr : &found->second;
+}
+
 const Member& Team::member(const Connection& connection) const {
   return slots_.at(connection).member;
 }
@@ -231,145 +260,6 @@ std::vector<Connection> Team::by_arrival() const {
   std::ranges::sort(all, {},
                     [this](const Connection& connection) { return slots_.at(connection).arrival; });
   return all;
-}
-
-// The half of Team that follows assembly: newcomers, and the workers' agreement on a new list of
-// members.
-
-std::int32_t Team::ranks_of(Role role) const {
-  return size_.of(role).value_or(0) + (role == Role::worker ? spare_ranks_ : 0);
-}
-
-bool Team::has_vacancy_for(NodeId id) const {
-  const std::int32_t ranks = ranks_of(id.role);
-  return assembled() && count(id.role) < ranks && id.rank < ranks && !holders_.contains(id);
-}
-
-Roster Team::roster() const {
-  Roster roster{.job = job_,
-                .epoch = epoch_,
-                .workers = ranks_of(Role::worker),
-                .servers = ranks_of(Role::server),
-                .spare_ranks = spare_ranks_,
-                .elastic = elastic_};
-  for (const Role role : {Role::worker, Role::server}) {
-    for (NodeId id{role, 0}; id.rank < ranks_of(role); ++id.rank) {
-      const auto holder = holders_.find(id);
-      roster.members.push_back(holder == holders_.end() ? Member{.id = id, .vacant = true}
-                                                        : member(holder->second));
-    }
-  }
-  return roster;
-}
-
-std::int32_t Team::free_local_rank(const Member& newcomer) const {
-  const std::uint64_t host = newcomer.placement.host;
-  std::set<std::int32_t> taken;
-  for (const auto& [connection, slot] : slots_) {
-    const Member& other = slot.member;
-    if (host != 0 && other.placement.host == host && other.id.role == newcomer.id.role) {
-      taken.insert(other.placement.local_rank);
-    }
-  }
-  std::int32_t lowest = 0;
-  while (taken.contains(lowest)) {
-    ++lowest;
-  }
-  return lowest;
-}
-
-const Member& Team::admit(const Connection& connection, Join join) {
-  NodeId& id = join.member.id;
-  if (id.rank < 0) {
-    for (id.rank = 0; holders_.contains(id);) {
-      ++id.rank;
-    }
-  }
-  join.member.placement.set_local_rank(free_local_rank(join.member));
-  add(connection, join);
-  Member& member = slots_.at(connection).member;
-  member.arrival = ++newcomers_;
-  return member;
-}
-
-bool Team::request(const Connection& connection, const Regroup& request) {
-  RankSlot& slot = slots_.at(connection);
-  // One that crossed the list of members that answers it is for an epoch that has passed.
-  if (slot.member.id.role != Role::worker || request.epoch != slot.epoch) {
-    return false;
-  }
-  const bool first = !slot.request;
-  slot.request = request;
-  return first && slot.epoch != 0;
-}
-
-std::vector<Connection> Team::candidates() const {
-  std::vector<Connection> asked;
-  for (const auto& [id, connection] : holders_) {
-    const RankSlot& slot = slots_.at(connection);
-    if (slot.request) {
-      asked.push_back(connection);
-    } else if (id.role == Role::worker && slot.epoch != 0) {
-      return {};
-    }
-  }
-  return asked;
-}
-
-/// The worker with the most broken links goes first, and of two such the one that knows less.
-std::vector<Team::Rejection> Team::outcasts() const {
-  std::map<std::uint64_t, Connection> by_incarnation;
-  for (const Connection& connection : candidates()) {
-    by_incarnation[member(connection).incarnation] = connection;
-  }
-  std::map<Connection, std::set<Connection>> broken;
-  for (const auto& [incarnation, connection] : by_incarnation) {
-    for (const std::uint64_t lost : slots_.at(connection).request->lost) {
-      if (const auto other = by_incarnation.find(lost);
-          other != by_incarnation.end() && lost != incarnation) {
-        broken[connection].insert(other->second);
-        broken[other->second].insert(connection);
-      }
-    }
-  }
-  std::vector<Rejection> rejections;
-  while (!broken.empty()) {
-    const auto worst = broken.extract(std::ranges::max_element(broken, {}, [&](const auto& entry) {
-      return std::pair(entry.second.size(), slots_.at(entry.first).juniority());
-    }));
-    std::vector<NodeId> others;
-    for (const Connection& other : worst.mapped()) {
-      others.push_back(member(other).id);
-      if (broken.at(other).erase(worst.key()); broken.at(other).empty()) {
-        broken.erase(other);
-      }
-    }
-    std::ranges::sort(others);
-    rejections.push_back(
-        {worst.key(), fmt::format("was left out of the new membership, having lost its link to {}",
-                                  to_string(others))});
-  }
-  return rejections;
-}
-
-std::optional<Team::NewEpoch> Team::regroup() {
-  const std::vector<Connection> members = candidates();
-  if (members.empty() || std::ranges::any_of(members, [&](const Connection& connection) {
-        return slots_.at(connection).request->min_workers > std::ssize(members);
-      })) {
-    return std::nullopt;
-  }
-  const Connection& senior = *std::ranges::min_element(
-      members, {}, [&](const Connection& connection) { return slots_.at(connection).juniority(); });
-  EpochMembers epoch_members{.epoch = ++epoch_, .senior = member(senior).id.rank};
-  for (const Connection& connection : members) {
-    RankSlot& slot = slots_.at(connection);
-    slot.request.reset();
-    slot.epoch = epoch_;
-    slot.first_epoch = std::min(slot.first_epoch, epoch_);
-    epoch_members.ranks.push_back(slot.member.id.rank);
-  }
-  return NewEpoch{members, std::move(epoch_members)};
 }
 
 }  // namespace pushmesh::control

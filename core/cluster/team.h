@@ -27,11 +27,19 @@ class Team {
   };
 
   /// The arguments are what the scheduler itself was told.
-  explicit Team(Size told, Elasticity elasticity = {})
-      : told_(told), size_(told), elasticity_(elasticity) {}
+  explicit Team(Size told, Elasticity elasticity = {}, bool hosted = false)
+      : told_(told), size_(told), elasticity_(elasticity), hosted_(hosted) {}
 
   /// Why `join` cannot have a slot, or "" if it can.
   [[nodiscard]] std::string objection(const Join& join) const;
+
+  /// Whether `join` can only be a newcomer to a team that has yet to assemble. What it states then
+  /// counts for the team, since a job may start with no node that could state it.
+  bool expect_later(const Join& join);
+  /// The same question about a misfit.
+  [[nodiscard]] bool fits_later(const Connection& connection) const;
+  /// Keeps the room that a node has asked for, though it is about to be removed.
+  void note_elasticity_of(const Connection& connection);
 
   /// Places a node to which there is no objection.
   void add(const Connection& connection, const Join& join);
@@ -57,7 +65,6 @@ class Team {
   // After assembly.
 
   [[nodiscard]] bool has_vacancy_for(NodeId id) const;
-  [[nodiscard]] bool takes_newcomers() const { return elastic_; }
   /// Places a newcomer to which there is no objection, at the lowest vacant rank if it claims none.
   const Member& admit(const Connection& connection, Join join);
   [[nodiscard]] Roster roster() const;
@@ -71,6 +78,29 @@ class Team {
   /// Starts an epoch if all members have asked and, with the newcomers that have, are enough.
   std::optional<NewEpoch> regroup();
 
+  // From what the members know.
+
+  /// Whether it has assembled as the team that `shape` describes.
+  [[nodiscard]] bool is(const Roster& shape) const;
+  /// Makes an empty team the assembled one that `shape` describes.
+  void restore(const Roster& shape);
+  /// Gives a member its rank back, which is vacant.
+  void readmit(const Connection& connection, const Resume& resume);
+  /// Whether the last epoch began without this worker, which was in an earlier one.
+  [[nodiscard]] bool left_out(const Connection& connection) const;
+  /// Moves the workers that never heard of the last epoch into it.
+  void settle_epoch();
+  [[nodiscard]] const EpochRecord& last_epoch() const { return last_epoch_; }
+  /// Null if the rank is vacant.
+  [[nodiscard]] const Connection* holder(NodeId id) const;
+
+  /// Before assembly, as far as is known so far.
+  [[nodiscard]] bool takes_newcomers() const { return elasticity().elastic; }
+  /// Whether it has assembled with no workers.
+  [[nodiscard]] bool service() const { return assembled() && size_.workers == 0; }
+  [[nodiscard]] std::int32_t count(Role role) const {
+    return role == Role::worker ? workers_ : servers_;
+  }
   [[nodiscard]] bool assembled() const { return epoch_ > 0; }
   [[nodiscard]] Size size() const { return size_; }
   [[nodiscard]] bool empty() const { return slots_.empty(); }
@@ -94,9 +124,10 @@ class Team {
     [[nodiscard]] auto juniority() const { return std::pair(first_epoch, member.id.rank); }
   };
 
-  [[nodiscard]] std::int32_t count(Role role) const {
-    return role == Role::worker ? workers_ : servers_;
-  }
+  [[nodiscard]] Elasticity elasticity() const;
+  [[nodiscard]] bool has_spare_rank_for(NodeId id, Size size, Elasticity own) const;
+  static std::string out_of_range(NodeId id, std::int32_t size);
+  static std::string full(Role role, std::int32_t size);
   [[nodiscard]] std::int32_t ranks_of(Role role) const;
   [[nodiscard]] std::string objection_to_newcomer(const Join& join) const;
   [[nodiscard]] std::int32_t free_local_rank(const Member& newcomer) const;
@@ -104,8 +135,9 @@ class Team {
   static std::string missing_among(const std::vector<Claim>& claims, Size size);
 
   Size told_;
-  Size size_;  ///< What the scheduler or any placed node states.
-  Elasticity elasticity_;
+  Size size_;              ///< What the scheduler or any placed node states.
+  Elasticity elasticity_;  ///< The scheduler's; after assembly, the team's.
+  bool hosted_;
   std::map<Connection, RankSlot> slots_;
   std::map<NodeId, Connection> holders_;
   std::vector<Claim> excused_;
@@ -115,8 +147,7 @@ class Team {
   std::uint64_t job_ = 0;
   std::uint32_t epoch_ = 0;
   std::uint32_t newcomers_ = 0;
-  std::int32_t spare_ranks_ = 0;
-  bool elastic_ = false;
+  EpochRecord last_epoch_;
 };
 
 }  // namespace pushmesh::control

@@ -156,6 +156,9 @@ bool Context::links_pending() const {
 }
 
 bool Context::admit(const Member& newcomer) {
+  if (members_.contact() == Contact::expelled) {
+    return true;
+  }
   Peer& predecessor = peer(newcomer.id);
   predecessor.disconnect(rank_taken);
   end_abandoned();
@@ -168,6 +171,47 @@ bool Context::admit(const Member& newcomer) {
   tell_protocols([&](Protocol& protocol) { protocol.on_arrival(arrived); });
   ++activity_.events;
   return true;
+}
+
+void Context::note_contact(Contact contact, const Status& why) {
+  if (members_.contact() == Contact::expelled) {
+    return;
+  }
+  members_.note_contact(contact, why);
+  ++activity_.events;
+  if (contact == Contact::expelled) {
+    log_(closed_ ? LogLevel::debug : LogLevel::warning, "{} is out of its job: {}",
+         to_string(self()), why.message());
+    isolation_ = why.message();
+    for (const Member& member : roster().members) {
+      peer(member.id).disconnect(isolation_);
+    }
+    if (on_expulsion_) {
+      on_expulsion_();
+    }
+  }
+  tell_protocols([](Protocol& protocol) { protocol.on_contact(); });
+}
+
+void Context::note_draining(Peer& server) {
+  server.draining_ = true;
+  tell_protocols([&](Protocol& protocol) { protocol.on_draining(server); });
+}
+
+bool Context::busy_with(const Peer& peer) const {
+  return std::ranges::any_of(protocols_, [&](const Protocol* protocol) {
+    return protocol != nullptr && protocol->busy_with(peer);
+  });
+}
+
+Status Context::objection_to_drain() const {
+  for (const Protocol* protocol : protocols_) {
+    if (Status objection = protocol == nullptr ? Status() : protocol->objection_to_drain();
+        !objection.ok()) {
+      return objection;
+    }
+  }
+  return {};
 }
 
 void Context::disconnect_all(const std::string& why) {
@@ -289,9 +333,9 @@ Time Context::run_timers() {
 
 [[gnu::noinline]] void Context::tick() {
   const Duration elapsed = std::min(now_ - last_tick_, 2 * tick_interval_);
-  last_tick_ = now_;
   next_tick_ = now_ + tick_interval_;
   poller_.tick(elapsed);
+  last_tick_ = now_;
   expire_dials();
   tell_protocols([](Protocol& protocol) { protocol.on_tick(); });
   operations_.link_awaited();

@@ -35,6 +35,14 @@ class Protocol : Immovable {
   /// The link has come, the peer has greeted, the frames that had to wait have been sent, or an
   /// offer has been released.
   virtual void on_room(Peer& /*peer*/) {}
+  /// On a worker: a server has become Peer::draining().
+  virtual void on_draining(Peer& /*server*/) {}
+  /// Whether it has work under way with `peer` that would fail if the server of the two closed.
+  [[nodiscard]] virtual bool busy_with(const Peer& /*peer*/) const { return false; }
+  /// On a server: what would be lost if it left now.
+  [[nodiscard]] virtual Status objection_to_drain() const { return {}; }
+  /// Membership::contact() has changed.
+  virtual void on_contact() {}
   /// Called a few times a second.
   virtual void on_tick() {}
   /// Adds to the `pending` and `waits` of `report` what is no operation.
@@ -91,6 +99,14 @@ class Context : Immovable {
   /// Gives the rank of `newcomer` to it, without a link. That gives up the present holder, and
   /// returns false until polling has closed its link.
   bool admit(const Member& newcomer);
+  /// A node that is expelled gives up every peer, and stays so.
+  void note_contact(Contact contact, const Status& why);
+  /// `handler` is called when this node is expelled. It may be empty.
+  void set_expulsion_handler(std::function<void()> handler) { on_expulsion_ = std::move(handler); }
+  void note_draining(Peer& server);
+  // These ask every protocol.
+  [[nodiscard]] bool busy_with(const Peer& peer) const;
+  [[nodiscard]] Status objection_to_drain() const;
   /// Gives up every peer, and makes no more links. `why` is as for Channel::disconnect().
   void disconnect_all(const std::string& why);
 
@@ -181,6 +197,7 @@ class Context : Immovable {
   bool said_goodbye_ = false;
   std::string isolation_;  ///< Why it makes no more links. Empty while it does.
   Dialer dialer_;
+  std::function<void()> on_expulsion_;
   std::vector<Dial> dials_;
   bool unlinking_ = false;  ///< Some of the poller's peers have lost their links.
   Poller poller_{activity_};

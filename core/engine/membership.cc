@@ -121,13 +121,18 @@ Peer& Membership::replace(const Member& newcomer) {
   return make_peer(newcomer.id);
 }
 
-void Membership::note_loss(const Status& failure) noexcept {
-  first_loss_.note(failure, self_, context_.now());
+std::vector<NodeId> Membership::departed() const {
+  std::vector<NodeId> ids;
+  for_each_known([&](const Peer& peer) {
+    if (peer.gone()) {
+      ids.push_back(peer.id());
+    }
+  });
+  return ids;
 }
 
-void Membership::note_cut_off() {
-  cut_off_ = true;
-  ++context_.activity().events;
+void Membership::note_loss(const Status& failure) noexcept {
+  first_loss_.note(failure, self_, context_.now());
 }
 
 void Membership::note_departure(const Peer& peer) noexcept {

@@ -74,14 +74,9 @@ class Membership : Immovable {
   void forget_unranked();
   [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] NodeId self() const { return self_; }
-  [[nodiscard]] bool is_member(NodeId id) const {
-    return id.rank >= 0 && ((id.role == Role::worker && id.rank < roster_.workers) ||
-                            (id.role == Role::server && id.rank < roster_.servers));
-  }
+  [[nodiscard]] bool is_member(NodeId id) const { return roster_.has_rank(id); }
   // These take a member.
-  [[nodiscard]] std::int32_t index_of(NodeId id) const {
-    return id.role == Role::worker ? id.rank : roster_.workers + id.rank;
-  }
+  [[nodiscard]] std::int32_t index_of(NodeId id) const { return roster_.index_of(id); }
   [[nodiscard]] NodeId id_at(std::int32_t index) const { return roster_.members[index].id; }
   [[nodiscard]] const Member& member(NodeId id) const { return roster_.members[index_of(id)]; }
   /// Whoever has the rank now.
@@ -90,10 +85,20 @@ class Membership : Immovable {
     return known != nullptr ? *known : make_peer(id);
   }
 
-  /// Whether the scheduler is gone.
-  [[nodiscard]] bool cut_off() const { return cut_off_; }
+  [[nodiscard]] Contact contact() const { return contact_; }
+  /// Why that is not `kept`.
+  [[nodiscard]] const Status& contact_status() const { return contact_status_; }
+  /// Whether no word can come from the scheduler, for now or for good.
+  [[nodiscard]] bool cut_off() const { return contact_ != Contact::kept; }
   /// Whether newcomers may yet come.
-  [[nodiscard]] bool admits() const { return roster_.elastic && !cut_off_; }
+  [[nodiscard]] bool admits() const { return roster_.elastic && contact_ <= Contact::interrupted; }
+  /// Whether a server has this rank, and neither is gone nor drains. It makes no Peer.
+  [[nodiscard]] bool serves(std::int32_t rank) const {
+    const std::int32_t index = roster_.workers + rank;
+    return !absent(index) && !(ranks_[index].holder && ranks_[index].holder->draining());
+  }
+  /// The ranks whose holders this node has seen go.
+  [[nodiscard]] std::vector<NodeId> departed() const;
   [[nodiscard]] std::int32_t workers_present() const { return workers_present_; }
   /// Whether the worker that started the job with this rank has closed, or there was none.
   [[nodiscard]] bool founder_closed(std::int32_t rank) const { return ranks_[rank].founder_closed; }
@@ -159,8 +164,10 @@ class Membership : Immovable {
   /// The application has been given this failure.
   void note_loss(const Status& failure) noexcept;
   void note_success(Time began) { first_loss_.note_success(began); }
-  /// The scheduler is gone.
-  void note_cut_off();
+  void note_contact(Contact contact, const Status& why) {
+    contact_status_ = why;
+    contact_ = contact;
+  }
   void note_departure(const Peer& peer) noexcept;
   /// `rank` may be this worker's.
   void note_regrouping(std::int32_t rank, const Status& loss);
@@ -200,7 +207,8 @@ class Membership : Immovable {
   std::vector<Rank> ranks_;  ///< By index.
   std::vector<std::shared_ptr<Peer>> unranked_;
   std::int32_t workers_present_ = 0;
-  bool cut_off_ = false;
+  Contact contact_ = Contact::kept;
+  Status contact_status_;
   Status disruption_;
   Status server_disruption_;
   FirstLoss first_loss_;

@@ -151,7 +151,7 @@ void Operation::amend_failure(std::string_view words) {
   }
   // Those others are the application's own doing, here or at a server.
   if (failed() && code != Code::cancelled && code != Code::closed &&
-      code != Code::invalid_argument && code != Code::remote_error) {
+      code != Code::invalid_argument && code != Code::remote_error && logs_failure()) {
     journal.log_last(context_.self(), code, context_.now());
   }
 }

@@ -117,6 +117,9 @@ class Operation : Immovable {
   /// False while something else would log its stall, or a long wait is its purpose.
   [[nodiscard]] virtual bool logs_stall() const { return true; }
 
+  /// False if it fails in the ordinary course of things, as a poll that times out does.
+  [[nodiscard]] virtual bool logs_failure() const { return true; }
+
   /// A union of the pushmesh_path that it took.
   [[nodiscard]] std::uint32_t paths() const { return paths_; }
 

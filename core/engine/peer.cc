@@ -106,6 +106,7 @@ void Peer::attach(std::unique_ptr<Link> link) {
 }
 
 void Peer::tick(Duration elapsed) {
+  note_own_pause(context_.now());
   with_link([&](Link& link) {
     link.maintain();
     if (rendezvous_) {
@@ -228,7 +229,33 @@ void Peer::end_if_abandoned() {
   }
 }
 
+void Peer::note_own_pause(Time now) {
+  if (const Duration pause = now - context_.last_tick_; outlasts_peer_patience(pause)) {
+    own_pause_ = pause;
+    own_pause_ended_ = now;
+  }
+}
+
+/// A link that is found broken right after such a pause was closed by a peer that is well.
+void Peer::blame_own_pause() {
+  constexpr Duration soon = std::chrono::seconds(1);
+  const Time now = context_.read_clock();
+  note_own_pause(now);
+  if (now <= own_pause_ended_ + soon) {
+    context_.note_contact(
+        Contact::expelled,
+        {Code::peer_lost,
+         fmt::format("this node did not run for {:.3g} s, so {} gave it up (peer_timeout); close "
+                     "it, and open another",
+                     to_seconds(own_pause_), name_),
+         {Role::scheduler, 0}});
+  }
+}
+
 void Peer::settle_close_status() {
+  if (fault_ == Fault::link_broke && !left_cleanly_ && id_.role != Role::endpoint) {
+    blame_own_pause();
+  }
   if (fault_ == Fault::local_error) {
     // The other end sees only a closed link, and no operation of ours may be there to say why.
     context_.log()(LogLevel::warning, "{} gives up its link to {}: {}", to_string(context_.self()),
@@ -243,6 +270,10 @@ void Peer::settle_close_status() {
   if (!passed_on_.ok()) {
     message = consequence_of(passed_on_, name_, "has closed since").message();
     culprit = passed_on_.peer();
+  }
+  if (const Membership& members = context_.members(); members.contact() == Contact::expelled) {
+    message = members.contact_status().message();
+    culprit = members.contact_status().peer();
   }
   const bool stopped = !link_ || link_->close();
   if (rendezvous_ &&

@@ -41,6 +41,12 @@ class Peer final : public Channel, public std::enable_shared_from_this<Peer> {
   /// Why it is gone: a peer_lost that names it, or else the node whose loss made it close.
   [[nodiscard]] const Status& close_status() const { return close_status_; }
 
+  /// On a worker: whether this server has said that it drains.
+  [[nodiscard]] bool draining() const { return draining_; }
+  /// Whether this server has been draining for `drain_grace`, or is gone.
+  [[nodiscard]] bool out_of_service() const { return grace_over_ || gone(); }
+  void end_grace() { grace_over_ = true; }
+
   /// For one without a rank, which is known only by what it says. Throws if it has sent bytes.
   void introduce(std::string name, const Placement& placement);
 
@@ -98,6 +104,8 @@ class Peer final : public Channel, public std::enable_shared_from_this<Peer> {
   [[nodiscard]] bool heard_goodbye() const { return final_landed_ && landed_ >= *final_landed_; }
   bool wind_down();
   bool flush_devices();
+  void note_own_pause(Time now);
+  void blame_own_pause();
   void settle_close_status();
   void tear_down();
 
@@ -114,6 +122,10 @@ class Peer final : public Channel, public std::enable_shared_from_this<Peer> {
   bool greeted_ = false;
   bool ended_ = false;  ///< It is gone, and all protocols have been told.
   bool left_cleanly_ = false;
+  bool draining_ = false;
+  bool grace_over_ = false;
+  Duration own_pause_{};  ///< The last for which this peer will have given this node up.
+  Time own_pause_ended_ = Time::min();
   Status close_status_;
   Status passed_on_;  ///< The loss in its goodbye.
   PollEntry poll_entry_{*this};

@@ -37,7 +37,9 @@ std::vector<NodeId> peers_in_large_job(const Roster& roster, const Member& self)
   for (const Member& worker : workers) {
     rails[worker.placement.local_rank].push_back(worker.id);
   }
-  for (const Member& server : std::span(roster.members).last(rails.empty() ? 0 : roster.servers)) {
+  for (const Member& server :
+       std::span(roster.members)
+           .subspan(roster.workers, rails.empty() ? 0 : roster.founding_servers())) {
     const auto own = rails.find(server.placement.local_rank);
     const std::vector<NodeId>& rail = (own != rails.end() ? own : rails.begin())->second;
     const NodeId worker = rail[static_cast<std::size_t>(server.id.rank) % rail.size()];
@@ -59,7 +61,7 @@ bool linked_in_small_job(NodeId a, NodeId b) {
 
 std::vector<NodeId> initial_peers(const Roster& roster, NodeId self, std::int32_t small) {
   const Member& own = *std::ranges::find(roster.members, self, &Member::id);
-  if (!own.newcomer() && roster.founders() + roster.servers > small) {
+  if (!own.newcomer() && roster.founders() + roster.founding_servers() > small) {
     return peers_in_large_job(roster, own);
   }
   const bool has_all = own.id.role == Role::server || roster.workers + roster.servers <= small;

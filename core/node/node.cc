@@ -3,6 +3,8 @@
 #include "base/threads.h"
 #include "cuda/support.h"
 #include "node/endpoint.h"
+#include "ops/pool/drain.h"
+#include "ops/pool/server_pool.h"
 #include "ops/store/client.h"
 #include "ops/store/server.h"
 
@@ -46,22 +48,20 @@ Node::Node(Role role, const Settings& settings, std::string name)
   }
   startup_ = std::make_unique<Startup>(
       engine_, role,
-      Startup::Events{
-          .assembled = [this] { create_protocols(); },
-          .ended =
-              [this](const Status& outcome) {
-                startup_failure_ = outcome;
-                ready_.store(outcome.ok(), std::memory_order_release);
-              },
-          .regrouped =
-              [this](const EpochMembers& epoch_members) {
-                collectives_->epochs().on_epoch_members(epoch_members);
-              },
-          .cut_off = [this](const Status& why) { collectives_->epochs().on_cut_off(why); },
-          .regrouping =
-              [this](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
-                collectives_->epochs().on_regrouping(rank, epoch, loss);
-              }});
+      Startup::Events{.assembled = [this] { create_protocols(); },
+                      .ended =
+                          [this](const Status& outcome) {
+                            startup_failure_ = outcome;
+                            ready_.store(outcome.ok(), std::memory_order_release);
+                          },
+                      .regrouped =
+                          [this](const EpochMembers& epoch_members) {
+                            collectives_->epochs().on_epoch_members(epoch_members);
+                          },
+                      .regrouping =
+                          [this](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
+                            collectives_->epochs().on_regrouping(rank, epoch, loss);
+                          }});
 }
 
 Node::~Node() { close(); }
@@ -73,13 +73,20 @@ void Node::create_protocols() {
   if (role_ == Role::worker) {
     client_ = std::make_unique<exchange::Client>(context);
     store_client_ = std::make_unique<store::Client>(context);
+    server_pool_ = std::make_unique<pool::ServerPool>(context);
   } else {
+    drain_ = std::make_unique<pool::Drain>(context);
     server_ = std::make_unique<exchange::Server>(context);
     store_server_ = std::make_unique<store::Server>(context, [this](const auto& call) {
       const Engine::Lock lock(engine_);
       call();
     });
   }
+}
+
+void Node::drain() {
+  checked(drain_).begin();
+  server_->drain([this] { return drain_->complete(); });
 }
 
 SumTimes Node::sum_times() {

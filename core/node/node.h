@@ -15,6 +15,11 @@ namespace pushmesh {
 
 class Endpoint;
 
+namespace pool {
+class Drain;
+class ServerPool;
+}  // namespace pool
+
 namespace store {
 class Client;
 class Server;
@@ -50,6 +55,8 @@ class Node final : public Closable, Immovable {
   exchange::Client& exchange_client() { return checked(client_); }
   exchange::Server& exchange_server() { return checked(server_); }
   store::Client& store_client() { return checked(store_client_); }
+  pool::ServerPool& server_pool() { return checked(server_pool_); }
+  void drain();
   /// A server's, for allreduce and tables together.
   SumTimes sum_times();
 
@@ -74,6 +81,8 @@ class Node final : public Closable, Immovable {
   std::unique_ptr<exchange::Server> server_;
   std::unique_ptr<store::Client> store_client_;
   std::unique_ptr<store::Server> store_server_;
+  std::unique_ptr<pool::ServerPool> server_pool_;
+  std::unique_ptr<pool::Drain> drain_;
   std::unique_ptr<Endpoint> endpoint_;
   std::mutex close_mutex_;
   bool closed_ = false;

@@ -86,6 +86,7 @@ Startup::~Startup() {
   stop_linking();
   if (scheduler_client_) {
     const Engine::Lock lock(engine_);
+    engine_.context().set_expulsion_handler({});
     scheduler_client_->blame(engine_.context().members().first_loss().peer());
   }
 }
@@ -225,12 +226,9 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
               [this](const EpochMembers& epoch_members) {
                 in_order([this, epoch_members] { events_.regrouped(epoch_members); });
               },
-          .cut_off =
-              [this](const Status& why) {
-                in_order([this, why] {
-                  engine_.context().members().note_cut_off();
-                  events_.cut_off(why);
-                });
+          .contact_changed =
+              [this](Contact contact, const Status& why) {
+                in_order([this, contact, why] { engine_.context().note_contact(contact, why); });
               },
           .asked =
               [this](const monitor::Query& query) {
@@ -240,6 +238,11 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
           .regrouping =
               [this](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
                 in_order([this, rank, epoch, loss] { events_.regrouping(rank, epoch, loss); });
+              },
+          .lost =
+              [this] {
+                const Engine::Lock lock(engine_);
+                return engine_.context().members().departed();
               },
       },
       began);
@@ -257,6 +260,7 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
 void Startup::accept_links() {
   Context& context = engine_.context();
   const Engine::Lock lock(engine_);
+  context.set_expulsion_handler([this] { scheduler_client_->hang_up(); });
   connector_->accept(
       identity(context.roster(), context.members().member(context.self())),
       [this, &context](const Identity& peer, std::unique_ptr<Link> link) {

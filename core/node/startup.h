@@ -27,7 +27,6 @@ class Startup : Immovable {
     std::function<void()> assembled;  ///< The context knows its team, and has no links yet.
     std::function<void(const Status& outcome)> ended;
     std::function<void(const EpochMembers& epoch_members)> regrouped;
-    std::function<void(const Status& why)> cut_off;
     std::function<void(std::int32_t rank, std::uint32_t epoch, const Status& loss)> regrouping;
   };
 

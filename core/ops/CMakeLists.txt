@@ -17,5 +17,9 @@ pushmesh_layer(ops
     collective/reservation.cc collective/summary.cc collective/tensor_segments.cc
   USES pushmesh_exchange)
 
+pushmesh_layer(pool
+  SOURCES pool/drain.cc pool/server_pool.cc
+  USES pushmesh_engine)
+
 add_subdirectory(rma)
 add_subdirectory(store)

@@ -211,6 +211,12 @@ void Channel::watch_liveness(Duration elapsed) {
   }
 }
 
+/// Both ends count in ticks, of a sixteenth of the patience at most.
+bool Channel::outlasts_peer_patience(Duration pause) const {
+  const Duration before = spoken_ ? Duration{} : std::min(unspoken_for_, peer_patience_ / 4);
+  return peer_patience_ > Duration{} && pause >= peer_patience_ - (peer_patience_ / 8) - before;
+}
+
 void Channel::send_heartbeat() {
   const std::uint64_t traffic = activity_.traffic;
   send(Service::channel, Control::heartbeat, max_varint_size,

@@ -15,7 +15,16 @@
 namespace pushmesh {
 
 /// Whom a message is for. The numbers are part of the wire format.
-enum class Service : std::uint8_t { channel, transfer, exchange, collective, store, rma, count };
+enum class Service : std::uint8_t {
+  channel,
+  transfer,
+  exchange,
+  collective,
+  store,
+  rma,
+  pool,
+  count
+};
 
 /// This end of a link, as messages of any size in order, with heartbeats that show whether the
 /// other end lives. The first message asks for the link, and messages wait until it has come. What
@@ -138,6 +147,9 @@ class Channel : protected LinkEvents, Immovable {
   void note_heard() { heard_ = true; }
   void note_spoken() { spoken_ = true; }
   [[nodiscard]] Duration peer_patience() const { return peer_patience_; }
+  /// Whether the other end will have given this one up, if it did not run for `pause` since the
+  /// last watch_liveness().
+  [[nodiscard]] bool outlasts_peer_patience(Duration pause) const;
   void drop_messages();
 
   std::unique_ptr<Link> link_;

@@ -84,14 +84,16 @@ Simulation::Node& Simulation::start(Role role, const Settings& settings,
                                    node.epoch_lists.push_back(epoch_members);
                                    notify(node.listener.regrouped, epoch_members);
                                  },
-                                 [&node](const Status& why) {
+                                 [&node](Contact contact, const Status& why) {
+                                   node.contact = contact;
                                    node.cut_off = why;
-                                   notify(node.listener.cut_off, why);
+                                   notify(node.listener.contact_changed, contact, why);
                                  }};
   events.regrouping = [&node](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
     node.regrouping.emplace(rank, std::pair(epoch, loss));
     notify(node.listener.regrouping, rank, epoch, loss);
   };
+  events.lost = [&node] { return node.listener.lost ? node.listener.lost() : node.lost; };
   node.protocol = std::make_unique<MemberProtocol>(settings, self, std::move(events), now_);
   dial(node);
   return node;
@@ -99,7 +101,7 @@ Simulation::Node& Simulation::start(Role role, const Settings& settings,
 
 void Simulation::regroup(Node& node, const Regroup& request) {
   if (node.protocol) {
-    node.protocol->regroup(request, now_);
+    node.protocol->regroup(request);
     serve(node);
   }
 }
@@ -227,6 +229,9 @@ void Simulation::serve(Node& node) {
   }
   if (node.protocol->finished()) {
     kill(node);
+  } else if (node.protocol->dismissed()) {
+    hang_up(node);
+    node.protocol->disconnected();
   } else if (const Time next = node.protocol->next_tick();
              next != std::exchange(node.timer, next) && next != never) {
     at(next, [this, &node] {

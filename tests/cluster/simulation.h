@@ -33,7 +33,9 @@ class Simulation {
     std::vector<Member> arrived;
     std::vector<EpochMembers> epoch_lists;
     std::multimap<std::int32_t, std::pair<std::uint32_t, Status>> regrouping;  ///< By rank.
-    Status cut_off;
+    Contact contact = Contact::kept;
+    Status cut_off;  ///< Why that is not `kept`.
+    std::vector<NodeId> lost;
     std::unique_ptr<MemberProtocol> protocol;  ///< Null once the node has ended.
     Connection connection;
     Time timer = never;

@@ -79,7 +79,7 @@ class ControlPlane {
         [](NodeId, const Status&) {},
         [](const Member&) {},
         [](const EpochMembers&) {},
-        [](const Status&) {},
+        [](Contact, const Status&) {},
         {},
         [](std::int32_t rank, std::uint32_t, const Status& loss) {
           require(rank >= 0 && (loss.ok() || loss.code() == Code::peer_lost),
@@ -110,7 +110,7 @@ class ControlPlane {
     if (index >= nodes_.size()) {
       scheduler_.close(now_);
     } else if (input_.flag()) {
-      nodes_[index].regroup({static_cast<std::uint32_t>(input_.below(3)), input_.below(3)}, now_);
+      nodes_[index].regroup({static_cast<std::uint32_t>(input_.below(3)), input_.below(3)});
     } else if (input_.flag()) {
       nodes_[index].leave(now_);
     } else {

@@ -250,7 +250,8 @@ class Ordeal {
     pass(200);
     // Whoever the scheduler has given up, or is still frozen, is replaced as an operator would.
     for (Process& process : world_.processes()) {
-      if (process.actor && (process.actor->frozen || !process.member->cut_off.ok())) {
+      if (process.actor &&
+          (process.actor->frozen || process.member->contact > Contact::interrupted)) {
         kill(process);
       }
     }
@@ -287,7 +288,7 @@ class Ordeal {
       return;
     }
     Context& context = victim.actor->context;
-    switch (world_.draw(5)) {
+    switch (world_.draw(6)) {
       case 0:
         world_.freeze(victim, true);
         pass(250);
@@ -299,6 +300,15 @@ class Ordeal {
         break;
       case 2:
         world_.control().part(*victim.member);
+        break;
+      case 3:
+        world_.control().kill_scheduler();
+        pass(30);
+        if (world_.draw(2) == 0) {
+          kill(victim);
+        }
+        pass(30);
+        world_.control().start_scheduler(settings_);
         break;
       default:
         kill(victim);

@@ -32,19 +32,18 @@ World::Process& World::start(Role role) {
               process.actor->collectives->epochs().on_epoch_members(epoch_members);
             });
           },
-      .cut_off =
-          [&process](const Status& why) {
-            tell(process, [&process, why] {
-              process.actor->context.members().note_cut_off();
-              process.actor->collectives->epochs().on_cut_off(why);
-            });
+      .contact_changed =
+          [&process](Contact contact, const Status& why) {
+            tell(process,
+                 [&process, contact, why] { process.actor->context.note_contact(contact, why); });
           },
       .regrouping =
           [&process](std::int32_t rank, std::uint32_t epoch, const Status& loss) {
             tell(process, [&process, rank, epoch, loss] {
               process.actor->collectives->epochs().on_regrouping(rank, epoch, loss);
             });
-          }};
+          },
+      .lost = [&process] { return process.actor->context.members().departed(); }};
   return process;
 }
 
@@ -55,6 +54,7 @@ void World::assemble(Process& process, const Roster& roster, NodeId self) {
         control_.regroup(*process.member, request);
       });
   Context& context = process.actor->context;
+  context.set_expulsion_handler([&process] { process.expelled = true; });
   context.set_dialer([this, &process](const Member& member) {
     dials_.push_back({{&process, find(member)}, after(control_.now(), settings_.peer_timeout)});
   });
@@ -165,6 +165,9 @@ void World::step(Duration time) {
       while (!process.news.empty() && process.news.front()()) {
         process.news.pop_front();
       }
+    }
+    if (std::exchange(process.expelled, false)) {
+      control_.kill(*process.member);
     }
     context.poll();
     context.run_timers();

@@ -26,6 +26,7 @@ class World : Immovable {
     std::vector<NodeId> initial_peers;
     bool ready = false;
     bool dead = false;
+    bool expelled = false;  ///< It has yet to hang up on the scheduler.
 
     [[nodiscard]] bool running() const { return ready && !dead && !actor->frozen; }
   };

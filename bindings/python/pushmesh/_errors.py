@@ -37,7 +37,7 @@ class Cancelled(Error):
 
 
 class Finished(Closed):
-    """Every worker has left, so no more requests will come."""
+    """No more requests will come: every worker has left, or the server has drained."""
 
 
 class OutOfMemory(Error):

@@ -49,10 +49,11 @@ class Member(Node):
 
     @property
     def num_servers(self) -> int:
+        """How many servers' ranks there are, vacant ones included."""
         return _native.node_num_servers(self._handle)
 
     def transport(self, role: Literal["worker", "server"], rank: int) -> str | None:
-        """The transport to a peer, such as "shm" or "tcp"; None if the two were never linked."""
+        """The transport to a peer, such as "shm" or "tcp"; None if it is gone or not yet linked."""
         return _native.node_transport(self._handle, choose("role", role, _ROLES), rank)
 
     def barrier(

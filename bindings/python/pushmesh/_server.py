@@ -23,8 +23,9 @@ def _quorum(min_workers: int | None) -> int:
 class Server(Member):
     """Joins a job as a server, and returns when the job has assembled. Options are as for Worker.
 
-    `for` and `async for` yield requests until every worker has left. If an exception ends a `with`
-    block, the workers of all unanswered requests get RemoteError with its text.
+    `for` and `async for` yield requests until every worker has left, or it has drained. If an
+    exception ends a `with` block, the workers of all unanswered requests get RemoteError with its
+    text.
     """
 
     def __init__(self, **options: Option) -> None:
@@ -124,6 +125,14 @@ class Server(Member):
     def _take_batch(self, selection: ReceiveOptions, timeout: float | None) -> list[Request]:
         handles = _native.server_get_batch(self._handle, selection, timeout, self.num_workers)
         return [Request(self, handle) for handle in handles]
+
+    def drain(self) -> None:
+        """Begins to leave the job without failing any request, and returns at once.
+
+        Workers take this server off their `server_ranks`. It answers what they had sent or chosen
+        it for, and then its loop ends. Any thread or a signal handler may call this.
+        """
+        _native.server_drain(self._handle)
 
     def register_buffer(
         self, tensor: TensorLike, workers: Iterable[int], keys: Iterable[int]

@@ -13,6 +13,7 @@ from ._group import Membership
 from ._messages import Messages
 from ._native import OP_ALLOW_SHORT, OP_WILL_WAIT, Reply, clock_ns
 from ._op import CompletionQueue, Op, submit
+from ._pool import ServerPool
 from ._prepared import preparing
 from ._reductions import Reductions
 from ._store import Store
@@ -51,7 +52,7 @@ def _replies(servers: list[int], op: "_native.Handle") -> dict[int, Reply]:
     return {operator.index(server): _native.make_reply(op, i) for i, server in enumerate(servers)}
 
 
-class Worker(Reductions, Distribution, Messages, Membership, Store):
+class Worker(Reductions, Distribution, Messages, Membership, ServerPool, Store):
     """Joins a job as a worker, and returns when the job has assembled.
 
     An option that is not given comes from `PUSHMESH_<NAME>` in the environment, else from a

@@ -52,6 +52,21 @@
   PyMem_Free($1);
 }
 
+%typemap(in) (int32_t* ranks, uint64_t capacity) {
+  if (!pmpy_read_uint64($input, "capacity", &$2)) SWIG_fail;
+  ALLOCATE($1, $2)
+}
+%typemap(argout) (int32_t* ranks, uint64_t capacity) {
+  PyObject* list = PyList_New(0);
+  for (uint64_t i = 0; list && i < result && i < $2; ++i) {
+    PyObject* item = PyLong_FromLong($1[i]);
+    if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
+    Py_XDECREF(item);
+  }
+  RETURN(list)
+}
+%typemap(freearg) (int32_t* ranks, uint64_t capacity) { PyMem_Free($1); }
+
 %define OUTPUT_ARRAY(parameter, make_item)
 %typemap(in) (parameter, uint64_t capacity, uint64_t* count) (uint64_t count = 0) {
   if (!pmpy_read_uint64($input, "capacity", &$2)) SWIG_fail;

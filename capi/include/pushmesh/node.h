@@ -44,13 +44,13 @@ int32_t pushmesh_node_rank(const pushmesh_node* node);
  */
 int32_t pushmesh_node_num_workers(const pushmesh_node* node);
 
-/** Returns the number of servers in the node's team, or -1 until it is ready. */
+/** Returns the number of servers' ranks, in the same way; see pushmesh_worker_server_ranks(). */
 int32_t pushmesh_node_num_servers(const pushmesh_node* node);
 
 /**
  * Returns the static name of the transport that links `node` to a peer, such as "shm" or "tcp", or
- * NULL if the two were never linked. In a job of over 16 nodes, most links are made when first
- * used.
+ * NULL if the two have no link: the peer has gone, or they have not been linked yet. In a job of
+ * over 16 nodes, most links are made when first used.
  */
 const char* pushmesh_node_transport(pushmesh_node* node, pushmesh_role role, int32_t rank);
 

@@ -72,10 +72,12 @@ pushmesh_node* pushmesh_server_node(pushmesh_server* server);
  * Takes the next request: highest priority first, and within a priority in each worker's order.
  * `options` may be NULL. The caller releases the request.
  *
- * Errors: PUSHMESH_FINISHED when every worker has gone, PUSHMESH_TIMEOUT, PUSHMESH_CLOSED. Three
- * more are reported once each and leave the server usable: PUSHMESH_PEER_LOST for a worker that
- * went without closing, PUSHMESH_MISMATCH for a push that did not fit its registered buffer, and
- * PUSHMESH_OUT_OF_MEMORY for one beyond the `memory_limit` option.
+ * Errors: PUSHMESH_FINISHED when every worker has gone or the server has drained,
+ * PUSHMESH_PEER_LOST with the scheduler's role if the job has given this server up,
+ * PUSHMESH_TIMEOUT, PUSHMESH_CLOSED. Three more are reported once each and leave the server usable:
+ * PUSHMESH_PEER_LOST for a worker that went without closing, PUSHMESH_MISMATCH for a push that did
+ * not fit its registered buffer, and PUSHMESH_OUT_OF_MEMORY for one beyond the `memory_limit`
+ * option.
  */
 pushmesh_status pushmesh_server_receive(pushmesh_server* server,
                                         const pushmesh_receive_options* options, double timeout,
@@ -126,6 +128,16 @@ uint64_t pushmesh_server_straggler_ns(pushmesh_server* server);
  * to tables. It is 0 for NULL, and until the server is ready.
  */
 uint64_t pushmesh_server_summation_ns(pushmesh_server* server);
+
+/**
+ * Begins to leave the job without failing any request. It does not block, and may be repeated.
+ * Workers take the server off their live servers at once. A worker that had chosen it already may
+ * still send to it for the `drain_grace` option's time, and gets PUSHMESH_PEER_LOST after that.
+ * Batches no longer wait for every worker. When all requests have been answered and no more can
+ * come, receiving gives PUSHMESH_FINISHED; close the server then. Errors:
+ * PUSHMESH_INVALID_ARGUMENT if it holds the only copy of a table's rows, PUSHMESH_CLOSED.
+ */
+pushmesh_status pushmesh_server_drain(pushmesh_server* server, pushmesh_error** error);
 
 /** Leaves the job. Requests without an answer fail at their workers with PUSHMESH_PEER_LOST. */
 void pushmesh_server_close(pushmesh_server* server);

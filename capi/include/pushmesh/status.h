@@ -23,7 +23,7 @@ enum pushmesh_status_code {
   PUSHMESH_REMOTE_ERROR = 5,     /**< A server's application failed or dropped the request. */
   PUSHMESH_CLOSED = 6,           /**< The handle is closed, or was inherited through fork. */
   PUSHMESH_CANCELLED = 7,        /**< The operation was cancelled. */
-  PUSHMESH_FINISHED = 8,         /**< Every worker has left: no more requests will come. */
+  PUSHMESH_FINISHED = 8,         /**< No more requests will come to this server. */
   PUSHMESH_OUT_OF_MEMORY = 9,    /**< Memory, or a stated limit on it, ran out. */
   PUSHMESH_UNAVAILABLE = 10,     /**< The system lacks or refused a port, device or resource. */
   PUSHMESH_INTERNAL = 11         /**< A defect in the library. */

@@ -94,6 +94,30 @@ pushmesh_status pushmesh_worker_push_pull(pushmesh_worker* worker,
  */
 const pushmesh_reply* pushmesh_op_reply(const pushmesh_op* op, uint64_t index);
 
+/**
+ * Writes the ranks of the live servers to `ranks`, ascending, and returns how many there are, of
+ * which it writes no more than `capacity`. A server is live from its arrival until this worker has
+ * lost it, or it drains or closes. It is 0 for NULL, and until the worker is ready.
+ */
+uint64_t pushmesh_worker_server_ranks(pushmesh_worker* worker, int32_t* ranks, uint64_t capacity);
+
+/**
+ * Returns a number that differs for each server that has had `rank`, and so tells a replacement
+ * from its predecessor. It is 0 unless a server with that rank is live.
+ */
+uint64_t pushmesh_worker_server_incarnation(pushmesh_worker* worker, int32_t rank);
+
+/**
+ * Submits an operation that ends when the ranks of the live servers are not just `ranks`, which are
+ * in any order. That may be at once, so no change is missed between two calls.
+ * pushmesh_result.rows then lists them. It has no time-out unless `options` gives one. Errors:
+ * PUSHMESH_PEER_LOST if the job has given this worker up, PUSHMESH_TIMEOUT,
+ * PUSHMESH_INVALID_ARGUMENT, PUSHMESH_CLOSED.
+ */
+pushmesh_status pushmesh_worker_watch_servers(pushmesh_worker* worker, const int32_t* ranks,
+                                              uint64_t count, const pushmesh_op_options* options,
+                                              pushmesh_op** op, pushmesh_error** error);
+
 /** Ends pending operations with PUSHMESH_CLOSED, and leaves the job. */
 void pushmesh_worker_close(pushmesh_worker* worker);
 

@@ -23,7 +23,7 @@ std::shared_ptr<const Group> group_of(const Membership& members, Scope scope) {
   const Roster& roster = members.roster();
   std::vector<std::int32_t> indices(scope == Scope::all ? roster.founders() : 0);
   std::iota(indices.begin(), indices.end(), 0);
-  for (std::int32_t rank = 0; rank < roster.servers; ++rank) {
+  for (std::int32_t rank = 0; rank < roster.founding_servers(); ++rank) {
     indices.push_back(roster.workers + rank);
   }
   return Group::create_standing(std::move(indices));

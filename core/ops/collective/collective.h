@@ -29,6 +29,10 @@ class Collective final : public GroupOp, Negotiator::Call {
   /// Until all have called, the first of those that have speaks for them.
   [[nodiscard]] bool logs_stall() const override { return !waiting(); }
   void on_removed() noexcept override { result_tensor_.data = allocated_.buffer().data; }
+  [[nodiscard]] bool counts_on(std::int32_t server) const override {
+    const Bytes weights = summary_.fields[Summary::servers];
+    return server < std::ssize(weights) && weights[server] != std::byte{};
+  }
   void recycle() noexcept override;
 
  private:

@@ -402,6 +402,7 @@ void Collectives::begin_epoch() {
 }
 
 void Collectives::on_tick() {
+  epochs_.watch_scheduler();
   negotiator_.on_tick();
   unwanted_.remove_if([](const Unwanted& term) { return !term.request.pending(); });
   for_each_scope([](BarrierTree& tree) { tree.on_tick(); });

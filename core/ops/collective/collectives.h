@@ -76,6 +76,9 @@ class Collectives final : public Protocol {
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
   void on_room(Peer& peer) override;
+  void on_draining(Peer& /*server*/) override { server_weights_.clear(); }
+  [[nodiscard]] bool busy_with(const Peer& peer) const override;
+  void on_contact() override { epochs_.watch_scheduler(); }
   void on_tick() override;
 
   // For epochs.

@@ -21,8 +21,9 @@ Bytes Collectives::server_weights() {
     std::vector<std::byte> weights;
     for (const Member& server : servers) {
       const Placement& place = server.placement;
-      const bool barred = (own_host != 0 && place.host == own_host) ||
-                          (forgiving && members_.absent(members_.index_of(server.id)));
+      const bool barred =
+          (own_host != 0 && place.host == own_host) ||
+          (!members_.serves(server.id.rank) && (forgiving || context_.peer(server.id).draining()));
       const int weight = Agreement::card_weight * std::min(place.cards, INT8_MAX) /
                          (place.host == 0 ? 1 : sharers[{place.host, place.card}]);
       weights.push_back(static_cast<std::byte>(barred ? 0 : std::clamp(weight, 1, INT8_MAX)));
@@ -30,6 +31,14 @@ Bytes Collectives::server_weights() {
     server_weights_ = std::move(weights);
   }
   return server_weights_;
+}
+
+bool Collectives::busy_with(const Peer& peer) const {
+  if (peer.id().role == Role::worker) {
+    return idle_reduces_.size() != reduces_.size();
+  }
+  return std::ranges::any_of(ops_.values(),
+                             [&](const GroupOp* op) { return op->counts_on(peer.id().rank); });
 }
 
 void Collectives::dispatch(const Group& group, const Summary& total,

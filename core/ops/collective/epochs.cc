@@ -51,11 +51,12 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
   }
   Regroup& call = *(call_ = new Regroup(*this, submission));
   min_workers_ = min_workers;
+  scheduler_due_ = never;
   call.shielded([&] {
     if (stage_ == Stage::answered) {
       conclude();
-    } else if (!cut_off_.ok()) {
-      call.fail(cut_off_);
+    } else if (members_.cut_off() && !may_await_scheduler()) {
+      call.fail(members_.contact_status());
     } else if (stage_ == Stage::settled) {
       stage_ = Stage::draining;
       members_.note_regrouping(context_.self().rank, context_.members().first_loss());
@@ -71,6 +72,9 @@ Operation& Epochs::regroup(std::int32_t min_workers, const Submission& submissio
 }
 
 void Epochs::fail_unsettled() const {
+  if (members_.contact() == Contact::expelled) {
+    throw Error(members_.contact_status());
+  }
   fail(Code::invalid_argument, "{}",
        members_.epoch() == 0
            ? "this worker joined a running job; call regroup() before any collective"
@@ -87,7 +91,7 @@ void Epochs::advance() {
 }
 
 void Epochs::ask() {
-  if (context_.closed()) {
+  if (context_.closed() || members_.contact() == Contact::expelled) {
     return;
   }
   if (std::exchange(stage_, Stage::asking) == Stage::draining) {
@@ -162,10 +166,20 @@ void Epochs::conclude() {
   std::exchange(call_, nullptr)->succeed(members_.epoch_members());
 }
 
-void Epochs::on_cut_off(const Status& why) {
-  cut_off_ = why;
-  if (call_ != nullptr) {
-    call_->fail(why);
+bool Epochs::may_await_scheduler() const { return members_.admits() && !context_.roster().hosted; }
+
+void Epochs::watch_scheduler() {
+  if (members_.contact() == Contact::expelled) {
+    stage_ = Stage::outside;
+  }
+  if (call_ == nullptr || !members_.cut_off()) {
+    scheduler_due_ = never;
+    return;
+  }
+  const Duration patience = context_.settings().rejoin_time(context_.roster().service());
+  scheduler_due_ = std::min(scheduler_due_, after(context_.now(), patience));
+  if (!may_await_scheduler() || context_.now() >= scheduler_due_) {
+    call_->fail(members_.contact_status());
   }
 }
 
@@ -216,6 +230,9 @@ std::vector<NodeId> Epochs::lagging() const {
 std::string Epochs::awaited() const {
   if (stage_ == Stage::draining) {
     return "its own collectives to end";
+  }
+  if (members_.cut_off()) {
+    return "the scheduler to come back";
   }
   if (members_.epoch() == 0) {
     return "the job's workers to call it too";

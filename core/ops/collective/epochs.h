@@ -46,8 +46,7 @@ class Regroup final : public Operation {
 
 class Epochs final : Task {
  public:
-  /// Carries a request to the scheduler. Its answer comes later, by on_epoch_members() or
-  /// on_cut_off().
+  /// Carries a request to the scheduler. Its answer comes later, by on_epoch_members().
   using Ask = std::function<void(const control::Regroup&)>;
 
   Epochs(Context& context, Collectives& collectives, Ask ask);
@@ -83,7 +82,8 @@ class Epochs final : Task {
   /// The scheduler's word, which counts only for a member that there is no link to.
   void on_regrouping(std::int32_t rank, std::uint32_t epoch, const Status& loss);
   void on_epoch_members(const EpochMembers& epoch_members);
-  void on_cut_off(const Status& why);
+  /// Fails a call that has waited for an absent scheduler for as long as it may.
+  void watch_scheduler();
 
  private:
   friend class Regroup;
@@ -100,6 +100,7 @@ class Epochs final : Task {
   [[noreturn]] void fail_unsettled() const;
   bool screen(Peer& from, Message type, std::uint32_t epoch, Reader whole, Reader& body);
   void advance() override;
+  [[nodiscard]] bool may_await_scheduler() const;
   void ask();
   void note_regrouping(std::int32_t rank, const Status& loss);
   void conclude();
@@ -117,7 +118,7 @@ class Epochs final : Task {
   std::vector<Held> held_;
   Regroup* call_ = nullptr;
   std::int32_t min_workers_ = 0;
-  Status cut_off_;
+  Time scheduler_due_ = never;  ///< While the call waits for one that is absent.
 };
 
 }  // namespace pushmesh::collective

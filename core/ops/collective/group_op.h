@@ -58,6 +58,8 @@ class GroupOp : public Operation, Task, Execution::Owner {
   void on_absence(const Peer& peer);
   /// It has ended, or has failed to begin.
   virtual void on_removed() noexcept {}
+  /// Whether it has offered a share of its sum to the server with this rank.
+  [[nodiscard]] virtual bool counts_on(std::int32_t /*server*/) const { return false; }
   /// `done`, for an operation that is waiting.
   virtual void on_done(const Peer& from);
 

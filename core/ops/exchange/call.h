@@ -24,7 +24,7 @@ class Call final : public Task, Immovable {
   void bind(const pushmesh_exchange& exchange, const Submission& submission);
   /// Whether it can start again without bind(): it reserves nothing, and has its server still.
   [[nodiscard]] bool stays_bound() const {
-    return plain_ && !server_->gone() && eager_limit_ == server_->eager_limit();
+    return plain_ && !server_->out_of_service() && eager_limit_ == server_->eager_limit();
   }
   /// Frees what bind() reserved.
   void release();

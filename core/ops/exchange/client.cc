@@ -17,7 +17,7 @@ void PushPull::bind(std::span<const pushmesh_exchange> exchanges, const Submissi
       call = std::make_unique<Call>(client_, *this);
     }
     call->bind(exchanges[index], submission);
-    lost_ = call->server().gone() ? &call->server() : lost_;
+    lost_ = call->server().out_of_service() ? &call->server() : lost_;
   }
 }
 
@@ -39,7 +39,10 @@ void PushPull::start(const Submission& submission, bool traced) {
 }
 
 [[gnu::noinline]] void PushPull::refuse() {
-  note_failure(lost_->close_status());
+  note_failure(lost_->gone() ? lost_->close_status()
+                             : Status(Code::peer_lost,
+                                      lost_->name() + " is draining, and takes no new requests",
+                                      lost_->id()));
   std::ranges::for_each(calls_, &Call::release);
 }
 

@@ -52,7 +52,7 @@ class PushPull final : public Operation {
 
   Client& client_;
   ReusedVector<std::unique_ptr<Call>> calls_;
-  const Peer* lost_ = nullptr;  ///< A server that bind() has found gone.
+  const Peer* lost_ = nullptr;  ///< A server that bind() has found out of service.
   std::size_t unfinished_ = 0;
 };
 
@@ -91,6 +91,9 @@ class Client final : public Protocol {
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
   void on_room(Peer& peer) override;
+  [[nodiscard]] bool busy_with(const Peer& server) const override {
+    return !servers_[server.id().rank].queued.empty();
+  }
 
   // For calls and operations.
   [[nodiscard]] Context& context() const { return context_; }

@@ -120,11 +120,12 @@ void Server::on_departure(Peer& peer) {
   }
   running_intake_ = false;
   last_loss_ = {};
-  if (!peer.left_cleanly() && context_.roster().elastic) {
+  const bool lost = !peer.left_cleanly() && context_.members().contact() != Contact::expelled;
+  if (lost && context_.roster().elastic) {
     last_loss_ = peer.close_status();
     context_.log()(LogLevel::warning, "{} goes on: {}", to_string(context_.self()),
                    last_loss_.message());
-  } else if (!peer.left_cleanly()) {
+  } else if (lost) {
     notices_.push_back(peer.close_status());
   }
   intake_.wake();
@@ -140,7 +141,8 @@ void Server::on_arrival(Peer& peer) {
 
 void Server::on_tick() {
   const Membership& members = context_.members();
-  context_.activity().events += members.workers_present() == 0 && members.admits() ? 1 : 0;
+  context_.activity().events +=
+      drained_ || (members.workers_present() == 0 && members.admits()) ? 1 : 0;
   if (members.cut_off() && !context_.closed()) {
     // Only a link can now tell that a worker has gone.
     for (NodeId id{Role::worker, 0}; id.rank < context_.roster().workers; ++id.rank) {
@@ -149,6 +151,11 @@ void Server::on_tick() {
   }
   intake_.wake();  // Tables and sums give room back without telling it.
   run_intake();
+}
+
+bool Server::busy_with(const Peer& worker) const {
+  return std::ranges::any_of(workers_[worker.id().rank].open,
+                             [](const Request* request) { return !request->abandoned; });
 }
 
 void Server::abandon(Request& request) {
@@ -236,15 +243,21 @@ std::vector<NodeId> Server::recall_offers(const Matches& matches) {
 
 [[gnu::noinline]] void Server::report_trouble() {
   context_.check_open();
+  if (context_.members().contact() == Contact::expelled) {
+    throw Error(context_.members().contact_status());
+  }
   if (!notices_.empty()) {
     const Status notice = std::move(notices_.front());
     notices_.pop_front();
     context_.members().note_loss(notice);
     throw Error(notice);
   }
+  if (drained_ && drained_()) {
+    fail(Code::finished, "this server has drained");
+  }
+  const Duration patience = context_.settings().rejoin_time(context_.roster().service());
   if (context_.members().workers_present() == 0 &&
-      (!context_.members().admits() ||
-       context_.now() >= after(deserted_at_, context_.settings().rejoin_timeout))) {
+      (!context_.members().admits() || context_.now() >= after(deserted_at_, patience))) {
     if (!last_loss_.ok()) {
       throw Error(std::exchange(last_loss_, {}));
     }
@@ -328,8 +341,8 @@ std::span<Request* const> Server::try_batch(const Selection& selection) {
       batch_.push_back(ready);
     }
   }
-  const std::int32_t quorum =
-      selection.min_workers == 0 ? expected_ : std::min(selection.min_workers, expected_);
+  const std::int32_t wanted = drained_ ? 1 : selection.min_workers;
+  const std::int32_t quorum = wanted == 0 ? expected_ : std::min(wanted, expected_);
   if (std::cmp_less(batch_.size(), quorum)) {
     insist(static_cast<std::size_t>(quorum) - batch_.size());
     batch_.clear();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -56,11 +57,15 @@ class Server final : public Protocol {
   void fail_request(Request& request, std::optional<std::string_view> message);
   void release(Request& request);
 
+  /// From now on batches wait for nobody, and the server has finished once `drained()`.
+  void drain(std::function<bool()> drained) { drained_ = std::move(drained); }
+
   void on_message(Peer& from, std::uint8_t type, Reader body) override;
   void on_departure(Peer& peer) override;
   void on_arrival(Peer& peer) override;
   void on_tick() override;
   void on_room(Peer& peer) override;
+  [[nodiscard]] bool busy_with(const Peer& worker) const override;
   void add_waits(Time now, monitor::Report& report) const override;
 
   // For requests and responses.
@@ -187,7 +192,8 @@ class Server final : public Protocol {
   template <typename Matches>
   std::vector<NodeId> recall_offers(const Matches& matches);
   void check_receivable() {
-    if (context_.closed() || !notices_.empty() || context_.members().workers_present() == 0) {
+    if (context_.closed() || !notices_.empty() || context_.members().workers_present() == 0 ||
+        drained_) {
       report_trouble();
     }
   }
@@ -219,8 +225,9 @@ class Server final : public Protocol {
   std::size_t undelivered_ = 0;  ///< In all inboxes.
   Request* latest_ = nullptr;    ///< The last to arrive, while it is one of those.
   std::int32_t expected_ = 0;
-  Time deserted_at_;  ///< When the last worker went.
-  Status last_loss_;  ///< Its close status in an elastic job, unless it closed.
+  Time deserted_at_;               ///< When the last worker went.
+  Status last_loss_;               ///< Its close status in an elastic job, unless it closed.
+  std::function<bool()> drained_;  ///< Empty until it drains.
   std::uint64_t arrivals_ = 0;
   std::deque<Status> notices_;  ///< What receive and get_batch have yet to report.
   std::vector<Intake::Refusal> refusals_;
