@@ -253,7 +253,8 @@ void Peer::blame_own_pause() {
 }
 
 void Peer::settle_close_status() {
-  if (fault_ == Fault::link_broke && !left_cleanly_ && id_.role != Role::endpoint) {
+  if (fault_ == Fault::link_broke && !left_cleanly_ && id_.role != Role::endpoint &&
+      !context_.closed()) {
     blame_own_pause();
   }
   if (fault_ == Fault::local_error) {

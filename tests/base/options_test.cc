@@ -167,7 +167,7 @@ TEST(Options, ErrorsNameTheirSource) {
       {"PUSHMESH_TIMEOUT=nan", "PUSHMESH_TIMEOUT: \"nan\""},
       {"join_timeout=-1", "option join_timeout"},
       {"peer_timeout=0", "option peer_timeout"},
-      {"workers=0", "option workers"},
+      {"workers=-1", "option workers"},
       {"gpudirect=near", R"(option gpudirect: "near" is none of off, auto, on, force)"},
       {"rdma_retries=8", "option rdma_retries"},
       {"rdma_ack_timeout=0", "option rdma_ack_timeout"},

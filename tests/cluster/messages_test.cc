@@ -18,6 +18,15 @@ Member member() {
           .placement = {.host = UINT64_MAX, .card = 256, .cards = 8, .megabits = 400000}};
 }
 
+Resume resume(std::size_t ranks = 8) {
+  const auto workers = static_cast<std::int32_t>(ranks / 2);
+  return {.join = {.member = member()},
+          .roster = {.job = 7, .epoch = 1, .workers = workers, .servers = workers},
+          .present = std::vector(ranks, true),
+          .lost = std::vector(ranks, false),
+          .epoch = EpochRecord::of({3, {1, workers - 1}, 1}, workers, 9)};
+}
+
 std::vector<Message> samples() {
   return {Hello{3},
           Refusal{Code::peer_lost, "why"},
@@ -35,7 +44,9 @@ std::vector<Message> samples() {
           Question{1, UINT64_MAX, {}},
           Answer{1, 2, 3, 4, 5, true, {0, 255}},
           Findings{{128}},
-          Regrouping{2, {{{"lost", {Role::server, 0}}, {0, 2}}, {{}, {1}}}}};
+          Regrouping{2, {{{"lost", {Role::server, 0}}, {0, 2}}, {{}, {1}}}},
+          resume(),
+          Resumed{{7, 2, 1, 0, {member()}}, {2, 0, 0, {true}}}};
 }
 
 TEST(Messages, SurviveARoundTrip) {
@@ -52,6 +63,16 @@ TEST(Messages, SurviveARoundTrip) {
             std::tuple(UINT64_MAX, 256U, 8, 400000));
   EXPECT_EQ(join.size.workers, 4);
   EXPECT_FALSE(join.size.servers);
+}
+
+TEST(Messages, AMemberOfTheLargestJobCanResume) {
+  const std::string bytes = encode(resume(std::size_t{2} * max_nodes));
+  EXPECT_LE(bytes.size(), max_node_message);
+  EXPECT_EQ(std::get<Resume>(decode(bytes).value()).epoch.members().ranks,
+            (std::vector{1, max_nodes - 1}));
+  Resume uneven = resume();
+  uneven.lost.pop_back();
+  EXPECT_FALSE(decode(encode(uneven)));
 }
 
 TEST(Messages, HelloAndRefusalNeverChange) {

@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 
 class Resuming : public testing::Test, public Simulation {
  protected:
+  Resuming() { address = "host:7000"; }
+
   void assemble(const Settings& settings) {
     start_scheduler(settings);
     for (int rank = 0; rank < settings.workers; ++rank) {

@@ -19,6 +19,7 @@ void notify(const Listener& listener, const Arguments&... arguments) {
 
 void Simulation::start_scheduler(Settings settings, std::int64_t capacity) {
   settings.log_level = LogLevel::off;
+  settings.scheduler = address;
   Digest secret{};
   std::ranges::generate(secret, [this] { return static_cast<std::uint8_t>(draw(256)); });
   scheduler_ = std::make_unique<SchedulerProtocol>(settings, secret, capacity, now_);

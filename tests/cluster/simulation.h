@@ -72,6 +72,8 @@ class Simulation {
   [[nodiscard]] std::optional<Status> outcome() const { return scheduler_->outcome(); }
   [[nodiscard]] bool scheduler_finished() const { return scheduler_->finished(); }
 
+  /// Only a scheduler that is given its port can succeed another.
+  std::string address = "host:0";
   std::size_t scheduler_messages = 0;  ///< Sent and received.
   std::size_t rosters_encoded = 0;
   std::size_t scheduler_bytes = 0;  ///< Sent.

@@ -70,7 +70,7 @@ TEST(StatusPoller, AskEachOf1024NodesOnceAndNothingWhileUnwatched) {
 
 TEST(StatusPoller, WaitForASilentNodeOnceAndPutLongAnswersTogether) {
   Watched job(2);
-  const monitor::Report large{.spans = std::vector<monitor::Span>(3000, {"allreduce", "layer"})};
+  const monitor::Report large{.spans = std::vector<monitor::Span>(12000, {"allreduce", "layer"})};
   for (const Duration patience : {Duration(1s), Duration(100ms)}) {
     const auto parts = answer(std::get<Question>(job.inquire()[0].message), job.now, large);
     EXPECT_GT(parts.size(), 2U);

@@ -107,7 +107,9 @@ class ControlPlane {
 
   void disturb() {
     const auto index = static_cast<std::size_t>(input_.below(most_nodes + 1));
-    if (index >= nodes_.size()) {
+    if (index >= nodes_.size() && input_.flag()) {
+      restart_scheduler();
+    } else if (index >= nodes_.size()) {
       scheduler_.close(now_);
     } else if (input_.flag()) {
       nodes_[index].regroup({static_cast<std::uint32_t>(input_.below(3)), input_.below(3)});
@@ -115,6 +117,16 @@ class ControlPlane {
       nodes_[index].leave(now_);
     } else {
       scheduler_.unreachable(std::to_string(index));
+    }
+  }
+
+  void restart_scheduler() {
+    scheduler_ = SchedulerProtocol(stated_settings(), {}, capacity, now_);
+    for (MemberProtocol& node : nodes_) {
+      node.disconnected();
+      if (!node.finished()) {
+        node.dial();
+      }
     }
   }
 

@@ -51,7 +51,7 @@ class Trainer : Immovable {
       enter(*regrouped->result());
     }
     const bool ok = collect();
-    if (!ok && regrouped != nullptr) {
+    if ((!ok && regrouped != nullptr) || context_.members().contact() == Contact::expelled) {
       return false;
     }
     if (ok && output_) {
@@ -308,6 +308,7 @@ class Ordeal {
           kill(victim);
         }
         pass(30);
+        world_.control().address = "host:7000";
         world_.control().start_scheduler(settings_);
         break;
       default:

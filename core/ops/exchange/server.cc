@@ -120,7 +120,8 @@ void Server::on_departure(Peer& peer) {
   }
   running_intake_ = false;
   last_loss_ = {};
-  const bool lost = !peer.left_cleanly() && context_.members().contact() != Contact::expelled;
+  const bool lost = !peer.left_cleanly() && !context_.closed() &&
+                    context_.members().contact() != Contact::expelled;
   if (lost && context_.roster().elastic) {
     last_loss_ = peer.close_status();
     context_.log()(LogLevel::warning, "{} goes on: {}", to_string(context_.self()),
