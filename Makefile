@@ -107,6 +107,11 @@ bench: python-package
 	$(BUILD) $(RELEASE) --target bench_programs
 	"$(VENV)/python" tests/bench/compare.py --programs $(RELEASE)/bin --mpirun "$(MPI)/mpirun" $(BENCH)
 
+.PHONY: bench-failover
+bench: bench-failover
+bench-failover: python-package
+	"$(VENV)/python" tests/bench/failover.py
+
 bench-store: python-package
 	"$(VENV)/python" tests/bench/store.py $(BENCH)
 

@@ -63,6 +63,22 @@ class TorchCuda(unittest.TestCase):
         self.assertTrue(op.paths)
         self.assertEqual(op.paths, op.wait().paths)
 
+    def test_experts_follow_the_stream_on_which_they_were_dispatched(self):
+        from pushmesh.experts import Dispatcher, serve  # Only this test needs NumPy.
+
+        with contextlib.ExitStack() as stack:
+            pool = stack.enter_context(ThreadPoolExecutor(3))
+            worker, _, server = start_job(stack, pool, transport=self.transport)
+            pool.submit(serve, server, {(0, 0): torch.neg, (0, 1): torch.square}, framework="torch")
+            with torch.cuda.stream(self.side):
+                rows = full(0, torch.bfloat16).view(256, -1)
+                dawdle()
+                work = rows.fill_(3), [[0, 1]] * 256, torch.ones(256, 2, device="cuda")
+                call = Dispatcher(worker).dispatch_async(*work)
+            sums = call.wait(DEADLINE)
+            self.side.synchronize()
+            self.assert_all(sums, 6)
+
     def test_a_stream_waits_for_an_operation_and_the_host_does_not(self):
         with torch.cuda.stream(self.side):
             x, y = full(4), full(0)

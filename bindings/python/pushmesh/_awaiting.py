@@ -100,6 +100,20 @@ async def end_of(op: "Op[T]") -> None:
         raise
 
 
+async def end_of_any(ops: "list[Op[T]]", timeout: float) -> None:
+    """Waits until one of a node's operations has ended, or for `timeout`. It cancels none."""
+    try:
+        bell = _bell(ops[0]._node)
+    except Closed:
+        return
+    waits = [asyncio.ensure_future(bell.ended(op._handle)) for op in ops]
+    try:
+        await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
+
+
 async def taken(node: "Node", take: Callable[["_native.Handle"], T], timeout: float | None) -> T:
     """Repeats `take(queue)`, which does not wait, but has the queue woken if it times out.
 

@@ -1,0 +1,6 @@
+"""Mixture-of-experts layers whose experts are on servers; see docs/experts.md. It needs NumPy."""
+
+from ._dispatcher import Call, Dispatcher
+from ._server import serve
+
+__all__ = ["Call", "Dispatcher", "serve"]
