@@ -27,9 +27,9 @@ SHORT_PEER_TIMEOUT = 1.5
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def wait_until(condition, describe=lambda: "the condition never came true"):
+def wait_until(condition, describe=lambda: "the condition never came true", seconds=DEADLINE):
     """Polls for something that has no event to wait on."""
-    deadline = time.monotonic() + DEADLINE
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, describe()
         time.sleep(0.002)
@@ -52,6 +52,14 @@ def holdings():
         "mappings": libc.shim_mappings() if hasattr(libc, "shim_mappings") else None,
         "threads": len(os.listdir("/proc/self/task")),
     }
+
+
+def _changes(before, after):
+    def news(old, new):
+        return [each for each in new if each not in old] if isinstance(new, list) else new - old
+
+    changed = [name for name in before if before[name] != after[name]]
+    return f"it has left behind { ({name: news(before[name], after[name]) for name in changed}) }"
 
 
 def outcome_of(call, *arguments, **keywords):
@@ -108,7 +116,8 @@ class Process:
         before = holdings()
         result = pickle.dumps(body(parent))
         gc.collect()
-        wait_until(lambda: holdings() == before, lambda: f"{before} became {holdings()}")
+        # Sooner than the test would take this process for hanging.
+        wait_until(lambda: holdings() == before, lambda: _changes(before, holdings()), DEADLINE / 4)
         return result
 
     def _receive(self, wanted):
@@ -125,6 +134,21 @@ class Process:
 
     def tell(self, value=None):
         self._connection.send(value)
+
+    def fileno(self):
+        return self._connection.fileno()
+
+    def kill(self):
+        """Returns what it had said that nobody has heard yet."""
+        self.signal(signal.SIGKILL)
+        unheard = []
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                kind, value = self._connection.recv()
+                assert kind == "said", f"{self.name} {kind}: {value}"
+                unheard.append(value)
+        assert self.wait() == -signal.SIGKILL, f"{self.name} ended with status {self.wait()}"
+        return unheard
 
     def result(self):
         value = self._receive("returned")

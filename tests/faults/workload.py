@@ -68,18 +68,23 @@ def run(calls):
 
 
 class Workload:
-    """One worker's side. All workers ask for the same operations in the same order."""
+    """One worker's side. All workers ask for the same operations in the same order.
 
-    def __init__(self, worker):
-        self._worker, self._rank, self._size = worker, worker.rank, worker.num_workers
-        self._step = 0
+    After a regroup, they give the `members` and agree on a `step`, and there is no table.
+    """
+
+    def __init__(self, worker, members=None, step=0):
+        self._members = list(members or range(worker.num_workers))
+        self._worker, self._size = worker, len(self._members)
+        self._rank, self._index = worker.rank, self._members.index(worker.rank)
+        self._step = step
         self._totals = {}
-        if worker.num_servers:
+        if worker.num_servers and members is None:
             self._table = worker.table("t", WIDTH, dtype="int64", update="add", consistency="sync")
 
     def calls(self, name, rows, memory="ordinary"):
         self._step += 1
-        self._root = self._step % self._size
+        self._root = self._members[self._step % self._size]
         self._memory = MEMORIES[memory]
         return getattr(self, f"_{name}")(rows)
 
@@ -103,10 +108,10 @@ class Workload:
         return (elements + (self._step << 32)) * (2 * rank + 1)
 
     def _sum(self, rows, first=0):
-        return self._values(0, rows, first) * self._size**2
+        return self._values(0, rows, first) * sum(2 * rank + 1 for rank in self._members)
 
     def _joined(self, rows, first=0):
-        return np.concatenate([self._values(rank, rows, first) for rank in range(self._size)])
+        return np.concatenate([self._values(rank, rows, first) for rank in self._members])
 
     def _own(self, rows):
         tensor = self._memory(self._worker, rows)
@@ -135,7 +140,7 @@ class Workload:
         return self._into(expected, self._worker.reduce, self._own(rows), self._root)
 
     def _reduce_scatter(self, rows):
-        expected = self._sum(rows, self._rank * rows)
+        expected = self._sum(rows, self._index * rows)
         return self._into(expected, self._worker.reduce_scatter, self._own(self._size * rows))
 
     def _broadcast(self, rows):
@@ -153,21 +158,21 @@ class Workload:
 
     def _scatter(self, rows):
         whole = self._own(self._size * rows) if self._rank == self._root else None
-        expected = self._values(self._root, rows, self._rank * rows)
+        expected = self._values(self._root, rows, self._index * rows)
         return self._into(expected, self._worker.scatter, whole, self._root)
 
     def _alltoall(self, rows):
-        expected = self._joined(rows, self._rank * rows)
+        expected = self._joined(rows, self._index * rows)
         return self._into(expected, self._worker.alltoall, self._own(self._size * rows))
 
     def _barrier(self, _):
         return [Call(self._worker.barrier)]
 
     def _group_barrier(self, _):
-        return [Call(self._worker.barrier, (), {"group": self._worker.group(range(self._size))})]
+        return [Call(self._worker.barrier, (), {"group": self._worker.group(self._members)})]
 
     def _send_recv(self, rows):
-        left, right = (self._rank - 1) % self._size, (self._rank + 1) % self._size
+        left, right = (self._members[(self._index + way) % self._size] for way in (-1, 1))
         out = self._blank(rows)
         return [
             Call(self._worker.send, (self._own(rows), right, self._step)),

@@ -1,0 +1,36 @@
+"""The loop of docs/recovery.md: regroup after a loss, and now and then for newcomers."""
+
+import pushmesh
+from scenarios.base import FAULTS, Scenario
+
+STEPS_BETWEEN_REGROUPS = 4
+
+
+class Regrouping(Scenario):
+    faults = FAULTS | {"drain": 1}
+
+    def __init__(self, rng):
+        servers = rng.choice([0, 0, 1, 2])
+        super().__init__(rng, rng.randint(2, 4), 5, servers, servers and 3)
+
+    def program(self, agent, worker):
+        """A context of an object that can `resume(members)` after a regroup, and `step()`."""
+        raise NotImplementedError
+
+    def work(self, agent, worker):
+        with self.program(agent, worker) as program:
+            self._run(agent, worker, program)
+
+    def _run(self, agent, worker, program):
+        while not agent.stopped.is_set():
+            try:
+                members = worker.regroup()
+                assert members.ranks == worker.member_ranks
+                program.resume(members)
+                for _ in range(STEPS_BETWEEN_REGROUPS):
+                    if not agent.next_step():
+                        return
+                    program.step()
+                    agent.progress(tuple(members.ranks))
+            except pushmesh.PeerLost as error:
+                agent.survive(error)
