@@ -97,13 +97,12 @@ void MemberProtocol::on_challenge(const Challenge& challenge) {
   if (phase_ == Phase::leaving || finished()) {
     return;
   }
-  const bool repeated = std::exchange(answered_, true) && phase_ == Phase::resuming;
-  ever_answered_ = true;
+  answered_ = ever_answered_ = true;
   join_.nonce = challenge.nonce;
   scheduler_id_ = challenge.scheduler_id;
   if (phase_ == Phase::joining) {
     messages_.emplace_back(join_);
-  } else if (!repeated) {
+  } else {
     phase_ = Phase::resuming;
     deadline_ = never;
     set_contact(Contact::interrupted, absence("has given this node up"));
@@ -290,6 +289,10 @@ void MemberProtocol::catch_up(const Resumed& resumed) {
     report(resumed.epoch.members(), resumed.epoch.arrivals);
   }
   std::for_each(later, newcomers.end(), [this](const Member& member) { report(member); });
+  arrivals_ = std::max(arrivals_, resumed.arrivals);
+  if (events_.caught_up) {
+    events_.caught_up(arrivals_);
+  }
   if (request_) {
     messages_.emplace_back(*request_);
   }

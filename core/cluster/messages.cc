@@ -45,7 +45,7 @@ auto fields(EpochRecord& m) { return std::tie(m.epoch, m.senior, m.arrivals, m.r
 auto fields(Resume& m) {
   return std::tie(m.join, m.roster, m.arrivals, m.present, m.lost, m.epoch, m.first_epoch);
 }
-auto fields(Resumed& m) { return std::tie(m.roster, m.epoch); }
+auto fields(Resumed& m) { return std::tie(m.roster, m.epoch, m.arrivals); }
 auto fields(Departures& m) { return std::tie(m.members); }
 auto fields(Arrival& m) { return std::tie(m.member); }
 auto fields(Loss& m) { return std::tie(m.text, m.culprit); }

@@ -174,6 +174,7 @@ struct Resume {
 struct Resumed {
   Roster roster;
   EpochRecord epoch;
+  std::uint32_t arrivals = 0;  ///< The last Member::arrival, whose member may be gone.
 };
 
 // An observer is no member. After Hello and Challenge it sends Inquiry, as often as it likes; the

@@ -50,7 +50,7 @@ void SchedulerProtocol::resume(const Connection& from, const Resume& resume, Tim
     state.recovery->hear(resume);
   } else {
     state.team.settle_epoch();
-    send(from, Resumed{state.team.roster(), state.team.last_epoch()});
+    send(from, state.team.resumed());
   }
 }
 
@@ -121,7 +121,7 @@ void SchedulerProtocol::end_recovery(const std::string& name, TeamState& state) 
        team.count(Role::worker), team.count(Role::server));
   team.settle_epoch();
   state.departures.clear();
-  deliveries_.push_back({team.connections(), Resumed{team.roster(), team.last_epoch()}});
+  deliveries_.push_back({team.connections(), team.resumed()});
   await_workers(team);
   decide(name, state);
 }

@@ -40,6 +40,9 @@ class SchedulerClient : Immovable {
     /// The peers that this node has seen go, which a restarted scheduler need not wait for. It may
     /// be empty.
     std::function<std::vector<NodeId>()> lost;
+    /// After a time without a scheduler, all newcomers up to this Member::arrival have been
+    /// reported, or have come and gone meanwhile. It may be empty.
+    std::function<void(std::uint32_t arrivals)> caught_up;
   };
 
   /// Asks to join as `self`, whose incarnation is random and whose rank is -1 if the scheduler is

@@ -90,7 +90,7 @@ class Team {
   [[nodiscard]] bool left_out(const Connection& connection) const;
   /// Moves the workers that never heard of the last epoch into it.
   void settle_epoch();
-  [[nodiscard]] const EpochRecord& last_epoch() const { return last_epoch_; }
+  [[nodiscard]] Resumed resumed() const { return {roster(), last_epoch_, newcomers_}; }
   /// Null if the rank is vacant.
   [[nodiscard]] const Connection* holder(NodeId id) const;
 

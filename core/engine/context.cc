@@ -193,6 +193,11 @@ void Context::note_contact(Contact contact, const Status& why) {
   tell_protocols([](Protocol& protocol) { protocol.on_contact(); });
 }
 
+void Context::note_caught_up(std::uint32_t arrivals) {
+  members_.note_arrivals(arrivals);
+  tell_protocols([](Protocol& protocol) { protocol.on_contact(); });
+}
+
 void Context::note_draining(Peer& server) {
   server.draining_ = true;
   tell_protocols([&](Protocol& protocol) { protocol.on_draining(server); });

@@ -41,7 +41,7 @@ class Protocol : Immovable {
   [[nodiscard]] virtual bool busy_with(const Peer& /*peer*/) const { return false; }
   /// On a server: what would be lost if it left now.
   [[nodiscard]] virtual Status objection_to_drain() const { return {}; }
-  /// Membership::contact() has changed.
+  /// Membership::contact() has changed, or this node has caught up with a scheduler.
   virtual void on_contact() {}
   /// Called a few times a second.
   virtual void on_tick() {}
@@ -101,6 +101,8 @@ class Context : Immovable {
   bool admit(const Member& newcomer);
   /// A node that is expelled gives up every peer, and stays so.
   void note_contact(Contact contact, const Status& why);
+  /// As SchedulerClient::Events::caught_up.
+  void note_caught_up(std::uint32_t arrivals);
   /// `handler` is called when this node is expelled. It may be empty.
   void set_expulsion_handler(std::function<void()> handler) { on_expulsion_ = std::move(handler); }
   void note_draining(Peer& server);

@@ -72,7 +72,10 @@ void Membership::assemble(Roster roster, NodeId self) {
     ranks_[rank].founder_closed = roster_.members[rank].vacant;
     workers_present_ += roster_.members[rank].vacant ? 0 : 1;
   }
-  std::ranges::for_each(roster_.members, [&](const Member& other) { note_place(other); });
+  std::ranges::for_each(roster_.members, [&](const Member& other) {
+    note_place(other);
+    note_arrivals(other.arrival);
+  });
   epoch_.ranks.resize(roster_.founders());
   std::iota(epoch_.ranks.begin(), epoch_.ranks.end(), 0);
   if (self.role == Role::server) {
@@ -117,6 +120,7 @@ Peer& Membership::replace(const Member& newcomer) {
   }
   roster_.members[index] = newcomer;
   note_place(newcomer);
+  note_arrivals(newcomer.arrival);
   workers_present_ += newcomer.id.role == Role::worker ? 1 : 0;
   return make_peer(newcomer.id);
 }

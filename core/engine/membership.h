@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -116,6 +117,8 @@ class Membership : Immovable {
   [[nodiscard]] const EpochMembers& epoch_members() const { return epoch_; }
   /// No member of the epoch has a greater Member::arrival.
   [[nodiscard]] std::uint32_t last_arrival() const { return last_arrival_; }
+  /// This node has heard of every newcomer up to this Member::arrival that it ever will.
+  [[nodiscard]] std::uint32_t arrivals() const { return arrivals_; }
   [[nodiscard]] bool in_epoch(std::int32_t index) const { return ranks_[index].in_epoch; }
   /// The epoch's member with this index, or else whoever has the rank now.
   [[nodiscard]] Peer& at(std::int32_t index) const {
@@ -168,6 +171,7 @@ class Membership : Immovable {
     contact_status_ = why;
     contact_ = contact;
   }
+  void note_arrivals(std::uint32_t last) { arrivals_ = std::max(arrivals_, last); }
   void note_departure(const Peer& peer) noexcept;
   /// `rank` may be this worker's.
   void note_regrouping(std::int32_t rank, const Status& loss);
@@ -214,6 +218,7 @@ class Membership : Immovable {
   FirstLoss first_loss_;
   EpochMembers epoch_;
   std::uint32_t last_arrival_ = 0;
+  std::uint32_t arrivals_ = 0;
   std::vector<std::int32_t> absentees_;  ///< Has room for all members.
 };
 

@@ -244,6 +244,10 @@ Startup::Verdict Startup::await_verdict(Member self, Time began) {
                 const Engine::Lock lock(engine_);
                 return engine_.context().members().departed();
               },
+          .caught_up =
+              [this](std::uint32_t arrivals) {
+                in_order([this, arrivals] { engine_.context().note_caught_up(arrivals); });
+              },
       },
       began);
   std::unique_lock lock(mutex_);

@@ -143,6 +143,19 @@ TEST_F(Resuming, ASchedulerThatWasCutOffFromAllTakesThemBack) {
   EXPECT_TRUE(outcome().value().ok());
 }
 
+TEST_F(Resuming, OneThatFreezesDuringTheRecoveryFindsOut) {
+  assemble({.workers = 3, .elastic = true});
+  crash();
+  kill(*workers[2]);
+  start_scheduler({});
+  run(300ms);
+  stop(*workers[1], true);
+  run(40s);
+  stop(*workers[1], false);
+  run(1s);
+  EXPECT_EQ(workers[1]->contact, Contact::expelled);
+}
+
 TEST_F(Resuming, AConnectionThatIsOnlyResetCostsNothing) {
   assemble({.workers = 2, .elastic = true});
   cut(*workers[1]);

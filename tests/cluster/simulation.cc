@@ -95,6 +95,7 @@ Simulation::Node& Simulation::start(Role role, const Settings& settings,
     notify(node.listener.regrouping, rank, epoch, loss);
   };
   events.lost = [&node] { return node.listener.lost ? node.listener.lost() : node.lost; };
+  events.caught_up = [&node](std::uint32_t arrivals) { notify(node.listener.caught_up, arrivals); };
   node.protocol = std::make_unique<MemberProtocol>(settings, self, std::move(events), now_);
   dial(node);
   return node;

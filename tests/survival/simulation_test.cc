@@ -375,5 +375,7 @@ TEST(Survival, TheJobAlwaysRecoversAndNeverMixesEpochs) {
   }
 }
 
+TEST(Survival, ASumEndsThoughItsDispatchWasLostOnACutLink) { Ordeal(3867).run(); }
+
 }  // namespace
 }  // namespace pushmesh

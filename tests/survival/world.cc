@@ -43,7 +43,12 @@ World::Process& World::start(Role role) {
               process.actor->collectives->epochs().on_regrouping(rank, epoch, loss);
             });
           },
-      .lost = [&process] { return process.actor->context.members().departed(); }};
+      .lost = [&process] { return process.actor->context.members().departed(); },
+      .caught_up =
+          [&process](std::uint32_t arrivals) {
+            tell(process,
+                 [&process, arrivals] { process.actor->context.note_caught_up(arrivals); });
+          }};
   return process;
 }
 

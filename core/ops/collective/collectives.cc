@@ -374,13 +374,12 @@ void Collectives::on_arrival(Peer& peer) {
   } else {
     server_weights_.clear();
   }
-  for (const auto& early : std::exchange(early_dispatches_, {})) {
-    // Its sender may have gone by now, so a bad one costs no link.
-    attempt([&] {
-      Reader body(early.second);
-      on_dispatch(early.first, body);
-    });
-  }
+  retry_dispatches();
+}
+
+void Collectives::on_contact() {
+  epochs_.watch_scheduler();
+  retry_dispatches();
 }
 
 void Collectives::end_epoch() {
@@ -404,6 +403,9 @@ void Collectives::begin_epoch() {
 void Collectives::on_tick() {
   epochs_.watch_scheduler();
   negotiator_.on_tick();
+  if (!members_.absentees().empty()) {
+    std::ranges::for_each(ops_.values(), &GroupOp::check_dispatchers);
+  }
   unwanted_.remove_if([](const Unwanted& term) { return !term.request.pending(); });
   for_each_scope([](BarrierTree& tree) { tree.on_tick(); });
   if (idle()) {

@@ -78,7 +78,7 @@ class Collectives final : public Protocol {
   void on_room(Peer& peer) override;
   void on_draining(Peer& /*server*/) override { server_weights_.clear(); }
   [[nodiscard]] bool busy_with(const Peer& peer) const override;
-  void on_contact() override { epochs_.watch_scheduler(); }
+  void on_contact() override;
   void on_tick() override;
 
   // For epochs.
@@ -157,6 +157,7 @@ class Collectives final : public Protocol {
   void on_barrier(const Peer& from, Reader& body);
   void on_addressed(Peer& from, Message type, Reader& body);
   void on_dispatch(std::int32_t from, Reader& body);
+  void retry_dispatches();
   void on_abort(Peer& from, const Abort& abort);
 
   Context& context_;

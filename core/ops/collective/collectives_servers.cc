@@ -61,9 +61,7 @@ void Collectives::on_dispatch(std::int32_t from, Reader& body) {
   Reader whole = body;
   const auto epoch = static_cast<std::uint32_t>(body.varint(UINT32_MAX));
   const std::uint64_t last_arrival = body.varint();
-  if (last_arrival != 0 &&
-      std::ranges::none_of(context_.roster().members,
-                           [&](const Member& member) { return member.arrival >= last_arrival; })) {
+  if (last_arrival > members_.arrivals()) {
     if (early_dispatches_.size() >= max_pending) {
       fail_malformed("too many sums are for workers that have yet to join");
     }
@@ -97,6 +95,16 @@ void Collectives::on_dispatch(std::int32_t from, Reader& body) {
   ServerReduce& share = *idle_reduces_.back();
   idle_reduces_.pop_back();
   share.start(agreement_, total, epoch, dispatcher);
+}
+
+void Collectives::retry_dispatches() {
+  for (const auto& early : std::exchange(early_dispatches_, {})) {
+    // Its sender may have gone by now, so a bad one costs no link.
+    attempt([&] {
+      Reader body(early.second);
+      on_dispatch(early.first, body);
+    });
+  }
 }
 
 void ServerReduce::on_removed() noexcept { collectives_.take_back(*this); }

@@ -119,6 +119,8 @@ class Execution final : Task, Immovable {
   void admit(Level level);
   /// Takes the steps that are ready.
   void work();
+  /// Whether a server has yet to show that it was dispatched. No worker can have finished then.
+  [[nodiscard]] bool undispatched() const;
 
  private:
   struct Step final : Task {
@@ -150,7 +152,6 @@ class Execution final : Task, Immovable {
   bool allocate_spaces();
   bool allocate_scratch(int unit);
   void open(Party& party);
-  [[nodiscard]] bool undispatched() const;
   [[nodiscard]] Buffer locate(const Location& place, std::uint64_t size) const;
   void satisfy(int step);
   void take(int index);

@@ -131,7 +131,6 @@ void Execution::on_grant(const Grant& grant) {
   work();
 }
 
-/// Whether a server has yet to show that it was dispatched. No worker can have finished then.
 bool Execution::undispatched() const {
   return std::ranges::any_of(parties_, [](const Party& party) {
     return party.planned->node.role == Role::server && !party.planned->sends.empty() &&

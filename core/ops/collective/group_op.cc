@@ -1,5 +1,7 @@
 #include "ops/collective/group_op.h"
 
+#include <algorithm>
+
 #include "ops/collective/collectives.h"
 
 namespace pushmesh::collective {
@@ -74,6 +76,7 @@ void GroupOp::proceed() {
 
 void GroupOp::launch() {
   stage_ = Stage::waiting;
+  workers_.clear();
   announce();
   // One that was cancelled while it loaded still takes its place in the order, and fails there.
   if (failed() && (stage_ == Stage::waiting || stage_ == Stage::running)) {
@@ -91,6 +94,13 @@ void GroupOp::execute(const Agreement& agreement, const Summary& total, std::uin
                          total.stamp,
                          {Role::worker, agreement.group->ranks[agreement.leader]},
                          agreement.entries[agreement.leader].ticket};
+    dispatched_ = work.plan->servers;
+    for (const Entry& entry : agreement.entries) {
+      if (!agreement.servers.empty() && entry.ticket != 0 && entry.member != self &&
+          self < agreement.size()) {
+        workers_.emplace_back(agreement.group->ranks[entry.member], entry.ticket);
+      }
+    }
     collectives_.dispatch(*agreement.group, total, work.plan->servers, ticket_);
   });
   if (trouble.ok()) {
@@ -138,8 +148,27 @@ void GroupOp::on_grant(const Grant& grant) {
 }
 
 void GroupOp::on_departure(const Peer& peer) {
-  if (stage_ == Stage::running) {
-    execution_.on_departure(peer);
+  if (stage_ != Stage::running) {
+    return;
+  }
+  if (peer.id().role == Role::server && std::ranges::count(dispatched_, peer.id().rank) != 0 &&
+      execution_.undispatched()) {
+    for (const auto& [rank, ticket] : workers_) {
+      send_abort(members().at(rank), {ticket_, ticket, peer.close_status()});
+    }
+  }
+  execution_.on_departure(peer);
+}
+
+void GroupOp::check_dispatchers() {
+  if (stage_ != Stage::running || workers_.empty() || failed() || !execution_.undispatched()) {
+    return;
+  }
+  const std::int32_t culprit = members().culprit([this](std::int32_t rank) {
+    return std::ranges::count(workers_, rank, &std::pair<std::int32_t, Ticket>::first) != 0;
+  });
+  if (culprit >= 0) {
+    fail(members().absence_status(culprit));
   }
 }
 

@@ -56,6 +56,8 @@ class GroupOp : public Operation, Task, Execution::Owner {
   /// A member of the epoch has gone or is regrouping. One that regroups has finished its part in a
   /// running operation, or has sent an abort.
   void on_absence(const Peer& peer);
+  /// Fails a sum that waits for a server which a member, now absent, may not have dispatched.
+  void check_dispatchers();
   /// It has ended, or has failed to begin.
   virtual void on_removed() noexcept {}
   /// Whether it has offered a share of its sum to the server with this rank.
@@ -130,6 +132,10 @@ class GroupOp : public Operation, Task, Execution::Owner {
   Operand output_;
   Status cause_;
   std::vector<Grant> early_grants_;  ///< From parties that heard of the agreement before we did.
+  // For a sum that uses servers. A dispatch can be lost after its sender has finished with all
+  // other parties, and those that wait for the server need not be its partners.
+  std::vector<std::pair<std::int32_t, Ticket>> workers_;  ///< The others, with their ranks.
+  std::vector<std::int32_t> dispatched_;
   BulkMark bulk_;
   Execution execution_;
 };
