@@ -169,6 +169,8 @@ void Peer::on_message(Service service, std::uint8_t type, Reader body) {
     const std::uint64_t landed = body.varint();
     passed_on_ = read_loss(body, id_, context_.self());
     final_landed_ = landed;
+  } else if (static_cast<Control>(type) == Control::given_up) {
+    gave_up_ = true;
   } else {
     fail_malformed("a message has an unknown type");
   }
@@ -230,18 +232,20 @@ void Peer::end_if_abandoned() {
 }
 
 void Peer::note_own_pause(Time now) {
-  if (const Duration pause = now - context_.last_tick_; outlasts_peer_patience(pause)) {
+  if (const Duration pause = now - context_.last_tick_;
+      peer_patience() > Duration{} && pause >= peer_patience() / 2) {
     own_pause_ = pause;
     own_pause_ended_ = now;
   }
 }
 
-/// A link that is found broken right after such a pause was closed by a peer that is well.
+/// A link that is found broken right after a pause was closed by a peer that is well, if it said so
+/// or if the pause was too long for it. A link that is full has no room to say so.
 void Peer::blame_own_pause() {
   constexpr Duration soon = std::chrono::seconds(1);
   const Time now = context_.read_clock();
   note_own_pause(now);
-  if (now <= own_pause_ended_ + soon) {
+  if (now <= own_pause_ended_ + soon && (gave_up_ || own_pause_ >= peer_patience())) {
     context_.note_contact(
         Contact::expelled,
         {Code::peer_lost,

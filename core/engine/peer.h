@@ -124,7 +124,8 @@ class Peer final : public Channel, public std::enable_shared_from_this<Peer> {
   bool left_cleanly_ = false;
   bool draining_ = false;
   bool grace_over_ = false;
-  Duration own_pause_{};  ///< The last for which this peer will have given this node up.
+  bool gave_up_ = false;  ///< It has said that it takes this node for frozen.
+  Duration own_pause_{};  ///< The last that was long, by this peer's measure.
   Time own_pause_ended_ = Time::min();
   Status close_status_;
   Status passed_on_;  ///< The loss in its goodbye.

@@ -1,8 +1,8 @@
 # A library for each, so that the calls within one protocol are compiled together.
 pushmesh_layer(exchange
   SOURCES exchange/call.cc exchange/client.cc exchange/intake.cc
-          exchange/request.cc exchange/server.cc exchange/server_report.cc
-
+          exchange/request.cc exchange/server.cc exchange/server_answers.cc
+          exchange/server_report.cc
   USES pushmesh_engine)
 
 pushmesh_layer(ops

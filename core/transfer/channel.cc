@@ -203,18 +203,15 @@ void Channel::watch_liveness(Duration elapsed) {
   unheard_for_ = std::exchange(heard_, false) ? Duration{} : unheard_for_ + elapsed;
   unspoken_for_ = std::exchange(spoken_, false) ? Duration{} : unspoken_for_ + elapsed;
   if (unheard_for_ >= patience_) {
+    if (!congested()) {
+      send(Service::channel, Control::given_up, 0, [](Writer& /*out*/) {});  // In case it wakes.
+    }
     disconnect(fmt::format(
         "nothing has come from it for {:g} s (peer_timeout), so it is frozen or cut off",
         to_seconds(patience_)));
   } else if (unspoken_for_ >= peer_patience_ / 4 && !congested()) {
     send_heartbeat();
   }
-}
-
-/// Both ends count in ticks, of a sixteenth of the patience at most.
-bool Channel::outlasts_peer_patience(Duration pause) const {
-  const Duration before = spoken_ ? Duration{} : std::min(unspoken_for_, peer_patience_ / 4);
-  return peer_patience_ > Duration{} && pause >= peer_patience_ - (peer_patience_ / 8) - before;
 }
 
 void Channel::send_heartbeat() {

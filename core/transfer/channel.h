@@ -109,7 +109,14 @@ class Channel : protected LinkEvents, Immovable {
   }
 
  protected:
-  enum class Control : std::uint8_t { heartbeat, goodbye, fragment, last_fragment, batch };
+  enum class Control : std::uint8_t {
+    heartbeat,
+    goodbye,
+    fragment,
+    last_fragment,
+    batch,
+    given_up
+  };
   /// Why it is no longer connected.
   enum class Fault : std::uint8_t { given_up, link_broke, local_error };
 
@@ -147,9 +154,6 @@ class Channel : protected LinkEvents, Immovable {
   void note_heard() { heard_ = true; }
   void note_spoken() { spoken_ = true; }
   [[nodiscard]] Duration peer_patience() const { return peer_patience_; }
-  /// Whether the other end will have given this one up, if it did not run for `pause` since the
-  /// last watch_liveness().
-  [[nodiscard]] bool outlasts_peer_patience(Duration pause) const;
   void drop_messages();
 
   std::unique_ptr<Link> link_;

@@ -49,6 +49,13 @@ def test_restart(blocks, shell):
     assert [(round(float(a)), round(float(b))) for a, b in weights] == [(3, -2)] * 3
 
 
+def test_service(blocks, shell):
+    program, script = blocks
+    Path("service.py").write_text(program)
+    output = shell(script.replace("127.0.0.1:7100", free_address()))
+    assert re.findall(r"server (.) answers \[2. 2.\]", output) == ["0", "0", "1"]
+
+
 def test_by_hand(blocks, shell):
     [script] = blocks
     export, scheduler, server, worker = on_this_host(script).splitlines()
