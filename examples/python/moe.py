@@ -43,6 +43,15 @@ def run_server(scheduler: str, rank: int, folder: Path) -> None:
         serve(server, experts, framework="torch")
 
 
+def wait_for_newcomer(dispatcher: Dispatcher) -> None:
+    """A service need not. But a short text could end first, and show nothing of that server."""
+    deadline = time.monotonic() + 120
+    while NEWCOMER not in dispatcher.placement:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"server {NEWCOMER} did not start")
+        time.sleep(0.01)
+
+
 def run_worker(
     scheduler: str,
     rank: int,
@@ -57,9 +66,8 @@ def run_worker(
     with pushmesh.Worker(scheduler=scheduler, rank=rank, **JOB) as worker:
         dispatcher = Dispatcher(worker)
         for token in range(count):
-            # A short text could end before the newcomer is there, and show nothing of it.
-            while token == count - 1 and NEWCOMER not in dispatcher.placement:
-                time.sleep(0.01)
+            if token == count - 1:
+                wait_for_newcomer(dispatcher)
             steps = [attention.step(text) for text in texts]
             in_flight = {dispatcher.dispatch_async(*next(step)): step for step in steps}
             if disturb and token == count // 3:

@@ -169,3 +169,41 @@ def test_a_server_outlives_a_worker_whose_rows_it_has(plain_job):
         server.proceed()
         check(Dispatcher(worker).dispatch_async(*work), *work)
     assert "Traceback" not in server.finish()
+
+
+def test_a_service_answers_workers_that_come_and_go(plain_job):
+    job, work = plain_job(0, 2, max_workers=2), routed()
+    start_server(job, 0, range(3))
+    start_server(job, 1, range(3, 6))
+    for rank in range(2):
+        with job.start(Worker, rank=rank).result(DEADLINE) as worker:
+            assert check(Dispatcher(worker).dispatch_async(*work), *work) == (0, 1)
+
+
+def test_nodes_that_were_given_up_while_paused_raise(plain_job):
+    job = plain_job(2, 2, elastic=True, peer_timeout=1.5)
+    server, _ = start_server(job, 0, ALL), start_server(job, 1, ALL)
+    asker = job.run(
+        """
+        import numpy as np
+        from pushmesh.experts import Dispatcher
+        dispatcher = Dispatcher(pushmesh.Worker(), server_timeout=None)
+        try:
+            while True:
+                dispatcher.dispatch(np.ones((1, 1)), [[0]], [[1]])
+                print("answered")
+        except pushmesh.PeerLost as error:
+            print("lost the", error.role)
+        """,
+        rank=1,
+    )
+    with job.join(Worker) as worker:
+        asker.expect("answered")
+        freeze(asker)
+        freeze(server)
+        wait_until_vacant(worker, 0)
+        assert worker.regroup().ranks == (0,)  # Which ends when the scheduler has given it up.
+        for program in (server, asker):
+            program.signal(signal.SIGCONT)
+        asker.expect("lost the scheduler")
+        assert "pushmesh.PeerLost" in server.finish(status=1)
