@@ -232,6 +232,18 @@ def test_a_faulty_expert_fails_only_its_calls(plain_job, caplog, function, messa
     assert "in expert 1 of layer 0" in caplog.text
 
 
+def test_a_call_that_finds_no_memory_fails_alone(dispatcher, monkeypatch):
+    def empty(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("pushmesh.experts._frameworks.NumPy.empty", empty)
+        starved = dispatcher.dispatch_async(*routed())
+    check(dispatcher.dispatch_async(*routed()), *routed())
+    with pytest.raises(MemoryError):
+        starved.wait(DEADLINE)
+
+
 def test_bad_calls_are_refused(dispatcher):
     rows, choices, weights = routed()
     for work, message in [

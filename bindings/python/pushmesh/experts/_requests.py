@@ -48,7 +48,7 @@ class Requests:
         self._failures: dict[KnownServer, Error] = {}
         self._deadline = math.inf  # Of the wait for a server that has the unsent experts.
         self.servers: set[int] = set()
-        self.error: Error | None = None
+        self.error: Exception | None = None
 
     def ended(self) -> bool:
         return not self._unanswered
@@ -75,7 +75,7 @@ class Requests:
                     self._hedge(sent)
             if self._unsent:
                 self._send(self._unsent, self._untried)
-        except Error as error:
+        except Exception as error:  # Such as a full GPU. The caller may be another call's.
             if self._unanswered:
                 self.fail(error)
 
@@ -85,7 +85,7 @@ class Requests:
         if now >= self._deadline:
             self.fail(self._no_server(seconds))
 
-    def fail(self, error: Error) -> None:
+    def fail(self, error: Exception) -> None:
         """Ends the call, and returns when its tensors are free."""
         self.error = error
         self._unanswered.clear()
