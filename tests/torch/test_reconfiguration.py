@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pushmesh import Cancelled, Closed, InvalidArgument, Mismatch, PeerLost, Timeout
 from pushmesh.torch import ProcessGroupPushmesh, ReconfigureOptions, allreduce_hook, default_worker
-from torch_jobs import DEADLINE, die, run_job
+from torch_jobs import DEADLINE, ROOT, die, run_command, run_job
 from torch_models import adam, mlp, square_loss, train
 from torch_reconfiguring import (
     SHORT,
@@ -323,6 +324,23 @@ def test_shards_are_refused_once_their_rank_has_changed(rank, tmp_path):
     check(*sharded())
 
 
+@reconfiguring(2)
+def test_a_compiled_backward_pass_divides_by_the_new_size(rank, tmp_path):
+    start_alone()
+    torch._dynamo.config.optimize_ddp = "python_reducer"
+    model = DistributedDataParallel(mlp())
+    handles, compiler = Board(tmp_path).handles(rank, 2), torch.compile(backend="eager")
+    for uuid, members in enumerate([[rank], [0, 1]]):
+        reconfigure(uuid, [handles[each] for each in members])
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            assert_mean_gradients(model, rank, members)
+
+
+def test_members_on_two_hosts():
+    netlab, tests = ROOT / "tests/bench/netlab.sh", Path(__file__).parent
+    run_command(netlab, 2, "none", sys.executable, tests / "torch_reconfiguring.py")
+
+
 def holdings():
     gc.collect()
     maps = Path("/proc/self/maps").read_text().splitlines()
@@ -341,6 +359,10 @@ def test_nothing_is_left_behind(rank, tmp_path):
         reconfigure(uuid, handles[:: 1 if uuid % 2 else -1])
         assert_mean_gradients(model, rank, [0, 1])
         workers.add(default_worker())
+        loss = square_loss(model, 0, rank)
+        if uuid % 3 == 0 and rank == 0:
+            with pytest.raises(PeerLost):
+                loss.backward()  # The other has left for the next.
         if uuid in (4, RECONFIGURATIONS):
             reconfigure(-uuid, [handles[rank]])
             counts.append(holdings())

@@ -1,13 +1,15 @@
 """Groups that are reconfigured: by torch's own functions where it has them, from 2.14 on."""
 
 import functools
+import os
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from pushmesh.torch import ReconfigureOptions
+from pushmesh.torch import ReconfigureOptions, default_worker
 from torch_jobs import DEADLINE, on_workers
 from torch_models import mlp, square_loss
 
@@ -63,3 +65,19 @@ def assert_mean_gradients(model, process, processes, tolerance=1e-12):
     (sum(square_loss(reference, 0, each) for each in processes) / len(processes)).backward()
     actual, expected = ([p.grad for p in each.parameters()] for each in (model, reference))
     assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def on_a_host_of_netlab():
+    """The two share no store, and each is rank 0 in turn."""
+    start_alone()
+    host = int(os.environ["NETLAB_HOST"])
+    handles = Board(Path(os.environ["NETLAB_FOLDER"])).handles(host, 2)
+    for uuid, order in enumerate([[0, 1], [1, 0]]):
+        reconfigure(uuid, [handles[each] for each in order])
+        assert_members(host, order)
+        assert default_worker().transport("worker", 1 - dist.get_rank()) == "tcp"
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    on_a_host_of_netlab()

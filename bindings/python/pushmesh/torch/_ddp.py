@@ -73,8 +73,9 @@ _reductions: "weakref.WeakKeyDictionary[dist.Reducer, _Reduction]" = weakref.Wea
 def note_reconfigured(group: dist.ProcessGroup) -> None:
     known = (reduction.model() for reduction in list(_reductions.values()))
     models = [model for model in known if model is not None and model.process_group is group]
-    group.communicator.awaits_forward = bool(models)
-    if any(model._use_python_reducer for model in models):
+    in_python = [model._use_python_reducer for model in models]  # Such a one has no buckets.
+    group.communicator.awaits_forward = not all(in_python)
+    if any(in_python):
         torch.compiler.reset()  # A compiled backward pass has the group's size as a constant.
 
 

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, Protocol, cast
 
 import torch
@@ -175,22 +176,25 @@ class Work(dist.Work):
             self.observed = True
             devices = list({tensor.device for tensor in self.tensors if tensor.is_cuda})
             source = torch.futures.Future(devices=devices)
-            # C++ takes an exception that Python has set for a result, but not one from `then`.
-            self._future = source.then(lambda done: done.value())
+            # C++ takes an exception that Python has set for a result, but not one from `then`. It
+            # would also keep it, and through its traceback this work, where no collector looks.
+            errors: list[Exception] = []
+            self._future = source.then(partial(_value_or_error, errors))
             # Hooks such as PowerSGD wait for a future in another's callback, which would block
             # the only thread that can complete it.
             if _thread.completing_a_future:
                 with contextlib.suppress(Error):
                     self.complete()
-            self.when_ended(lambda: self._resolve(source))
+            self.when_ended(lambda: self._resolve(source, errors))
         return self._future
 
-    def _resolve(self, future: torch.futures.Future[Tensors]) -> None:
+    def _resolve(self, future: torch.futures.Future[Tensors], errors: list[Exception]) -> None:
         before, _thread.completing_a_future = _thread.completing_a_future, True
         try:
             if error := self.poll():
                 _backward_errors.note(error)
-                future.set_exception(error)
+                errors.append(error)
+                future.set_result([])
             else:
                 with self._steps.on_stream() if self._steps else contextlib.nullcontext():
                     future.set_result(list(self.tensors))  # Its consumers follow that stream.
@@ -208,6 +212,12 @@ class Work(dist.Work):
     @eager
     def boxed(self) -> torch.ScriptObject:
         return for_cpp(self).boxed()
+
+
+def _value_or_error(errors: list[Exception], done: torch.futures.Future[Tensors]) -> object:
+    if errors:
+        raise errors.pop()
+    return done.value()
 
 
 def _wait_for_all(ops: Sequence[Operation], timeout: float | None) -> None:
