@@ -210,6 +210,15 @@ def test_side_group(blocks, scaffold, shell):
     assert output.count("has the trainer's weights") == 2
 
 
+def test_fault_tolerant_training(blocks, shell):
+    program, script = blocks
+    Path("train.py").write_text(program)
+    script = script.replace("29500", free_address().split(":")[1])
+    output = shell(script, PUSHMESH_INTERFACE="lo", OMP_NUM_THREADS=1)
+    assert "rank 0 of 2 has finished" in output
+    assert "rank 1 of 2 has finished" in output
+
+
 def test_endpoints(blocks):
     [program] = blocks
     assert execute(program)["mine"][:4, 0].tolist() == [40 * 1024, 7 * 1024, 8 * 1024, 0]

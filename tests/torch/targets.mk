@@ -1,4 +1,4 @@
-.PHONY: test-torch test-torch-reconfigure bench-torch bench-weights
+.PHONY: test-torch test-torch-reconfigure bench-torch bench-recovery bench-weights
 
 test: test-torch
 
@@ -14,6 +14,14 @@ test-torch-reconfigure: python-package
 
 bench-torch: python-package
 	"$(VENV)/python" tests/bench/torch_backend.py $(BENCH)
+
+bench: bench-recovery
+
+# Gloo's reconfiguration needs a later torch than the tests have. torchrun gets a network of its own.
+bench-recovery: python-package
+	@$(SETUP) sglang
+	NETLAB_TIMEOUT=1800 tests/bench/netlab.sh 1 none \
+	  build/sglang-venv/bin/python tests/bench/recovery.py $(RECOVERY)
 
 bench-weights: python-package
 	"$(VENV)/python" tests/bench/weights_netlab.py $(BENCH)
