@@ -138,6 +138,22 @@ def test_a_regroup_discards_an_unfinished_step(wrap, stage):
     run_elastic(body, 2)
 
 
+def test_a_regroup_waits_for_the_last_step_of_a_cross_barrier():
+    stepped = fork.Event()
+
+    def body(worker, _):
+        model = mlp()
+        optimizer = CrossBarrier(model, sgd(model))
+        for step in range(3):
+            assert worker.rank == 0 or stepped.wait(DEADLINE)
+            take_step(model, optimizer, step, [worker.rank])
+            stepped.set()
+            worker.regroup()
+        assert_same(model, reference([range(2)] * 3))
+
+    run_elastic(body, 2)
+
+
 def test_updates_that_a_regroup_cuts_short_are_dropped_with_a_warning():
     def body(worker, _):
         model = mlp()
@@ -170,7 +186,6 @@ def test_a_newcomer_with_rank_0_takes_the_state_of_the_members(wrap):
             worker.regroup()
             vacant.set()
             take_step(model, optimizer, 0, [worker.rank])
-            optimizer.state_dict()
         worker.regroup(min_workers=3)
         if is_newcomer:
             optimizer = wrap(model)

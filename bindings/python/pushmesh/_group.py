@@ -142,6 +142,8 @@ class Membership(Member):
         Collectives with no group are then among the new members, who keep their ranks. This
         worker's pending collectives fail with `PeerLost`, and so do those that wait for it.
         """
+        for hook in self._before_regroup:
+            hook(timeout)
         options = (_native.OP_WILL_WAIT, 0, timeout, 0, None, None, None)
         return _members(self._start_regroup(min_workers, options))
 

@@ -25,6 +25,8 @@ class Node:
         self._handle = handle
         self._close = close
         self._before_close: list[Callable[[], None]] = []  # Called once each, last first.
+        # Called with its time-out before each blocking regroup, which would cut their work short.
+        self._before_regroup: list[Callable[[float | None], None]] = []
         self._callbacks = Callbacks(handle)
         self._bells: WeakKeyDictionary[object, Bell] = WeakKeyDictionary()  # By event loop.
         self._queues: WeakSet[CompletionQueue] = WeakSet()

@@ -77,7 +77,7 @@ class Gradients:
         # Whether there are gradients that a step has yet to use.
         self._unused = False
         self._sparse_as_dense = sparse_as_dense
-        self._start_sum = partial(start_sum, worker, group=group, **recipe)
+        self._start_sum = partial(start_sum, worker, **recipe)
         self._backward_end = BackwardEnd(self._end_pass)
         self._passes = 0
         self._started = 0
@@ -199,7 +199,7 @@ class Gradients:
         return slot.parameter.grad
 
     def _start(self, slot: Slot, gradient: torch.Tensor) -> None:
-        begin = partial(self._start_sum, name=slot.name, priority=slot.priority)
+        begin = partial(self._start_sum, name=slot.name, priority=slot.priority, group=self.group)
         if gradient.layout == torch.strided:
             slot.kind = _DENSE
             gradient = _layouts.materialized(gradient)

@@ -128,7 +128,6 @@ class DistributedOptimizer(Wrapper):
         names, passes = read_names(named_parameters), check_passes(backward_passes_per_step)
         gradients = _GradientsInPlace(worker_or_default(worker), group, sparse_as_dense, recipe)
         gradients.passes_per_round = passes
-        self._mean = partial(gradients.worker.allreduce, op="mean", name="loss", group=group)
         super().__init__(optimizer, names, gradients)
 
     def synchronize(self) -> None:
@@ -150,7 +149,8 @@ class DistributedOptimizer(Wrapper):
         self.synchronize()
         # Its line search and its stopping rules follow the loss, and all workers must go one way.
         if isinstance(self.optimizer, torch.optim.LBFGS):
-            return self._mean(torch.as_tensor(loss).detach().clone())
+            own, gradients = torch.as_tensor(loss).detach().clone(), self._gradients
+            return gradients.worker.allreduce(own, "mean", name="loss", group=gradients.group)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

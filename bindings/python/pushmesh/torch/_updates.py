@@ -1,6 +1,7 @@
 """The updates that a cross barrier owes: each is applied when its parameter is next needed."""
 
 import atexit
+import contextlib
 import os
 import warnings
 import weakref
@@ -56,6 +57,7 @@ class Updates(Gradients):
         at_the_end = partial(_drain, weakref.ref(self), os.getpid())
         atexit.register(at_the_end)
         worker._before_close.append(at_the_end)
+        worker._before_regroup.append(partial(_await_sums, weakref.ref(self)))
 
     def _take_gradient(self, slot: Slot) -> torch.Tensor:
         parameter = slot.parameter
@@ -114,8 +116,7 @@ class Updates(Gradients):
         if cut:
             warnings.warn(
                 f"{len(cut)} of the last step's {len(failures)} updates are lost, so the workers' "
-                f"parameters may differ until they are broadcast ({next(iter(cut.values()))}). "
-                "Unless a worker was lost, call synchronize() before regroup()",
+                f"parameters may differ until they are broadcast ({next(iter(cut.values()))})",
                 stacklevel=2,
             )
 
@@ -224,6 +225,15 @@ def _drain(reference: weakref.ref[Updates], process: int) -> None:
     """Updates that are owed keep their object alive, through the parameters' guards."""
     if (updates := reference()) and os.getpid() == process:
         updates.drain()
+
+
+def _await_sums(reference: weakref.ref[Updates], timeout: float | None) -> None:
+    """Lets the last step's sums arrive. After one failure, the regroup deals with the rest."""
+    if updates := reference():
+        ops = [op for update in updates._owed.values() for op in update.sum.ops]
+        with contextlib.suppress(Error):
+            for op in [*ops, *filter(None, [updates._census])]:
+                op.wait(timeout)
 
 
 def _frozen(group: dict[str, Any]) -> dict[str, Any]:
