@@ -78,7 +78,6 @@ def test_run_returns_each_ranks_result(monkeypatch):
     ("arguments", "complaint"),
     [
         ("-np 2", "and a command"),
-        ("-np 2 --min-np 1 true", "elastic training (--min-np)"),
         ("-np 3 -H localhost:2 true", "have 2 slots"),
         ("-np 1 -H localhost:x true", "neither HOST:SLOTS"),
         ("-np 1 --hostfile absent true", "absent"),

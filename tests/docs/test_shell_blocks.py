@@ -73,6 +73,28 @@ def test_bpslaunch(blocks, shell):
     assert "".join(map(shell.finish, started)).count("the sum is 4, with 1 servers") == 4
 
 
+ELASTIC_TRAINING = """
+import horovod.torch as hvd
+hvd.init()
+hvd.elastic.run(lambda state: state.commit())(hvd.elastic.TorchState())
+print(f"one of {hvd.size()} is done")
+"""
+
+
+def test_elastic_horovod(blocks, shell):
+    [script] = blocks
+    Path("train.py").write_text(ELASTIC_TRAINING)
+    assert shell(script).count("one of 2 is done") == 2
+
+
+def test_elastic_horovod_on_hosts(blocks, shell):
+    [script] = blocks
+    Path("train.py").write_text(ELASTIC_TRAINING)
+    *setup, worker = script.replace("head:7100", free_address()).splitlines()
+    lines = ["export PUSHMESH_REJOIN_TIMEOUT=0", *setup, f"(\n{worker}\n) &", worker, "wait"]
+    assert shell("\n".join(lines)).count("one of 2 is done") == 2
+
+
 def test_mpirun_with_servers(blocks, shell, monkeypatch):
     [script] = blocks
     monkeypatch.setenv("PATH", str(ROOT / "build/mpi/bin"), prepend=":")

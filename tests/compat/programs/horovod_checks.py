@@ -303,9 +303,16 @@ def check_timeline():
         assert event["dur"] > 0
 
 
+def check_an_elastic_program_in_a_static_job():
+    @hvd.elastic.run
+    def train(state):
+        state.commit()
+        return state.origin
+
+    assert train(hvd.elastic.TorchState(origin=RANK)) == 0
+
+
 def check_refusals():
-    with raises(NotImplementedError, "hvd.elastic.run"):
-        hvd.elastic.run(print)
     with raises(NotImplementedError, "Adasum"):
         hvd.DistributedOptimizer(sgd(twins()[0]), op=hvd.Adasum)
     model, _ = twins()

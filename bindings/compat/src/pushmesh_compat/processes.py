@@ -11,11 +11,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-_PR_SET_PDEATHSIG = 1
-_STOPS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+PR_SET_PDEATHSIG = 1
+STOPS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 # As in `pushmesh run`: seconds for the others to report a failure, and then to stop.
 _TIME_TO_NOTICE = 2
-_GRACE = 5
+GRACE = 5
 
 
 def free_address() -> str:
@@ -36,12 +36,12 @@ def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str
 
     A failure or a signal stops all the processes, and what they have started.
     """
-    awaited = {signal.SIGCHLD, *(n for n in _STOPS if signal.getsignal(n) != signal.SIG_IGN)}
+    awaited = {signal.SIGCHLD, *(n for n in STOPS if signal.getsignal(n) != signal.SIG_IGN)}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     prctl = ctypes.CDLL(None).prctl
 
     def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     children: list[subprocess.Popen[bytes]] = []
@@ -77,7 +77,7 @@ def _supervise(children: list[subprocess.Popen[bytes]], awaited: set[signal.Sign
 
 def _stop(children: list[subprocess.Popen[bytes]], number: int) -> None:
     _send(children, number)
-    _await_all(children, _GRACE)
+    _await_all(children, GRACE)
 
 
 def _await_all(children: list[subprocess.Popen[bytes]], seconds: float) -> None:

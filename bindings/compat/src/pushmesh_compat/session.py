@@ -3,7 +3,7 @@
 import atexit
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pushmesh
@@ -58,15 +58,17 @@ class Place(NamedTuple):
     homogeneous: bool
 
 
-def _place(hosts: list[str], rank: int) -> Place:
-    by_host: dict[str, list[int]] = {}
-    for other, host in enumerate(hosts):
-        by_host.setdefault(host, []).append(other)
+def _place(hosts: dict[int, str], rank: int) -> Place:
+    """Local ranks follow the workers' own ranks, so a replacement gets the GPU that became free."""
+    by_host: dict[str, list[int]] = {host: [] for host in hosts.values()}
+    for other in sorted(hosts):
+        by_host[hosts[other]].append(other)
     local = by_host[hosts[rank]]
     across = [ranks for ranks in by_host.values() if len(ranks) > local.index(rank)]
     homogeneous = all(len(ranks) == len(local) for ranks in by_host.values())
     on_host = local.index(rank), len(local)
-    return Place(rank, len(hosts), *on_host, across.index(local), len(across), homogeneous)
+    in_job = list(hosts).index(rank), len(hosts)
+    return Place(*in_job, *on_host, across.index(local), len(across), homogeneous)
 
 
 class Session:
@@ -77,7 +79,11 @@ class Session:
         self._place: Place | None = None
         self.started = False
         self._next_job: Options = {}
-        self._pid = 0
+        self._pid = 0  # Of the process whose worker is open.
+        #: The worker's own rank for each rank of the program. They differ only in an elastic job.
+        self.worker_ranks: Sequence[int] = ()
+        #: All workers in that order, unless it is the order of their own ranks.
+        self.world: pushmesh.Group | None = None
 
     @property
     def worker(self) -> Member:
@@ -98,7 +104,8 @@ class Session:
             raise ValueError(self._complaint)
         return self._place
 
-    def start(self, options: Options) -> None:
+    def connect(self, options: Options) -> Member:
+        """Joins the job. The session starts with `take_place`."""
         options = unless_set(options) | self._next_job
         if self._member is None:
             self._member = Member(**options)
@@ -106,24 +113,42 @@ class Session:
             Member.__init__(self._member, **options)
             # Optimizers that are made from now on must agree on names with those of newcomers.
             names_of(self._member).restart()
-        worker = self._member
+        self._pid = os.getpid()
+        atexit.register(self.stop)
+        return self._member
+
+    def start(self, options: Options) -> None:
+        worker = self.connect(options)
         # The scheduler of `pushmesh run` serves one job, so worker 0 has to run any later one's.
         launched = bool(text("PUSHMESH_ROLE")) and worker.num_servers == 0
         spare = free_address() if launched and worker.rank == 0 else ""
         told = allgather_object((socket.gethostname(), spare), name="init", worker=worker)
         if launched and told[0][1]:
             self._next_job = {"scheduler": told[0][1], "host_scheduler": True}
-        self._place = _place([host for host, _ in told], worker.rank)
-        self.started, self._pid = True, os.getpid()
-        atexit.register(self.stop)
+        self.take_place({rank: host for rank, (host, _) in enumerate(told)})
+
+    def take_place(self, hosts: dict[int, str]) -> None:
+        """Takes the host of each worker's own rank, in the order of the program's ranks."""
+        self.started = True
+        self._place = _place(hosts, self.worker.rank)
+        self.worker_ranks = ranks = list(hosts)
+        self.world = None if ranks == sorted(ranks) else self.worker.group(ranks)
+        handles.forget_all()
+
+    def worker_rank(self, rank: int) -> int:
+        """The worker's own rank, for a rank that the program names."""
+        if rank not in range(self.place.size):
+            last = self.place.size - 1
+            raise pushmesh.InvalidArgument(f"the root is {rank!r:.80}, but ranks are 0 to {last}")
+        return self.worker_ranks[int(rank)]
 
     def stop(self) -> None:
-        if self._member is None or not self.started or self._pid != os.getpid():
+        if self._member is None or self._pid != os.getpid():
             return
         atexit.unregister(self.stop)
         try:
             self._member.close()
         finally:
-            self.started = False
+            self.started, self._pid = False, 0
             self._member.record_to(None)
             handles.forget_all()

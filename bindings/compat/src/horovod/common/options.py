@@ -12,6 +12,8 @@ HONOURED = frozenset({
     "HOROVOD_GLOO_TIMEOUT_SECONDS", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", "HOROVOD_LOG_LEVEL",
     "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_STALL_CHECK_DISABLE",
     "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "HOROVOD_START_TIMEOUT", "HOROVOD_TIMELINE",
+    "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE", "HOROVOD_ELASTIC_FOLDER", "HOROVOD_ELASTIC_MIN_NP",
+    "HOROVOD_ELASTIC_RESET_LIMIT", "HOROVOD_ELASTIC_TIMEOUT", "HOROVOD_ELASTIC_WORKER_ID",
 })  # fmt: skip
 
 _SECONDS = {
@@ -33,6 +35,11 @@ def options() -> Options:
     if interface := text("HOROVOD_GLOO_IFACE") or (wish and choose_interface(wish, _interfaces())):
         found["interface"] = interface
     return found
+
+
+def elastic_timeout() -> int:
+    """The seconds for which an elastic job waits for enough workers."""
+    return count("HOROVOD_ELASTIC_TIMEOUT", 0) or 600
 
 
 def choose_interface(wish: str, present: list[str]) -> str:

@@ -24,11 +24,14 @@ def run(
 
     `flags` are horovodrun's, such as `hosts` or `start_timeout`. The function and the results pass
     through a temporary folder: in the working directory if there are hosts, which must share it.
+    An elastic job returns the results of its first `min_num_proc` ranks, as in Horovod.
     """
     words = [f"--num-proc={np or num_proc}"]
     for name, value in flags.items():
         flag = "--" + name.removeprefix("use_").replace("_", "-")
-        if value is not None and value is not False:
+        if name == "cooldown_range" and isinstance(value, list | tuple):
+            words += ["--blacklist-cooldown-range", *map(str, value)]
+        elif value is not None and value is not False:
             text = ",".join(value) if isinstance(value, list | tuple) else value
             words.append(flag if value is True else f"{flag}={text}")
     shared = "." if flags.get("hosts") or flags.get("hostfile") else None
@@ -40,5 +43,6 @@ def run(
         status = call([sys.executable, "-m", "horovod.runner.launch", *words, *command])
         if status != 0:
             raise RuntimeError(f"horovod.run failed with status {status}; its ranks have said why")
-        results = (folder / f"result-{rank}" for rank in range(np or num_proc))
+        least = flags.get("min_np") or flags.get("min_num_proc") or np or num_proc
+        results = (folder / f"result-{rank}" for rank in range(int(str(least))))
         return [cloudpickle.loads(result.read_bytes()) for result in results]

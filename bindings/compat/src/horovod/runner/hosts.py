@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import re
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,10 @@ class Host:
         return self.name.rpartition("@")[2]
 
     @property
+    def is_here(self) -> bool:
+        return self.name in ("localhost", "127.0.0.1", "::1", socket.gethostname())
+
+    @property
     def fits_host_list(self) -> bool:
         """Whether mpirun's `-H` can say all of it."""
         return not (self.slots is None or self.ssh_port or re.search("[:+]", self.name))
@@ -47,8 +52,8 @@ class Host:
         return self.name + slots + (f" port={self.ssh_port}" if self.ssh_port else "") + "\n"
 
 
-def read_host_list(text: str) -> list[Host]:
-    hosts = [_read_entry(entry, "-H") for entry in text.split(",") if entry.strip()]
+def read_host_list(text: str, place: str = "-H") -> list[Host]:
+    hosts = [_read_entry(entry, place) for entry in text.split(",") if entry.strip()]
     for host in hosts:
         host.slots = 1 if host.slots is None else host.slots
     return _merged(hosts)

@@ -1,21 +1,26 @@
-"""`horovodrun`: becomes `pushmesh run` for one host, and `mpirun` for several."""
+"""`horovodrun`: becomes `pushmesh run` for one host, and `mpirun` for several.
+
+An elastic job has a driver of its own.
+"""
 
 import argparse
 import os
 import re
 import shlex
 import shutil
-import socket
 import sys
 import tempfile
-from typing import NoReturn
+from collections.abc import Callable
 
 import horovod
 import pushmesh
+from horovod.common.options import elastic_timeout
 from pushmesh_compat.processes import become
 from pushmesh_compat.variables import say_once
 
 from .config_file import read_flags
+from .discovery import Discovery
+from .driver import Settings, run_elastic
 from .hosts import Host, read_host_list, read_hostfile
 
 _VARIABLES = {
@@ -25,8 +30,8 @@ _VARIABLES = {
     "--start-timeout": "HOROVOD_START_TIMEOUT",
     "--timeline-filename": "HOROVOD_TIMELINE",
 }
-_ELASTIC = """--blacklist-cooldown-range --elastic-timeout --host-discovery-script --max-np
-    --max-num-proc --min-np --min-num-proc --reset-limit --slots --slots-per-host"""
+# The room that an elastic job has if a discovery script may give it any number of slots.
+_MAX_NP = 256
 _OBSOLETE_VALUES = """--autotune-bayes-opt-max-samples --autotune-gaussian-process-noise
     --autotune-log-file --autotune-steps-per-sample --autotune-warmup-samples --cache-capacity
     --cycle-time-ms --fusion-threshold-mb --num-nccl-streams
@@ -46,16 +51,12 @@ _OTHER_LAUNCHERS = """DMLC_NUM_SERVER DMLC_NUM_WORKER DMLC_PS_ROOT_URI PMI_RANK 
 _WRAPPER = """export HOROVOD_RANK={} HOROVOD_SIZE={} HOROVOD_LOCAL_RANK={} HOROVOD_LOCAL_SIZE={}
 if [ -n "$0" ]; then
   mkdir -p "$0/rank.$HOROVOD_RANK" || exit
-  exec > >(tee "$0/rank.$HOROVOD_RANK/stdout") 2> >(tee "$0/rank.$HOROVOD_RANK/stderr" >&2)
+  log="$0/rank.$HOROVOD_RANK" keep=${{HOROVOD_ELASTIC_FOLDER:+-a}}
+  exec > >(tee $keep "$log/stdout") 2> >(tee $keep "$log/stderr" >&2)
   env "$@"; status=$?; exec >&- 2>&-; wait; exit $status
 fi
 exec env "$@"
 """
-
-
-class _Elastic(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *given: object) -> NoReturn:
-        parser.error(f"pushmesh-compat does not support elastic training ({given[-1]})")
 
 
 class _Obsolete(argparse.Action):
@@ -89,11 +90,60 @@ def _parser() -> argparse.ArgumentParser:
     add("--verbose", action="store_true", help="show the command that is run")
     for flag, variable in _VARIABLES.items():
         add(flag, dest=variable, metavar="VALUE", help=f"sets {variable}")
-    add(*_ELASTIC.split(), action=_Elastic, nargs="?", help=hidden)
+    _add_elastic_flags(parser)
     add(*_OBSOLETE_VALUES.split(), action=_Obsolete, help=hidden)
     add(*_OBSOLETE_SWITCHES.split(), action=_Obsolete, nargs=0, help=hidden)
     add("command", nargs=argparse.REMAINDER)
     return parser
+
+
+def _add_elastic_flags(parser: argparse.ArgumentParser) -> None:
+    about = "--min-np or a discovery script makes a job elastic. It then runs on this host."
+    add = parser.add_argument_group("elastic training", about).add_argument
+    add("--min-np", "--min-num-proc", type=int, help="training waits below this; by default -np")
+    add("--max-np", "--max-num-proc", type=int, help="no more processes are started")
+    add("--host-discovery-script", metavar="COMMAND", help="prints HOST:SLOTS, every second")
+    add("--slots-per-host", "--slots", type=int, help="for a HOST that it prints without SLOTS")
+    add("--elastic-timeout", type=int, metavar="SECONDS", help="how long to wait for --min-np")
+    add("--reset-limit", type=int, help="the job fails at the next change of workers after these")
+    about = "replaces a failed process after MIN seconds, which double with each failure up to MAX"
+    add("--blacklist-cooldown-range", type=int, nargs=2, metavar=("MIN", "MAX"), help=about)
+
+
+def _elastic_settings(args: argparse.Namespace) -> Settings:
+    min_np = args.num_proc if args.min_np is None else args.min_np
+    if not 1 <= min_np <= args.num_proc <= (args.num_proc if args.max_np is None else args.max_np):
+        raise ValueError("an elastic job needs 1 <= --min-np <= -np <= --max-np")
+    cooldown = args.blacklist_cooldown_range
+    if cooldown and not 1 <= cooldown[0] <= cooldown[1]:
+        raise ValueError("--blacklist-cooldown-range needs 1 <= MIN <= MAX")
+    if min(args.elastic_timeout or 0, args.reset_limit or 0, args.slots_per_host or 0) < 0:
+        raise ValueError("--elastic-timeout, --reset-limit and --slots-per-host cannot be negative")
+    if args.mpi:
+        raise ValueError("--mpi cannot start an elastic job")
+    timeout = args.elastic_timeout or elastic_timeout()
+    for_workers = {"MIN_NP": min_np, "TIMEOUT": timeout, "RESET_LIMIT": args.reset_limit}
+    os.environ |= {f"HOROVOD_ELASTIC_{k}": str(v) for k, v in for_workers.items() if v is not None}
+    slots, room = _elastic_slots(args)
+    command = _wrapped(args, *["$PUSHMESH_RANK", "$HOROVOD_SIZE"] * 2)
+    return Settings(command, slots, args.num_proc, min_np, args.max_np or room, timeout, cooldown)
+
+
+def _elastic_slots(args: argparse.Namespace) -> tuple[Callable[[], int], int]:
+    """Returns what tells the number of slots, and the most that there can be."""
+    if args.host_discovery_script:
+        if args.hosts or args.hostfile:
+            raise ValueError("give hosts or a discovery script, not both")
+        discovery = Discovery(args.host_discovery_script, args.slots_per_host)
+        return discovery.slots, max(_MAX_NP, discovery.slots())
+    hosts = _hosts(args)
+    if others := [host.name for host in hosts if not host.is_here]:
+        raise ValueError(
+            f"an elastic horovodrun starts only local workers, and {others[0]} is another host: "
+            "run `pushmesh scheduler`, and give workers HOROVOD_ELASTIC=1 and PUSHMESH_SCHEDULER"
+        )
+    slots = max(args.num_proc, sum(host.slots or 1 for host in hosts))
+    return lambda: slots, slots
 
 
 def _hosts(args: argparse.Namespace) -> list[Host]:
@@ -108,10 +158,6 @@ def _hosts(args: argparse.Namespace) -> list[Host]:
     elif all(host.slots for host in hosts):  # Otherwise mpirun counts the cores.
         raise ValueError(f"-np is {args.num_proc}, but the hosts have {slots} slots")
     return hosts
-
-
-def _is_here(host: Host) -> bool:
-    return host.name in ("localhost", "127.0.0.1", "::1", socket.gethostname())
 
 
 def _host_arguments(hosts: list[Host]) -> list[str]:
@@ -192,8 +238,12 @@ def run_commandline() -> None:
         if args.config_file:  # Of a flag that is given twice, the later counts.
             args = parser.parse_args([*read_flags(args.config_file), *sys.argv[1:]])
         _export(args)
+        if args.min_np is not None or args.host_discovery_script:
+            sys.exit(run_elastic(_elastic_settings(args)))
+        if args.max_np or args.reset_limit is not None or args.blacklist_cooldown_range:
+            say_once("the job is not elastic without --min-np or --host-discovery-script")
         hosts = _hosts(args)
-        here = all(map(_is_here, hosts))
+        here = all(host.is_here for host in hosts)
         command = _on_this_host(args) if here and not args.mpi else _through_mpirun(args, hosts)
     except (OSError, ValueError) as error:
         parser.error(str(error))

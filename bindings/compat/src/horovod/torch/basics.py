@@ -4,19 +4,21 @@ import itertools
 import operator
 import os
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 import torch
 
 import pushmesh
 from horovod.common import options
+from horovod.common.elastic_job import ElasticJob
+from pushmesh.torch._gradients import Gradients
 from pushmesh_compat import variables
 from pushmesh_compat.refusal import refuse
 from pushmesh_compat.session import Session
 from pushmesh_compat.timeline import Timeline
 
-from . import elastic
-
 session = Session("Horovod has not been initialized; use hvd.init().")
+_elastic_job: ElasticJob | None = None
 
 
 class ProcessSet:
@@ -30,6 +32,8 @@ class ProcessSet:
         self.ranks = sorted(map(operator.index, ranks_or_comm))
         self.process_set_id: int | None = None
         self._group: pushmesh.Group | None = None
+        # `ranks` has those of them that an elastic job has now.
+        self._given_ranks = self.ranks
 
     def size(self) -> int | None:
         return None if self.process_set_id is None else len(self.ranks)
@@ -43,6 +47,11 @@ class ProcessSet:
     def included(self) -> bool:
         return rank() in self.ranks
 
+    def _find_members(self) -> None:
+        self.ranks = [each for each in self._given_ranks if each < size()]
+        members = map(session.worker_rank, self.ranks)
+        self._group = session.worker.group(list(members)) if self.included() else None
+
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
 
@@ -50,6 +59,7 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 _sets: list[ProcessSet] = []
 _set_ids = itertools.count(1)
+_optimizers: WeakKeyDictionary[Gradients, ProcessSet] = WeakKeyDictionary()
 
 
 def group_of(process_set: ProcessSet) -> pushmesh.Group | None:
@@ -61,6 +71,17 @@ def group_of(process_set: ProcessSet) -> pushmesh.Group | None:
     return process_set._group
 
 
+def follow_resets(gradients: Gradients, process_set: ProcessSet) -> None:
+    """Gives an optimizer the set's new group after each reset."""
+    _optimizers[gradients] = process_set
+
+
+def training_group(process_set: ProcessSet) -> pushmesh.Group | None:
+    """A rank outside the set trains by itself."""
+    worker = session.worker
+    return group_of(process_set) if process_set.included() else worker.group([worker.rank])
+
+
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Registers a set. Every rank makes the same calls in the same order."""
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
@@ -70,7 +91,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     if any(ranks == known.ranks for known in (global_process_set, *_sets)):
         raise ValueError(f"there is a process set of the ranks {ranks} already")
     added.process_set_id = next(_set_ids)
-    added._group = session.worker.group(ranks) if added.included() else None
+    added._given_ranks = ranks
+    added._find_members()
     _sets.append(added)
     return added
 
@@ -109,14 +131,15 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
 
 
 def _start(comm: object) -> None:
-    global _set_ids
+    global _elastic_job, _set_ids
     if comm is not None and comm != []:
         refuse("hvd.init(comm=...)", "start all the ranks, and use process_sets")
     if variables.switch("HOROVOD_ELASTIC"):
-        elastic.refuse_elastic("HOROVOD_ELASTIC")
-    session.start(options.options())
-    global_process_set.ranks = list(range(size()))
-    global_process_set.process_set_id = 0
+        _elastic_job = _elastic_job or ElasticJob(session, options.options())
+        reset(needs_sync=True)
+    else:
+        session.start(options.options())
+        _follow_members()
     _set_ids = itertools.count(1)
     if local_rank() == 0:
         variables.report_ignored(("HOROVOD_",), options.HONOURED)
@@ -124,10 +147,36 @@ def _start(comm: object) -> None:
         start_timeline(variables.text("HOROVOD_TIMELINE"))
 
 
+def elastic_job() -> ElasticJob | None:
+    return _elastic_job if session.started else None
+
+
+def reset(needs_sync: bool) -> bool:
+    """Goes on with the workers that an elastic job has now. Returns whether any needs a sync."""
+    needs_sync = _elastic_job.regroup(needs_sync) if _elastic_job else needs_sync
+    _follow_members()
+    for gradients, process_set in _optimizers.items():
+        if process_set.process_set_id is not None:
+            gradients.group = training_group(process_set)
+    return needs_sync
+
+
+def _follow_members() -> None:
+    global_process_set.ranks = list(range(size()))
+    global_process_set.process_set_id, global_process_set._group = 0, session.world
+    for process_set in _sets:
+        process_set._find_members()
+
+
 def shutdown() -> None:
+    """A worker of an elastic job stays in it until it exits, and its next `init` is a reset."""
     for process_set in list(_sets):
         remove_process_set(process_set)
-    session.stop()
+    if elastic_job():
+        stop_timeline()
+        session.started = False
+    elif not _elastic_job:
+        session.stop()
 
 
 def is_initialized() -> bool:
@@ -135,11 +184,11 @@ def is_initialized() -> bool:
 
 
 def rank() -> int:
-    return session.worker.rank
+    return session.place.rank
 
 
 def size() -> int:
-    return session.worker.num_workers
+    return session.place.size
 
 
 def local_rank() -> int:

@@ -20,9 +20,9 @@ def broadcast_parameters(
     process_set: ProcessSet = global_process_set,
 ) -> None:
     """Copies the root's tensors: a `state_dict()`, `named_parameters()` or `parameters()`."""
-    group = group_of(process_set)
+    group, root = group_of(process_set), session.worker_rank(root_rank)
     RollCall("parameters", process_set).wait()
-    pushmesh.torch.broadcast_parameters(params, root_rank, worker=session.worker, group=group)
+    pushmesh.torch.broadcast_parameters(params, root, worker=session.worker, group=group)
 
 
 def broadcast_optimizer_state(
@@ -36,9 +36,9 @@ def broadcast_optimizer_state(
     As in Horovod, an optimizer that has no state yet gets gradients of zero. `model` says which of
     SGD's are sparse.
     """
-    worker, group = session.worker, group_of(process_set)
+    worker, group, root = session.worker, group_of(process_set), session.worker_rank(root_rank)
     RollCall("optimizer state", process_set).wait()
-    pushmesh.torch.broadcast_optimizer_state(optimizer, root_rank, worker=worker, group=group)
+    pushmesh.torch.broadcast_optimizer_state(optimizer, root, worker=worker, group=group)
     if not optimizer.state:
         _give_zero_gradients(optimizer, model)
 
@@ -62,9 +62,9 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:  # noqa: ANN401
     """Returns the root's object, which may be anything that cloudpickle takes."""
-    group = group_of(process_set)
+    group, root = group_of(process_set), session.worker_rank(root_rank)
     RollCall(name or "object", process_set).wait()
-    return broadcast_pickled(session.worker, obj, root_rank, name, group)
+    return broadcast_pickled(session.worker, obj, root, name, group)
 
 
 def allgather_object(

@@ -76,9 +76,10 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     group = group_of(process_set)
+    root = session.worker_rank(root_rank)
 
     def start() -> list[Waitable]:
-        op = session.worker.broadcast_async(tensor, root_rank, name=name, group=group)
+        op = session.worker.broadcast_async(tensor, root, name=name, group=group)
         return [op, RollCall(name, process_set)]
 
     return start_named("broadcast", name, process_set, start).file(lambda _: tensor)
@@ -100,7 +101,8 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     group = group_of(process_set)
-    start = partial(session.worker.broadcast_async, tensor, root_rank, name=name, group=group)
+    root = session.worker_rank(root_rank)
+    start = partial(session.worker.broadcast_async, tensor, root, name=name, group=group)
     start_named("broadcast", name, process_set, lambda: [start()]).wait()
     # Only now: a rank that called another collective by mistake makes no roll call.
     RollCall(name, process_set).wait()
@@ -170,4 +172,4 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 def join(device: int = -1) -> int:
     """Lets the others allreduce without this rank. Returns the last to join."""
-    return session.worker.join()
+    return session.worker_ranks.index(session.worker.join(group=session.world))

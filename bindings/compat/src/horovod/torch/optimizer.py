@@ -10,7 +10,7 @@ from pushmesh.torch._wrapper import check_optimizer, read_pairs
 from pushmesh_compat.compression import AnyCompressor, Compression, for_gradients
 from pushmesh_compat.training import Optimizer
 
-from .basics import ProcessSet, global_process_set, group_of, rank, session
+from .basics import ProcessSet, follow_resets, global_process_set, session, training_group
 from .recipe import Average, reduction
 
 
@@ -58,11 +58,11 @@ def DistributedOptimizer(
     if named_parameters is not None:
         named_parameters = read_pairs(named_parameters)
         _check_names(optimizer, named_parameters)
-    return _DistributedOptimizer(
+    wrapper = _DistributedOptimizer(
         optimizer,
         named_parameters,
         worker=worker,
-        group=group_of(process_set) if process_set.included() else worker.group([rank()]),
+        group=training_group(process_set),
         op=how,
         prescale=1 / gradient_predivide_factor,
         postscale=gradient_predivide_factor,
@@ -70,3 +70,5 @@ def DistributedOptimizer(
         backward_passes_per_step=backward_passes_per_step,
         sparse_as_dense=sparse_as_dense,
     )
+    follow_resets(wrapper._gradients, process_set)
+    return wrapper

@@ -18,7 +18,7 @@ class RollCall:
             label = f"broadcast {name}" if name else "a broadcast"
             # Past the worker's own method, which would put it on the timeline.
             start = pushmesh.Worker.allgather_async
-            self._op = start(session.worker, b"", name=f"ranks of {label}")
+            self._op = start(session.worker, b"", name=f"ranks of {label}", group=session.world)
 
     def done(self) -> bool:
         return self._op is None or self._op.done()
