@@ -84,7 +84,7 @@ def test_every_kind_of_rows_on_either_kind_of_server(plain_job, framework):
     dtypes = torch.float16, torch.float32, torch.float64, torch.bfloat16
     tensors = [torch.tensor(rows, dtype=dtype, requires_grad=True) for dtype in dtypes]
     with served_here(plain_job, experts, framework=framework) as dispatcher:
-        results = [dispatcher.dispatch(x, choices, weights) for x in arrays]
+        results = [dispatcher.dispatch(x, choices, np.array(weights, x.dtype)) for x in arrays]
         for x in tensors:
             shares = torch.tensor(weights, dtype=x.dtype, requires_grad=True)
             results.append(dispatcher.dispatch(x, torch.tensor(choices), shares))
@@ -213,6 +213,12 @@ def test_dropped_calls_and_dispatchers_keep_nothing(plain_job):
         worker.close()
 
 
+def test_a_dropped_call_does_not_wait_for_a_server(dispatcher):
+    rows = weakref.ref(dispatcher.dispatch_async(*to_expert(99))._batch._rows)
+    check(dispatcher.dispatch_async(*routed()), *routed())
+    assert rows() is None
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -255,7 +261,10 @@ def test_bad_calls_are_refused(dispatcher):
         ((rows, choices, weights[:, :1]), "must have the shapes"),
         ((rows, weights, weights), "experts must be integers"),
         ((rows, choices - 1, weights), "one is -1"),
-        ((rows, choices, "heavy"), "arrays of numbers"),
+        ((rows, choices, "heavy"), "real numbers"),
+        ((rows, choices, np.full(weights.shape, None)), "real numbers"),
+        ((rows, choices, weights * 1j), "real numbers"),
+        ((rows.astype(np.longdouble), choices, weights), "at most 64 bits"),
         ((rows, choices, weights, 0.5), "layer must be"),
     ]:
         with pytest.raises(InvalidArgument, match=message):
@@ -269,7 +278,8 @@ def test_bad_servers_are_refused_and_other_requests_failed(plain_job):
     worker, server = plain_job().join(Worker, Server)
     for call, message in [
         (lambda: Dispatcher(server), "needs a Worker"),
-        (lambda: Dispatcher(worker, server_timeout=-1), "timeout"),
+        (lambda: Dispatcher(worker, server_timeout=-1), "server_timeout must be"),
+        (lambda: Dispatcher(worker, hedge_after="soon"), "hedge_after must be"),
         (lambda: serve(worker, {}), "needs a Server"),
         (lambda: serve(server, [abs]), "must be a dict"),
         (lambda: serve(server, {3: abs}), r"3 is not \(layer, expert\)"),

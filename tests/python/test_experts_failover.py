@@ -3,13 +3,14 @@
 import asyncio
 import signal
 
+import numpy as np
 import pytest
 
 import pushmesh
 from pushmesh import Server, Worker
 from pushmesh.experts import Dispatcher
 from python_experts import check, expected, knowing, routed, start_server
-from python_jobs import DEADLINE, FATES, doomed_job, freeze, wait_until
+from python_jobs import DEADLINE, FATES, doomed_job, freeze, in_thread, wait_until
 
 ALL = range(6)
 
@@ -65,6 +66,46 @@ def test_a_late_server_still_counts_if_the_other_copy_dies(plain_job):
         assert not call.done()
         late.proceed()
         assert check(call, *work) == (0,)
+
+
+def test_a_late_request_is_hedged_again_if_the_second_copy_dies(plain_job):
+    job, work = plain_job(1, 3, timeout=10 * DEADLINE), routed(k=1, experts=1)
+    late, doomed = (start_server(job, rank, ALL, stall=True) for rank in range(2))
+    start_server(job, 2, ALL)
+    with job.join(Worker) as worker:
+        call = knowing(worker, 3, hedge_after=0).dispatch_async(*work)
+        assert not call.done()
+        late.expect("busy")
+        doomed.expect("busy")
+        doomed.close()
+        assert check(call, *work) == (2,)
+
+
+def test_a_cancellation_that_waits_for_a_frozen_server_holds_up_no_other_call(
+    plain_job, monkeypatch
+):
+    job = plain_job(1, 2, transport="shm", peer_timeout=10 * DEADLINE, cancel_timeout=10 * DEADLINE)
+    frozen, _ = start_server(job, 0, [1], stall=True), start_server(job, 1, [0])
+    rows, choices, weights = work = routed(k=1, experts=1, width=1 << 14)
+    with job.join(Worker) as worker:
+        # A server writes into such memory by itself, as it does into any over RDMA.
+        monkeypatch.setattr(
+            "pushmesh.experts._frameworks.NumPy.empty",
+            lambda _, like, n: np.asarray(worker.alloc((n, like.shape[1]), like.dtype)),
+        )
+        dispatcher = knowing(worker, 2)
+        doomed = dispatcher.dispatch_async(rows, choices + 1, weights)
+        frozen.expect("busy")
+        freeze(frozen)
+        cancelling = in_thread(doomed.cancel)
+        try:
+            with pytest.raises(pushmesh.Cancelled):
+                in_thread(doomed.wait).result(DEADLINE)
+            assert check(dispatcher.dispatch_async(*work), *work) == (1,)
+            assert not cancelling.done()
+        finally:
+            frozen.close()
+        cancelling.result(DEADLINE)
 
 
 def test_a_job_that_is_not_elastic_fails_over_too(plain_job):

@@ -54,7 +54,7 @@ class Batch:
             raise
         except (TypeError, ValueError) as error:
             raise InvalidArgument(
-                f"experts and weights must be arrays of numbers: {error}"
+                f"experts and weights must be arrays of real numbers: {error}"
             ) from None
         if choices.dtype.kind not in "iu":
             raise InvalidArgument(f"experts must be integers, not {choices.dtype}")

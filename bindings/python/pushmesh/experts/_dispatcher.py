@@ -20,8 +20,11 @@ from ._placement import Placement
 from ._requests import Requests
 
 
-def _seconds(timeout: float | None) -> float:
-    seconds = _native.seconds(timeout)
+def _seconds(value: float | None, name: str = "timeout") -> float:
+    try:
+        seconds = _native.seconds(value)
+    except InvalidArgument as error:
+        raise InvalidArgument(str(error).replace("timeout", name, 1)) from None
     return math.inf if seconds < 0 else seconds
 
 
@@ -45,10 +48,10 @@ class Dispatcher:
         if not isinstance(worker, Worker):
             raise InvalidArgument(f"a Dispatcher needs a Worker, not {type(worker).__name__}")
         self._worker = worker
-        self._server_timeout = _seconds(server_timeout)
-        self._hedging = Hedging(_seconds(hedge_after))
+        self._server_timeout = _seconds(server_timeout, "server_timeout")
+        self._hedging = Hedging(_seconds(hedge_after, "hedge_after"))
         self._lock = threading.Lock()
-        self._in_flight: list[Requests] = []
+        self._in_flight: dict[Requests, weakref.ref[Call]] = {}
         self._placement = Placement(worker)
         weakref.finalize(self, self._placement.close).atexit = False
 
@@ -92,10 +95,11 @@ class Dispatcher:
         """Like `dispatch`, but returns at once. The arguments may then be overwritten."""
         batch = Batch(rows, experts, weights, layer)
         requests = Requests(self._worker, self._placement, self._hedging, batch)
+        call = Call(self, batch, requests)
         with self._lock:
-            self._in_flight.append(requests)
+            self._in_flight[requests] = weakref.ref(call)
             self._advance(time.monotonic())
-        return Call(self, batch, requests)
+        return call
 
     def wait_any(self, calls: Iterable["Call"], timeout: float | None = None) -> "Call":
         """Waits until one of `calls` has ended, well or badly, and returns the first such."""
@@ -142,9 +146,12 @@ class Dispatcher:
             for requests in self._in_flight:
                 if not requests.ended():
                     requests.fail(error)
-        for requests in self._in_flight:
+        for requests, call in list(self._in_flight.items()):
+            if call() is None and not requests.ended():  # It might wait for a server for ever.
+                requests.fail(Cancelled("the call was dropped"))
             requests.advance(now)
-        self._in_flight = [requests for requests in self._in_flight if not requests.idle()]
+            if requests.idle():
+                del self._in_flight[requests]
 
 
 class Call:
@@ -183,8 +190,12 @@ class Call:
     def cancel(self) -> None:
         """Ends the call, unless it has ended. `wait` then raises Cancelled."""
         with self._dispatcher._lock:
-            if not self._requests.ended():
-                self._requests.fail(Cancelled("the dispatch was cancelled"))
+            if self._requests.ended():
+                return
+            self._requests.fail(Cancelled("the dispatch was cancelled"))
+            ops = self._requests.ops()
+        for op in ops:  # Without the lock, since this can wait for a frozen server.
+            op.cancel()
 
     def __await__(self) -> Generator[Any, None, TensorLike]:
         """Like `wait`, for asyncio. Cancelling the task cancels the call."""

@@ -54,7 +54,10 @@ class NumPy:
         dtype = rows.dtype
         if not dtype.isnative or (dtype.kind != "f" and "float" not in dtype.name):
             raise InvalidArgument(f"rows must have a native floating dtype, not {dtype}")
-        return np.array(rows), np.array(weights, dtype if dtype.itemsize > 4 else np.float32)
+        if dtype.itemsize > 8:
+            raise InvalidArgument(f"rows must have a dtype of at most 64 bits, not {dtype}")
+        summed = dtype if dtype.itemsize > 4 else np.float32
+        return np.array(rows), np.asarray(weights).astype(summed, casting="same_kind")
 
     def take(self, rows: TensorLike, indices: Indices) -> TensorLike:
         return rows.take(indices, 0)

@@ -29,7 +29,7 @@ class _Sent:
 
 
 class Requests:
-    """It is not thread-safe, and only `fail` blocks.
+    """It is not thread-safe, and never blocks.
 
     All rows of one expert go to one server, so the expert sees the same batch wherever it runs.
     """
@@ -86,14 +86,11 @@ class Requests:
             self.fail(self._no_server(seconds))
 
     def fail(self, error: Exception) -> None:
-        """Ends the call, and returns when its tensors are free."""
+        """Ends the call. The requests in flight run on."""
         self.error = error
         self._unanswered.clear()
         self._unsent.clear()
         self._batch.release()
-        for op in list(self._sent):
-            self._forget(op)
-            op.cancel()
 
     def _forget(self, op: Op[Reply]) -> None:
         sent = self._sent.pop(op)
@@ -109,6 +106,7 @@ class Requests:
             self._failures[sent.server] = error.with_traceback(None)
             others = (other.share.experts for other in self._sent.values() if other is not sent)
             self._unsent |= wanted.difference(*others)
+            self._hedged -= wanted
             self._forget(op)
             self._placement.read_servers()
             return
@@ -120,7 +118,7 @@ class Requests:
         self._forget(op)
 
     def _hedge(self, sent: _Sent) -> None:
-        """Asks for each expert once more at most, so that an overloaded pool is not swamped."""
+        """Two servers at most have an expert's rows at once, so a slow pool is not swamped."""
         if not sent.overdue:
             sent.overdue = True
             sent.server.overdue += 1
