@@ -319,6 +319,9 @@ class Program {
             CLI::IsMember(Command(update_names.begin() + PUSHMESH_UPDATE_ADD, update_names.end()),
                           CLI::ignore_case))
         ->type_name("NAME");
+    store.add_option("--copies", store_.copies, "Servers that hold each row. Default: 1.")
+        ->type_name("COUNT")
+        ->check(between(1, 2));
     add_bench_options(store, store_.bench);
   }
 

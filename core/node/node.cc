@@ -57,6 +57,9 @@ Node::Node(Role role, const Settings& settings, std::string name)
                       .regrouped =
                           [this](const EpochMembers& epoch_members) {
                             collectives_->epochs().on_epoch_members(epoch_members);
+                            if (store_client_) {
+                              store_client_->on_regroup();
+                            }
                           },
                       .regrouping =
                           [this](std::int32_t rank, std::uint32_t epoch, const Status& loss) {

@@ -11,6 +11,7 @@ OPERATIONS = ["pull", "push", "push_pull"]
     [
         ("", {"workers": 1, "servers": 1, "transport": "shm", "update": "add"}, 0),
         ("-w3 -s2 --transport tcp --update SGD", {"workers": 3, "update": "sgd"}, 0),
+        ("--copies 2", {"servers": 2, "copies": 2}, 0),
         ("--alloc --update adam", {"alloc": True, "update": "adam"}, 2),
     ],
 )
@@ -25,7 +26,7 @@ def test_reports_are_complete_and_consistent(cli, arguments, expected, slots):
         assert report["ns_per_row"] == pytest.approx(report["p50_us"] * 2, abs=0.01)
     ratio = reports[-1]["memory_ratio"]
     assert ratio == pytest.approx(reports[-1]["bytes"] / (20480 * 256), abs=0.001)
-    assert 1 + slots < ratio < 1.25 + slots
+    assert 1 + slots < ratio / reports[-1]["copies"] < 1.25 + slots
 
 
 def test_without_json_it_prints_a_table(cli):
@@ -41,6 +42,7 @@ def test_without_json_it_prints_a_table(cli):
     [
         ("--rows=0", 2, "at least one row"),
         ("-s0", 2, "one server"),
+        ("-s1 --copies=2", 1, "2 copies need as many servers"),
         ("--update=assign", 2, "adagrad"),
         ("--rows=100000G", 1, "GiB of memory"),
         ("--rows=100k --memory-limit=4M", 1, "memory_limit is 4194304"),

@@ -207,7 +207,7 @@ def test_a_server_reports_a_last_worker_that_does_not_come_back(plain_job):
         server.receive(timeout=DEADLINE)
 
 
-def test_a_newcomer_pushes_only_to_asynchronous_tables(job, tmp_path):
+def test_until_a_regroup_a_newcomer_pushes_only_to_asynchronous_tables(job, tmp_path):
     job = job(2, 1, elastic=True, snapshot_dir=str(tmp_path))
     victim = job.run(IDLE_WORKER, rank=1)
     worker, _ = job.join(Worker, Server)
@@ -218,7 +218,7 @@ def test_a_newcomer_pushes_only_to_asynchronous_tables(job, tmp_path):
         node.table("loose", width=2, update="add").push(keys, ones)
         node.save_tables("both")
     assert (np.from_dlpack(worker.table("loose").pull(keys)) == 2).all()
-    with pytest.raises(InvalidArgument, match="only to asynchronous tables"):
+    with pytest.raises(InvalidArgument, match=r"must call regroup\(\)"):
         newcomer.table("strict", width=2, update="add", consistency="sync").push(keys, ones)
     with pytest.raises(PeerLost, match="worker 1 has been replaced"):
         worker.table("strict").push(keys, ones)

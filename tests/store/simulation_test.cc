@@ -285,7 +285,11 @@ TEST(StoreFaults, ARestoreThatIsCutShortLeavesNoMixtureOfOldAndNew) {
     team.keep(restore_tables(rig.client(), "s", {}));
     team.run_until([&] {
       rig.breathe();
-      return rig.server(seed % 3).catalog().find("t")->lineage() != 0;
+      return rig.server(seed % 3)
+                 .partition(static_cast<int>(seed % 3))
+                 .catalog()
+                 .find("t")
+                 ->lineage() != 0;
     });
     Team::kill(team.worker(0));
     // Sessions take turns, so this one finds the other's end.

@@ -37,6 +37,7 @@ static const Field fields[] = {
     {"eps", DOUBLE, offsetof(pushmesh_table_options, epsilon)},
     {"stated", INT32, offsetof(pushmesh_table_options, stated)},
     {"stated_flags", INT32, offsetof(pushmesh_table_options, stated_flags)},
+    {"copies", UINT64, offsetof(pushmesh_table_options, copies)},
 };
 
 enum { FIELD_COUNT = sizeof fields / sizeof *fields };
@@ -194,5 +195,5 @@ PyObject* pmpy_query_result(PmpyOp* op) {
   }
   // No server has 2^63 rows.
   PyObject* rows = pmpy_number_list((const int64_t*)stats->server_rows, stats->server_count);
-  return Py_BuildValue("kkkN", stats->rows, stats->bytes, stats->step, rows);
+  return Py_BuildValue("kkkNk", stats->rows, stats->bytes, stats->step, rows, stats->copies);
 }

@@ -14,6 +14,7 @@ class Declaration(TypedDict, total=False):
 
     dtype: object
     dense: bool
+    copies: int
     update: str
     consistency: str
     staleness: int
@@ -67,6 +68,7 @@ _FLAGS = {
 _FIELDS = {
     "width": _native.FIELD_WIDTH,
     "dtype": _native.FIELD_DTYPE,
+    "copies": _native.FIELD_COPIES,
     "update": _native.FIELD_UPDATE,
     "consistency": _native.FIELD_CONSISTENCY,
     "staleness": _native.FIELD_STALENESS,
@@ -84,7 +86,7 @@ _FIELDS = {
 }
 
 _OPTIMIZER = ("lr", "weight_decay", "maximize")
-_ALWAYS = ("width", "dtype", "dense", "update", "consistency", "init", "init_mean")
+_ALWAYS = ("width", "dtype", "dense", "copies", "update", "consistency", "init", "init_mean")
 
 #: The further keywords that each choice gives a meaning.
 _BROUGHT_BY = {

@@ -45,6 +45,8 @@ class Store(Member):
             width: The elements in a row, or in all of a dense table.
             dtype: "float32" (the default), "float64", "float16", "bfloat16", "int32" or "int64".
             dense: The table is one array, and has no keys.
+            copies: 1 (the default), or 2 to keep each row on two servers, so that the table
+                outlasts the loss of one. A snapshot does not record it.
             update: "assign" (the default), "add", "sgd", "adagrad" or "adam". The last three take
                 the keywords of the torch.optim class, such as `lr`, with its defaults.
             consistency: "async" (the default): each push is a step. "sync": one push of every

@@ -23,7 +23,8 @@ class TableStats(NamedTuple):
     rows: int  #: Rows that were pushed or assigned; 0 for a dense table.
     nbytes: int  #: The servers' memory for values, optimizer state and index.
     step: int  #: Steps that every server has taken, restored ones included.
-    server_rows: list[int]  #: `rows`, by the server's rank.
+    server_rows: list[int]  #: `rows`, by the rank of the server that they began on.
+    copies: int  #: The fewest up-to-date copies that any row has at present.
 
 
 def _stats(op: "_native.Handle") -> TableStats:

@@ -47,6 +47,7 @@ class StoreMeasurement {
     declaration.width = static_cast<std::uint64_t>(options.width);
     declaration.flags = update_ >= PUSHMESH_UPDATE_SGD ? PUSHMESH_TABLE_MAXIMIZE : 0;
     declaration.learning_rate = 1;
+    declaration.copies = options.copies;
     pushmesh_table* table = nullptr;
     call(pushmesh_worker_open_table, worker.handle(), fmt::format("bench {}", number).c_str(),
          &declaration, &table, nullptr, nullptr);
@@ -186,17 +187,19 @@ class StoreMeasurement {
     const double overhead = static_cast<double>(bytes) / static_cast<double>(rows_) /
                             static_cast<double>(options_.width * sizeof(float));
     worker_.report(
-        fmt::format(R"({{"benchmark":"store","operation":"{}","rows":{},"width":{},"batch":{},)"
-                    R"("update":"{}",{},"iterations":{},{},"ns_per_row":{:.3f},"bytes":{},)"
-                    R"("memory_ratio":{:.4f}}})"
-                    "\n",
-                    access, rows_, options_.width, options_.batch, options_.update,
-                    worker_.json_members(), rounds, json_members(time), per_row, bytes, overhead),
-        fmt::format("store: {}, width {}, batch {}, update {}\n\n"
+        fmt::format(
+            R"({{"benchmark":"store","operation":"{}","rows":{},"width":{},"batch":{},)"
+            R"("update":"{}","copies":{},{},"iterations":{},{},"ns_per_row":{:.3f},"bytes":{},)"
+            R"("memory_ratio":{:.4f}}})"
+            "\n",
+            access, rows_, options_.width, options_.batch, options_.update, options_.copies,
+            worker_.json_members(), rounds, json_members(time), per_row, bytes, overhead),
+        fmt::format("store: {}, width {}, batch {}, update {}, copies {}\n\n"
                     "The slowest worker's time for a batch of random rows, in microseconds\n"
                     "{:>11} {:>10} {:>10} {} {:>8} {:>8}\n",
-                    worker_.description(), options_.width, options_.batch, options_.update, "rows",
-                    "operation", "iterations", summary_heading(), "ns/row", "memory"),
+                    worker_.description(), options_.width, options_.batch, options_.update,
+                    options_.copies, "rows", "operation", "iterations", summary_heading(), "ns/row",
+                    "memory"),
         fmt::format("{:>11} {:>10} {:>10} {} {:>8.1f} {:>7.2f}x\n", rows_, access, rounds,
                     summary_cells(time), per_row, overhead));
   }
@@ -229,7 +232,8 @@ int bench_store(const StoreOptions& options) {
   }
   const double row_bytes = static_cast<double>(options.width) * sizeof(float);
   if (!options.bench.joins()) {
-    require_memory(std::accumulate(counts.begin(), counts.end(), 0.0) * row_bytes);
+    require_memory(std::accumulate(counts.begin(), counts.end(), 0.0) * row_bytes *
+                   static_cast<double>(options.copies));
   }
   const auto measure = [&](BenchWorker& worker) {
     for (std::size_t number = 0; number < counts.size(); ++number) {
@@ -237,7 +241,7 @@ int bench_store(const StoreOptions& options) {
     }
   };
   return run_workers(options.bench, 3 * static_cast<double>(options.batch) * row_bytes, measure, 1,
-                     1);
+                     static_cast<int>(options.copies));
 }
 
 }  // namespace pushmesh::cli

@@ -18,6 +18,7 @@ struct StoreOptions {
   std::string rows = "100000,1000000";
   std::int64_t width = 64;
   std::int64_t batch = 4096;  ///< Keys in each call.
+  std::uint64_t copies = 1;
   std::string update = "add";
 };
 

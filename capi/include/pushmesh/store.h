@@ -14,9 +14,12 @@
  * was sent: such a push is still applied, and still counts. A server that refuses a request changes
  * nothing, and the error says if others have done their part.
  *
- * A table is lost when a server is, or when only some servers have taken a synchronous step. Until
- * it is restored or dropped, every operation on it and every save fails: with PUSHMESH_PEER_LOST if
- * a node went, and otherwise with PUSHMESH_MISMATCH.
+ * A table with two `copies` outlasts the loss of any one server: no operation fails, and each push
+ * is applied once. A newcomer at that server's rank catches up while the table is in use.
+ *
+ * A table is lost with the last copy of any row, or when only some servers have taken a synchronous
+ * step. Until it is restored or dropped, every operation on it and every save fails: with
+ * PUSHMESH_PEER_LOST if a node went, and otherwise with PUSHMESH_MISMATCH.
  *
  * Errors of every operation: PUSHMESH_INVALID_ARGUMENT, also for a wrong width or dtype;
  * PUSHMESH_OUT_OF_MEMORY at a server's `memory_limit`; PUSHMESH_PEER_LOST, PUSHMESH_TIMEOUT,
@@ -52,7 +55,11 @@ enum pushmesh_update {
   PUSHMESH_UPDATE_ADAM = 4     /**< Adam if the table is dense, SparseAdam if it is keyed. */
 };
 
-/** How the pushes of different workers make steps. */
+/**
+ * How the pushes of different workers make steps. A table's workers are those that started the job,
+ * and after pushmesh_worker_regroup() the members. If that changes them, pushes are counted anew,
+ * and a synchronous step that lacks some fails with PUSHMESH_PEER_LOST.
+ */
 enum pushmesh_consistency {
   /** Each push is a step, taken on arrival. */
   PUSHMESH_CONSISTENCY_ASYNC = 0,
@@ -113,7 +120,7 @@ enum pushmesh_table_field {
  *
  * A field or flag that has its default value counts as omitted, unless `stated` or `stated_flags`
  * has its bit. An omitted seed follows from the table's name. A restored table takes all that is
- * omitted from its snapshot.
+ * omitted from its snapshot, except for `copies`, which a snapshot does not record.
  */
 typedef struct pushmesh_table_options {
   uint64_t size;        /**< sizeof(pushmesh_table_options). */
@@ -146,8 +153,8 @@ typedef struct pushmesh_table_stats {
   uint64_t rows;               /**< Rows that were pushed or assigned; 0 if it is dense. */
   uint64_t bytes;              /**< The servers' memory for values, optimizer state and index. */
   uint64_t step;               /**< Steps that every server has taken, restored ones included. */
-  const uint64_t* server_rows; /**< `rows`, by the server's rank. */
-  uint64_t server_count;       /**< How many servers there are. */
+  const uint64_t* server_rows; /**< `rows`, by the rank of the server that they began on. */
+  uint64_t server_count;       /**< How many servers the job started with. */
   uint64_t copies;             /**< The fewest up-to-date copies that any row has at present. */
 } pushmesh_table_stats;
 
@@ -165,7 +172,7 @@ pushmesh_status pushmesh_table_defaults(int32_t update, pushmesh_table_options* 
  *
  * If the call succeeds, `table` receives a handle, which the caller releases. It can be used once
  * the operation has succeeded. Errors: PUSHMESH_MISMATCH if the table was declared otherwise, with
- * both values; PUSHMESH_INVALID_ARGUMENT, also if the job has no servers.
+ * both values; PUSHMESH_INVALID_ARGUMENT, also if the job started with fewer servers than `copies`.
  */
 pushmesh_status pushmesh_worker_open_table(pushmesh_worker* worker, const char* name,
                                            const pushmesh_table_options* declaration,

@@ -23,6 +23,7 @@ void Drain::begin() {
     tell(context_.peer(id));
   }
   began_ = context_.now();
+  context_.note_draining(context_.peer(context_.self()));
   ++context_.activity().events;
 }
 

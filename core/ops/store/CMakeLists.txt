@@ -1,9 +1,8 @@
 pushmesh_layer(store
   SOURCES
-    access.cc loss_agreement.cc client.cc declaration.cc folder.cc handles.cc
-    helper.cc rpc.cc manifest.cc records.cc
-    keys.cc rows.cc rule.cc server.cc sessions.cc shard.cc
-    snapshots.cc table.cc tables.cc
+    access.cc backup.cc catalog.cc client.cc declaration.cc folder.cc handles.cc helper.cc keys.cc
+    ledger.cc loss_agreement.cc manifest.cc partition.cc records.cc replicator.cc router.cc rows.cc
+    rpc.cc rule.cc server.cc sessions.cc shard.cc snapshots.cc table.cc tables.cc
   USES pushmesh_engine)
 
 # Without errno, loops with a square root can be vectorized. A fused multiply-add rounds once where

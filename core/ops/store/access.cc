@@ -215,12 +215,15 @@ class Access final : public TableOp {
  public:
   Access(Client& client, std::shared_ptr<Handle> table, Kind kind, KeyedTensor push,
          KeyedTensor pull)
-      : TableOp(client, kind == Kind::assign     ? "assign"
-                        : kind == Kind::pull     ? "pull"
-                        : pull.tensor == nullptr ? "push"
-                                                 : "push_pull"),
+      : TableOp(client,
+                kind == Kind::assign     ? "assign"
+                : kind == Kind::pull     ? "pull"
+                : pull.tensor == nullptr ? "push"
+                                         : "push_pull",
+                {table.get(), pull.tensor != nullptr, push.tensor != nullptr}),
         table_(std::move(table)),
-        kind_(kind) {
+        kind_(kind),
+        cohort_(client.router().cohort().id) {
     table_->check_usable();
     row_bytes_ = RowLayout(table_->declaration()).value_bytes;
     if (push.tensor != nullptr) {
@@ -280,12 +283,15 @@ class Access final : public TableOp {
 
   void send() {
     table_->check_usable();
-    const std::shared_ptr<const Route> pushed = push_ ? push_->route(client().peers()) : nullptr;
-    if (pull_) {
-      pulled_ = same_keys_ ? pushed : pull_->route(client().peers());
+    if (tally().synchronous && cohort_ != client().router().cohort().id) {
+      fail(Code::peer_lost, "regroup() changed the table's workers before this push was sent");
     }
-    std::vector<ServerRequest> requests;
-    for (std::int32_t server = 0; server < client().peers(); ++server) {
+    const std::shared_ptr<const Route> pushed = push_ ? push_->route(client().parts()) : nullptr;
+    if (pull_) {
+      pulled_ = same_keys_ ? pushed : pull_->route(client().parts());
+    }
+    std::vector<PartRequest> requests;
+    for (std::int32_t server = 0; server < client().parts(); ++server) {
       if (pushed || pulled_->count(server) != 0) {
         requests.push_back(compose(server, pushed.get()));
       }
@@ -294,7 +300,7 @@ class Access final : public TableOp {
     bulk_.set(context().activity(), pull_ && pull_->rows.size() > Payload::max_eager);
   }
 
-  ServerRequest compose(std::int32_t server, const Route* pushed) {
+  PartRequest compose(std::int32_t server, const Route* pushed) {
     const Head head{.kind = kind_,
                     .same_keys = same_keys_,
                     .pushed = pushed != nullptr ? pushed->count(server) : 0,
@@ -337,6 +343,7 @@ class Access final : public TableOp {
 
   std::shared_ptr<Handle> table_;
   Kind kind_;
+  std::uint32_t cohort_;
   double learning_rate_ = 0;
   std::uint64_t row_bytes_;
   bool same_keys_;

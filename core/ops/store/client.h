@@ -13,6 +13,7 @@
 #include "ops/store/handles.h"
 #include "ops/store/loss_agreement.h"
 #include "ops/store/messages.h"
+#include "ops/store/router.h"
 #include "ops/store/rpc.h"
 
 namespace pushmesh::store {
@@ -50,9 +51,9 @@ inline Status torn_step(const std::string& table, const Status& cause = {}) {
 
 class Client;
 
-/// An operation of the store: one or more rounds, each of requests to some servers and all their
-/// replies. Operations send their first rounds in the order of submission, and only if no server is
-/// lost.
+/// An operation of the store: one or more rounds, each of requests to some parts and all their
+/// replies. Operations on a table send their first rounds in the order of submission, and only if
+/// every part has a primary.
 class TableOp : public Operation, Task {
  public:
   /// The caller recycles the operation once it has ended. `name` stands in for that of
@@ -64,24 +65,31 @@ class TableOp : public Operation, Task {
   void recycle() noexcept override { delete this; }
 
  protected:
-  struct ServerRequest {
-    std::int32_t server;
+  struct PartRequest {
+    std::int32_t part;
     Head head;
     Payload payload;
   };
+  /// What an operation on the rows of one table does.
+  struct Use {
+    const Handle* table = nullptr;
+    bool reads = false;
+    bool changes = false;
+  };
 
-  TableOp(Client& client, const char* verb);
+  TableOp(Client& client, const char* verb, Use use);
+  TableOp(Client& client, const char* verb) : TableOp(client, verb, {nullptr, false, false}) {}
 
   [[nodiscard]] Client& client() const { return client_; }
   [[nodiscard]] Tally& tally() { return tally_; }
 
   /// Begins a round: sends all of `requests`, or throws and sends none.
-  void ask(std::vector<ServerRequest> requests);
-  /// The same with one request for the servers from `first` up to `last`.
+  void ask(std::vector<PartRequest> requests);
+  /// The same with one request for the parts from `first` up to `last`.
   void ask(std::int32_t first, std::int32_t last, const Head& head, Bytes payload = {});
   /// Sends a request whose reply is waited for only if the operation goes on.
-  void tell(std::int32_t server, const Head& head, Payload payload = {});
-  /// Tells every server that `table` is lost, and why.
+  void tell(std::int32_t part, const Head& head, Payload payload = {});
+  /// Tells every part that `table` is lost, and why.
   void invalidate(std::uint64_t table, std::uint32_t lineage, const Status& why);
 
   /// Starts to load the caller's tensors.
@@ -91,9 +99,13 @@ class TableOp : public Operation, Task {
   /// Called first and after each round, also once the operation has failed. The operation ends if
   /// this asks for nothing. What it throws is the failure of the operation.
   virtual void next_round() = 0;
-  virtual void on_answer(std::int32_t /*server*/, const Message& /*answer*/) {}
-  /// Whether its later rounds build on what each server has already answered.
-  [[nodiscard]] virtual bool needs_every_server() const { return false; }
+  virtual void on_answer(std::int32_t /*part*/, const Message& /*answer*/) {}
+  /// Whether its later rounds build on what each primary has already answered.
+  [[nodiscard]] virtual bool needs_every_part() const { return false; }
+  /// Whether it has only to hear that the parts have let go of it.
+  [[nodiscard]] virtual bool releasing() const { return false; }
+  /// Makes it begin again with its first round, which one without a Use does if a primary is lost.
+  virtual void rewind() {}
   /// The operation ends early, after it has sent something.
   virtual void on_abandoned() {}
   /// Lets go of memory that an operation that has ended does not need.
@@ -108,53 +120,85 @@ class TableOp : public Operation, Task {
   void advance() override;
   void abort() override;
   void go_on();
-  void on_delivery(std::int32_t server, const Message& message);
-  void on_gone(std::int32_t server);
+  void on_delivery(std::int32_t part, const Message& message);
+  void on_no_reply(std::int32_t part, const Status& why);
+  /// Leaves the replies that are due to the client.
+  void abandon();
   void end();
 
   Client& client_;
+  Use use_;
+  bool kept_;             ///< Its requests go to the next primary too.
+  bool reading_ = false;  ///< It counts among its table's Reads.
   std::uint32_t id_ = 0;
   std::int32_t priority_ = 0;
   Stage stage_ = Stage::waiting;
-  std::vector<bool> asked_;  ///< By server: a reply is due.
+  std::vector<bool> asked_;  ///< By part: a reply is due.
   std::size_t due_ = 0;
   std::string note_;
   Tally tally_;
 };
 
 /// The store at a worker.
-class Client final : public Rpc {
+class Client final : public Rpc, Router::Listener {
  public:
-  explicit Client(Context& context) : Rpc(context), loss_agreement_(*this) {}
+  explicit Client(Context& context)
+      : Rpc(context), router_(*this, *this), loss_agreement_(*this, router_) {}
 
   Handles& handles() { return handles_; }
+  [[nodiscard]] const Router& router() const { return router_; }
+
+  /// The scheduler has answered a regroup.
+  void on_regroup();
 
  private:
   friend class TableOp;
 
-  /// An operation that has ended early.
+  /// An operation that has ended early, or has begun again.
   struct Abandoned {
-    std::vector<bool> asked;  ///< The servers that still hold its request.
+    std::vector<bool> asked;  ///< The parts that still hold its request.
+    bool kept;
     Tally tally;
   };
+  /// The reads of a table with two copies that have yet to be answered. The next change waits for
+  /// them, or a read that goes to a new primary would see it.
+  struct Reads {
+    std::size_t count = 0;
+    std::list<TableOp*> behind;
+  };
 
-  void on_delivery(std::int32_t rank, Message message) override;
-  void on_gone(std::int32_t rank) override;
-  void on_newcomer(std::int32_t rank) override;
-  void on_notice(std::int32_t rank, const Message& message);
+  void on_delivery(Peer& from, Message message) override;
+  void on_gone(Peer& server) override { router_.on_gone(server, ops_.size() != 0); }
+  void on_newcomer(Peer& server) override;
+
+  void on_answer(std::int32_t part, const Message& message) override;
+  void on_notice(Peer& from, const Message& message) override;
+  void on_interrupted(std::int32_t part, const Status& why) override {
+    on_no_replies(part, false, why);
+  }
+  void on_unreachable(std::int32_t part, const Status& why) override {
+    on_no_replies(part, true, why);
+  }
+  void on_new_primary(std::int32_t part) override { loss_agreement_.on_new_primary(part); }
+  void on_located() override { send_queued(); }
+
   void send_queued();
+  /// Returns whether `op` has to wait for earlier reads, and is among those that do.
+  bool defer(TableOp& op);
+  void withdraw(TableOp& op);
+  void on_read_ended(std::uint64_t table);
+  void on_no_replies(std::int32_t part, bool kept, const Status& why);
   /// `reply` is null for one that will never come.
-  void on_late_reply(std::int32_t rank, std::uint32_t id, const Message* reply = nullptr);
-
-  /// The close status of a server that has gone, or ok.
-  [[nodiscard]] Status missing_server() const;
-  [[nodiscard]] Status outcome_of(std::int32_t rank, const Message& reply) const;
+  void on_late_reply(std::int32_t part, std::uint32_t id, const Message* reply = nullptr);
+  [[nodiscard]] Status outcome_of(std::int32_t part, const Message& reply) const;
 
   IdTable<TableOp*> ops_;
   std::list<TableOp*> queued_;  ///< Those that have sent nothing yet.
-  std::uint64_t changes_ = 0;
+  bool sending_ = false;
+  std::map<std::uint64_t, Reads> reads_;  ///< By table.
   std::map<std::uint32_t, Abandoned> abandoned_;
   Handles handles_;
+  Router router_;
   LossAgreement loss_agreement_;
 };
 

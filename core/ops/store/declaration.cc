@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "base/status.h"
 #include "base/text.h"
@@ -223,6 +224,15 @@ void check_learning_rate(double rate) {
   check_number(*std::ranges::find(numbers, &Declaration::learning_rate, &Number::field), rate);
 }
 
+void check_copies(const Declaration& declaration, std::int32_t servers) {
+  if (std::cmp_greater(declaration.copies, servers)) {
+    fail(Code::invalid_argument,
+         "{} copies need as many servers, and this job started with {}; start more, as in "
+         "`pushmesh run -s 2`",
+         declaration.copies, servers);
+  }
+}
+
 Declaration checked(Declaration given) {
   given.size = sizeof given;
   check_choice("update", given.update, update_names.size());
@@ -239,8 +249,8 @@ Declaration checked(Declaration given) {
     fail(Code::invalid_argument, "staleness is {}, and cannot be negative", given.staleness);
   }
   given.copies = std::max<std::uint64_t>(given.copies, 1);
-  if (given.copies > 1) {
-    fail(Code::invalid_argument, "copies is {}, and only 1 works so far", given.copies);
+  if (given.copies > 2) {
+    fail(Code::invalid_argument, "copies is {}, and must be 1 or 2", given.copies);
   }
   if (given.initializer == PUSHMESH_INIT_CONSTANT) {
     given.seed = 0;

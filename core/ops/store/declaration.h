@@ -27,6 +27,7 @@ inline constexpr std::size_t max_table_name = 255;
 Declaration default_declaration(std::int32_t update);
 void check_table_name(std::string_view name);
 void check_learning_rate(double rate);
+void check_copies(const Declaration& declaration, std::int32_t servers);
 
 /// Checks `given`, and zeroes the numbers that it has no use for, so that they cannot differ.
 Declaration checked(Declaration given);
@@ -49,7 +50,8 @@ std::string differences(const Declaration& actual, const Declaration& wanted);
 /// The same for what decides the meaning of a stored row.
 std::string layout_differences(const Declaration& actual, const Declaration& wanted);
 
-/// The encoding is part of the snapshot format.
+/// The encoding is part of the snapshot format. It leaves out `copies`, which suit a job and not
+/// the data.
 inline constexpr std::size_t declaration_size = 128;
 void write_declaration(Writer& out, const Declaration& declaration);
 Declaration read_declaration(Reader& in);

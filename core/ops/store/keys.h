@@ -15,6 +15,12 @@ namespace pushmesh::store {
 using Key = std::uint64_t;
 using Keys = std::span<const Key>;
 
+/// One worker's rows for one server. No key is repeated.
+struct Batch {
+  Keys keys;
+  const std::byte* values = nullptr;
+};
+
 /// 2^64 over the golden ratio.
 inline constexpr std::uint64_t golden = 0x9e3779b97f4a7c15;
 

@@ -8,21 +8,23 @@ void write_stated_declaration(Writer& out, const Declaration& declaration) {
   write_declaration(out, declaration);
   out.fixed(declaration.stated);
   out.fixed(declaration.stated_flags);
+  out.varint(declaration.copies);
 }
 
 Declaration read_stated_declaration(Reader& in) {
   Declaration declaration = read_declaration(in);
   declaration.stated = in.fixed<std::uint32_t>();
   declaration.stated_flags = in.fixed<std::uint32_t>();
-  return declaration;
+  declaration.copies = in.varint();
+  return checked(declaration);
 }
 
 std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> numbers,
                                        const std::vector<Listing>& tables) {
   std::size_t bound = (numbers.size() + 1) * max_varint_size;
   for (const Listing& table : tables) {
-    bound +=
-        table.name.size() + stated_declaration_size + (2 + table.left.size()) * max_varint_size;
+    bound += table.name.size() + stated_declaration_size + 2 * max_varint_size +
+             table.left.size() * worker_id_bound;
   }
   return encode(bound, [&](Writer& out) {
     for (const std::uint64_t number : numbers) {
@@ -33,21 +35,21 @@ std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> numb
       out.sized(as_bytes(table.name));
       write_stated_declaration(out, table.declaration);
       out.varint(table.left.size());
-      for (const std::int32_t worker : table.left) {
-        out.varint(static_cast<std::uint64_t>(worker));
+      for (const WorkerId worker : table.left) {
+        write_worker_id(out, worker);
       }
     }
   });
 }
 
 std::vector<Listing> read_listings(Reader& in) {
-  std::vector<Listing> tables(in.varint(in.left() / stated_declaration_size));
+  std::vector<Listing> tables(in.varint(in.left() / declaration_size));
   for (Listing& table : tables) {
     table.name = in.text();
     check_table_name(table.name);
     table.declaration = read_stated_declaration(in);
-    for (std::uint64_t count = in.varint(max_nodes); count > 0; --count) {
-      table.left.insert(static_cast<std::int32_t>(in.varint(max_nodes)));
+    for (std::uint64_t count = in.varint(in.left()); count > 0; --count) {
+      table.left.insert(read_worker_id(in));
     }
   }
   return tables;
@@ -73,32 +75,35 @@ std::vector<StepCount> read_step_counts(Reader& in) {
   return counts;
 }
 
-LossAgreement::LossAgreement(Rpc& client) : client_(client) {
-  for (std::int32_t server = 0; server < client.peers(); ++server) {
-    on_newcomer(server);
+void LossAgreement::on_new_primary(std::int32_t part) {
+  if (!due_ || router_.term(part).origin >= router_.term(newest_).origin) {
+    newest_ = part;
   }
-}
-
-void LossAgreement::on_newcomer(std::int32_t server) {
-  const std::uint32_t arrival = client_.context().members().member({Role::server, server}).arrival;
-  if (arrival > generation_) {
-    generation_ = arrival;
-    newest_ = server;
-    due_ = true;
-    awaited_ = 0;
-  }
+  due_ = true;
+  awaited_ = 0;
 }
 
 bool LossAgreement::begin() {
-  if (awaited_ == 0) {
-    lost_.clear();
-    complete_ = false;
-    tell_all(Kind::survey, encode(2 * max_varint_size, [&](Writer& out) {
-               out.varint(generation_);
-               out.varint(static_cast<std::uint64_t>(newest_));
-             }));
-    awaited_ = client_.peers();
+  if (awaited_ != 0) {
+    return false;
   }
+  std::uint64_t origins = 0;
+  std::uint64_t takeovers = 0;
+  for (std::int32_t part = 0; part < client_.parts(); ++part) {
+    origins += router_.term(part).origin;
+    takeovers += router_.term(part).takeovers;
+  }
+  generation_ = (origins << 24) + takeovers;
+  const std::int32_t blamed =
+      router_.term(newest_).takeovers == 0 ? newest_ : router_.backup(newest_).id().rank;
+  lost_.clear();
+  complete_ = false;
+  tell_all(Kind::survey, encode(3 * max_varint_size, [&](Writer& out) {
+             out.varint(generation_);
+             out.varint(static_cast<std::uint64_t>(blamed));
+             out.varint(origins);
+           }));
+  awaited_ = client_.parts();
   return false;
 }
 
@@ -125,8 +130,8 @@ void LossAgreement::on_losses(Reader in) {
 }
 
 void LossAgreement::tell_all(Kind kind, Bytes payload) {
-  for (std::int32_t server = 0; server < client_.peers(); ++server) {
-    client_.send_or_disconnect(server, {.kind = kind}, payload);
+  for (std::int32_t part = 0; part < client_.parts(); ++part) {
+    router_.post(part, {.kind = kind}, payload);
   }
 }
 

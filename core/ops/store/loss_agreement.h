@@ -8,7 +8,7 @@
 
 #include "base/immovable.h"
 #include "ops/store/declaration.h"
-#include "ops/store/rpc.h"
+#include "ops/store/router.h"
 
 namespace pushmesh::store {
 
@@ -17,11 +17,11 @@ namespace pushmesh::store {
 struct Listing {
   std::string name;
   Declaration declaration;
-  std::set<std::int32_t> left;  ///< The workers that are known to have left it.
+  std::set<WorkerId> left;  ///< The workers that are known to have left it.
 };
 
-/// Unlike a snapshot, these keep which fields were stated.
-inline constexpr std::size_t stated_declaration_size = declaration_size + 8;
+/// Unlike a snapshot, these keep the number of copies, and which fields were stated.
+inline constexpr std::size_t stated_declaration_size = declaration_size + 8 + max_varint_size;
 void write_stated_declaration(Writer& out, const Declaration& declaration);
 Declaration read_stated_declaration(Reader& in);
 
@@ -40,23 +40,24 @@ struct StepCount {
 std::vector<std::byte> encode_step_counts(const std::vector<StepCount>& counts);
 std::vector<StepCount> read_step_counts(Reader& in);
 
-/// Makes all servers agree on the tables that were lost with a server. Servers have no links to
-/// each other, and a new one knows of no table, so each worker does this before it next uses the
-/// store.
+/// Makes all parts agree on the tables that were lost with a primary. A new server knows of no
+/// table, so each worker does this before it next uses the store.
 ///
-/// A generation is the set of servers after a replacement, and is numbered by that arrival. The
-/// first `survey` of a generation tells a server that all it has is lost. The worker then gives
-/// every server the union of their `losses`, of which a server takes only the first. No table can
-/// be opened, restored or dropped in a generation before some worker has done both.
+/// A generation is a set of primaries, and is numbered by the sum of their terms. The first
+/// `survey` of a generation tells a part that its tables with one copy are lost. If the sum of the
+/// terms' origins has grown, some part has started with no rows, and the others are lost too. The
+/// worker then gives every part the union of their `losses`, of which a part takes only the first.
+/// No table can be opened, restored or dropped in a generation before some worker has done both.
 class LossAgreement : Immovable {
  public:
-  explicit LossAgreement(Rpc& client);
+  LossAgreement(Rpc& client, Router& router) : client_(client), router_(router) {}
 
-  /// Whether the worker may send requests. If not, it has begun an agreement on losses.
+  /// Whether the worker may send requests. If not, it has begun an agreement on losses. Each part
+  /// has a primary.
   bool ready() { return !due_ || begin(); }
   [[nodiscard]] bool under_way() const { return awaited_ != 0; }
 
-  void on_newcomer(std::int32_t server);
+  void on_new_primary(std::int32_t part);
   void on_losses(Reader in);
 
  private:
@@ -64,12 +65,13 @@ class LossAgreement : Immovable {
   void tell_all(Kind kind, Bytes payload);
 
   Rpc& client_;
-  std::uint32_t generation_ = 0;
+  Router& router_;
+  std::uint64_t generation_ = 0;
   bool due_ = false;
   std::int32_t awaited_ = 0;
   bool complete_ = false;
   std::map<std::string, Listing> lost_;
-  std::int32_t newest_ = 0;  ///< The server that began the generation.
+  std::int32_t newest_ = 0;  ///< The part that began the generation.
 };
 
 }  // namespace pushmesh::store

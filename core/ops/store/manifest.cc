@@ -22,31 +22,12 @@ constexpr std::uint64_t largest_size = std::uint64_t{1} << 56;
 void write_table(Writer& out, const TableEntry& table) {
   out.sized(as_bytes(table.name));
   write_declaration(out, table.declaration);
-  out.varint(table.progress.step);
-  out.varint(table.progress.phases.size());
-  for (const Progress::Phase& phase : table.progress.phases) {
-    out.varint(phase.first);
-    out.fixed(std::bit_cast<std::uint64_t>(phase.learning_rate));
-    out.fixed(std::bit_cast<std::uint64_t>(phase.momentum));
-  }
+  write_progress(out, table.progress);
 }
 
 TableEntry read_table(Reader& in) {
-  TableEntry table{std::string(in.text()), read_declaration(in), {in.varint(largest_size)}};
+  TableEntry table{std::string(in.text()), read_declaration(in), read_progress(in)};
   check_table_name(table.name);
-  std::vector<Progress::Phase>& phases = table.progress.phases;
-  for (std::uint64_t count = in.varint(); count != 0; --count) {
-    const std::uint64_t earlier = phases.empty() ? 0 : phases.back().first;
-    const Progress::Phase phase{in.varint(table.progress.step),
-                                std::bit_cast<double>(in.fixed<std::uint64_t>()),
-                                std::bit_cast<double>(in.fixed<std::uint64_t>())};
-    check_learning_rate(phase.learning_rate);
-    const bool sound = phase.first > earlier && phase.momentum > 0 && phase.momentum <= 1;
-    if (!sound) {
-      fail(Code::mismatch, "a history of learning rates makes no sense");
-    }
-    phases.push_back(phase);
-  }
   return table;
 }
 
@@ -69,6 +50,38 @@ Manifest read_body(Reader in) {
 }
 
 }  // namespace
+
+std::size_t progress_bound(const Progress& progress) {
+  return 3 * max_varint_size * (1 + progress.phases.size());
+}
+
+void write_progress(Writer& out, const Progress& progress) {
+  out.varint(progress.step);
+  out.varint(progress.phases.size());
+  for (const Progress::Phase& phase : progress.phases) {
+    out.varint(phase.first);
+    out.fixed(std::bit_cast<std::uint64_t>(phase.learning_rate));
+    out.fixed(std::bit_cast<std::uint64_t>(phase.momentum));
+  }
+}
+
+Progress read_progress(Reader& in) {
+  Progress progress{in.varint(largest_size)};
+  std::vector<Progress::Phase>& phases = progress.phases;
+  for (std::uint64_t count = in.varint(); count != 0; --count) {
+    const std::uint64_t earlier = phases.empty() ? 0 : phases.back().first;
+    const Progress::Phase phase{in.varint(progress.step),
+                                std::bit_cast<double>(in.fixed<std::uint64_t>()),
+                                std::bit_cast<double>(in.fixed<std::uint64_t>())};
+    check_learning_rate(phase.learning_rate);
+    const bool sound = phase.first > earlier && phase.momentum > 0 && phase.momentum <= 1;
+    if (!sound) {
+      fail(Code::mismatch, "a history of learning rates makes no sense");
+    }
+    phases.push_back(phase);
+  }
+  return progress;
+}
 
 const TableEntry& Manifest::table(const std::string& name) const {
   const auto found = std::ranges::lower_bound(tables, name, {}, &TableEntry::name);
@@ -121,8 +134,7 @@ std::vector<std::byte> encode_manifest(const Manifest& manifest) {
   }
   std::size_t bound = header_size + 3 * max_varint_size + shards.size();
   for (const TableEntry& table : manifest.tables) {
-    bound += table.name.size() + declaration_size +
-             3 * max_varint_size * (1 + table.progress.phases.size());
+    bound += table.name.size() + declaration_size + progress_bound(table.progress);
   }
   std::vector<std::byte> file = encode(bound, [&](Writer& out) {
     out.raw(as_bytes(magic));

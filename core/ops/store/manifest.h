@@ -64,6 +64,10 @@ struct Manifest {
   [[nodiscard]] std::uint64_t size_of(const ShardEntry& shard) const;
 };
 
+std::size_t progress_bound(const Progress& progress);
+void write_progress(Writer& out, const Progress& progress);
+Progress read_progress(Reader& in);
+
 std::vector<std::byte> encode_shard_entry(const ShardEntry& shard);
 ShardEntry read_shard_entry(Reader& in);
 

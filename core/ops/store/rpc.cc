@@ -7,13 +7,13 @@
 
 namespace pushmesh::store {
 
-void MessageStream::send(const Head& head, Payload payload, std::int32_t priority) {
+void MessageStream::send(const Head& head, const Payload& payload, std::int32_t priority) {
   if (peer_.gone()) {
     return;
   }
   if (peer_.awaits_link()) {
     peer_.connect();
-    unsent_.push_back({{head, std::move(payload)}, priority});
+    unsent_.push_back({{head, payload}, priority});
     return;
   }
   const std::uint64_t size = payload.size();
@@ -25,7 +25,7 @@ void MessageStream::send(const Head& head, Payload payload, std::int32_t priorit
     return;
   }
   Rendezvous& rendezvous = peer_.rendezvous();
-  Outgoing& outgoing = sending_.emplace_back(*this, std::move(payload));
+  Outgoing& outgoing = sending_.emplace_back(*this, payload);
   outgoing.place = std::prev(sending_.end());
   mark_bulk();
   // What has gone wrong halfway through cannot be told to the peer.
@@ -46,8 +46,8 @@ void MessageStream::send(const Head& head, Payload payload, std::int32_t priorit
 void MessageStream::on_link() {
   // Their senders were told that these have gone, so the link cannot go on without them.
   peer_.with_link([&](Link&) {
-    for (auto& [message, priority] : std::exchange(unsent_, {})) {
-      send(message.head, std::move(message.payload), priority);
+    for (const auto& [message, priority] : std::exchange(unsent_, {})) {
+      send(message.head, message.payload, priority);
     }
   });
 }
@@ -137,52 +137,83 @@ void MessageStream::on_departure() {
 
 Rpc::Rpc(Context& context)
     : context_(context),
-      peer_role_(context.self().role == Role::worker ? Role::server : Role::worker) {
-  const Roster& roster = context.roster();
-  for (std::int32_t rank = 0; rank < (peer_role_ == Role::server ? roster.servers : roster.workers);
-       ++rank) {
-    streams_.push_back(make_stream(rank));
-  }
+      parts_(context.roster().founding_servers()),
+      streams_(context.roster().members.size()) {
   context.serve(Service::store, *this);
 }
 
-std::unique_ptr<MessageStream> Rpc::make_stream(std::int32_t rank) {
-  return std::make_unique<MessageStream>(context_, peer(rank), [this, rank](Message message) {
-    on_delivery(rank, std::move(message));
-  });
+std::vector<std::int32_t> Rpc::holders(std::int32_t part) const {
+  return parts_ == 1 ? std::vector{part} : std::vector{part, other_holder(part, part)};
+}
+
+std::vector<std::int32_t> Rpc::parts_of(std::int32_t server) const {
+  if (server >= parts_) {
+    return {};
+  }
+  return parts_ == 1 ? std::vector{server}
+                     : std::vector{server, (server + parts_ - parts_ / 2) % parts_};
+}
+
+bool Rpc::deals_with(const Peer& peer) const {
+  const auto [role, rank] = peer.id();
+  return role == Role::server ? rank < parts_
+                              : role == Role::worker && context_.self().role == Role::server;
+}
+
+MessageStream& Rpc::stream_of(Peer& peer) {
+  std::unique_ptr<MessageStream>& stream = slot_of(peer);
+  if (!stream) {
+    stream = std::make_unique<MessageStream>(context_, peer, [this, &peer](Message message) {
+      const std::int32_t part = message.head.part;
+      const auto [role, rank] = peer.id();
+      if (part < 0 || part >= parts_ ||
+          (role == Role::server && rank != part && rank != other_holder(part, part))) {
+        fail_malformed("a message of the store is about the wrong part");
+      }
+      on_delivery(peer, std::move(message));
+    });
+  }
+  return *stream;
 }
 
 void Rpc::on_arrival(Peer& peer) {
-  if (peer.id().role == peer_role_) {
-    streams_[peer.id().rank] = make_stream(peer.id().rank);
-    on_newcomer(peer.id().rank);
+  if (deals_with(peer)) {
+    slot_of(peer).reset();
+    on_newcomer(peer);
   }
 }
 
 void Rpc::on_room(Peer& peer) {
-  if (peer.id().role == peer_role_) {
-    streams_[peer.id().rank]->on_link();
+  if (deals_with(peer) && slot_of(peer)) {
+    slot_of(peer)->on_link();
   }
 }
 
 void Rpc::on_message(Peer& from, std::uint8_t type, Reader body) {
-  if (from.id().role != peer_role_) {
+  if (!deals_with(from)) {
     fail_malformed("a store message is out of place");
   }
-  streams_[from.id().rank]->on_message(type, body);
+  stream_of(from).on_message(type, body);
 }
 
 void Rpc::on_departure(Peer& peer) {
-  if (peer.id().role == peer_role_) {
-    streams_[peer.id().rank]->on_departure();
-    on_gone(peer.id().rank);
+  if (!deals_with(peer)) {
+    return;
+  }
+  if (slot_of(peer)) {
+    slot_of(peer)->on_departure();
+  }
+  on_gone(peer);
+}
+
+void Rpc::send_or_disconnect(Peer& to, const Head& head, Bytes payload) {
+  if (const Status sent = attempt([&] { send(to, head, copy_of(payload)); }); !sent.ok()) {
+    give_up(to, sent);
   }
 }
 
-void Rpc::send_or_disconnect(std::int32_t rank, const Head& head, Bytes payload) {
-  if (const Status sent = attempt([&] { send(rank, head, copy_of(payload)); }); !sent.ok()) {
-    peer(rank).disconnect(fmt::format("this node could not send to it: {}", sent.message()));
-  }
+void Rpc::give_up(Peer& peer, const Status& why) {
+  peer.disconnect(fmt::format("this node could not send to it: {}", why.message()));
 }
 
 Head Rpc::head_of(const Status& status, Head head) const {

@@ -16,7 +16,7 @@ std::uint64_t random_token() {
   return Reader(std::as_bytes(std::span(random))).fixed<std::uint64_t>();
 }
 
-/// Begins at server 0 and then at the others, takes its own rounds, and releases them all.
+/// Begins at part 0 and then at the others, takes its own rounds, and releases them all.
 class Session : public TableOp {
  public:
   TableOp& start(const Submission& submission) { return TableOp::start(submission, name_); }
@@ -30,11 +30,11 @@ class Session : public TableOp {
 
   /// Asks for the round after the one of the kind `last`, or for nothing if that was the last.
   virtual void go_on_from(Kind last) = 0;
-  virtual void on_result(Kind /*round*/, std::int32_t /*server*/, Reader /*answer*/) {}
+  virtual void on_result(Kind /*round*/, std::int32_t /*part*/, Reader /*answer*/) {}
 
-  void ask_all(const Head& head, Bytes payload = {}) { ask_first(client().peers(), head, payload); }
-  void ask_first(std::int32_t servers, const Head& head, Bytes payload) {
-    ask(0, servers, head, payload);
+  void ask_all(const Head& head, Bytes payload = {}) { ask_first(client().parts(), head, payload); }
+  void ask_first(std::int32_t parts, const Head& head, Bytes payload) {
+    ask(0, parts, head, payload);
     round_ = head.kind;
   }
   /// Fails, and has the servers give up a table whose steps they count differently.
@@ -50,8 +50,8 @@ class Session : public TableOp {
     if (round_ == Kind::release) {
       return;
     }
-    if (!failed() && begun_ < client().peers()) {
-      const std::int32_t first = std::exchange(begun_, begun_ == 0 ? 1 : client().peers());
+    if (!failed() && begun_ < client().parts()) {
+      const std::int32_t first = std::exchange(begun_, begun_ == 0 ? 1 : client().parts());
       ask(first, begun_, {.kind = kind_},
           encode(max_varint_size + name_.size(), [&](Writer& out) { out.sized(as_bytes(name_)); }));
       return;
@@ -65,18 +65,25 @@ class Session : public TableOp {
     }
   }
 
-  void on_answer(std::int32_t server, const Message& answer) final {
-    on_result(round_, server, Reader(answer.payload.bytes()));
+  void on_answer(std::int32_t part, const Message& answer) final {
+    on_result(round_, part, Reader(answer.payload.bytes()));
   }
 
-  [[nodiscard]] bool needs_every_server() const final {
+  [[nodiscard]] bool needs_every_part() const final {
     return round_ != Kind::commit && round_ != Kind::release;
+  }
+
+  [[nodiscard]] bool releasing() const final { return round_ == Kind::release; }
+
+  void rewind() final {
+    begun_ = 0;
+    round_ = kind_;
   }
 
   void on_abandoned() final {
     if (std::exchange(round_, Kind::release) != Kind::release) {
-      for (std::int32_t server = 0; server < client().peers(); ++server) {
-        tell(server, {.kind = Kind::release});
+      for (std::int32_t part = 0; part < client().parts(); ++part) {
+        tell(part, {.kind = Kind::release});
       }
     }
   }
@@ -93,13 +100,15 @@ class Saving final : public Session {
       : Session(client, "save_tables", Kind::save, name),
         rates_(client.handles().unsent_rates()),
         cut_(context().roster().workers),
-        entries_(client.peers()) {
+        entries_(client.parts()) {
     check_snapshot_name(name);
   }
 
  private:
   void go_on_from(Kind last) override {
     if (last == Kind::save) {
+      steps_.clear();
+      torn_.reset();
       ask_all({.kind = Kind::write}, order_to_write());
     } else if (last == Kind::write && torn_) {
       give_up(*torn_);
@@ -112,7 +121,7 @@ class Saving final : public Session {
     }
   }
 
-  void on_result(Kind round, std::int32_t server, Reader answer) override {
+  void on_result(Kind round, std::int32_t part, Reader answer) override {
     if (round == Kind::save) {
       for (std::uint64_t& changes : cut_) {
         changes = std::max(changes, answer.varint());
@@ -124,7 +133,7 @@ class Saving final : public Session {
         }
       }
       const Bytes entry = answer.raw(answer.left());
-      entries_[server].assign(entry.begin(), entry.end());
+      entries_[part].assign(entry.begin(), entry.end());
     }
   }
 
@@ -141,7 +150,7 @@ class Saving final : public Session {
 
   std::map<std::uint64_t, double> rates_;
   std::vector<std::uint64_t> cut_;
-  std::vector<std::vector<std::byte>> entries_;  ///< By server.
+  std::vector<std::vector<std::byte>> entries_;  ///< By part.
   std::map<std::string, std::uint64_t> steps_;   ///< Of synchronous tables.
   std::optional<StepCount> torn_;
 };
@@ -149,7 +158,7 @@ class Saving final : public Session {
 class Restoring final : public Session {
  public:
   Restoring(Client& client, std::string_view name)
-      : Session(client, "restore_tables", Kind::restore, name), tokens_(client.peers()) {
+      : Session(client, "restore_tables", Kind::restore, name), tokens_(client.parts()) {
     check_snapshot_name(name);
   }
 
@@ -165,24 +174,24 @@ class Restoring final : public Session {
     }
   }
 
-  void on_result(Kind round, std::int32_t server, Reader answer) override {
+  void on_result(Kind round, std::int32_t part, Reader answer) override {
     if (round == Kind::load) {
-      tokens_[server] = answer.fixed<std::uint64_t>();
+      tokens_[part] = answer.fixed<std::uint64_t>();
     }
   }
 
   void check_tokens() const {
-    for (std::size_t server = 1; server < tokens_.size(); ++server) {
-      if (tokens_[server] != tokens_.front()) {
+    for (std::size_t part = 1; part < tokens_.size(); ++part) {
+      if (tokens_[part] != tokens_.front()) {
         fail(Code::mismatch,
              "servers 0 and {} have different snapshots of this name; all servers must share one "
              "snapshot_dir",
-             server);
+             part);
       }
     }
   }
 
-  std::vector<std::uint64_t> tokens_;  ///< By server.
+  std::vector<std::uint64_t> tokens_;  ///< By part.
 };
 
 class Dropping final : public Session {

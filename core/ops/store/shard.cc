@@ -56,11 +56,14 @@ Shard::Shard(const Declaration& declaration, std::uint64_t servers, Budget& budg
   rows_.reserve(std::min(layout_.dense_rows, layout_.dense_rows / servers + 1));
 }
 
-std::uint64_t Shard::effort(std::uint64_t keys) const {
+bool Shard::is_slow(std::uint64_t keys) const {
+  // Bytes for a few milliseconds of work. Less is not worth two thread switches.
+  constexpr std::uint64_t many = std::uint64_t{16} << 20;
   const Index& index = rows_.index();
   const bool may_grow = layout_.dense_rows == 0 && rows_.size() + keys > index.capacity();
   keys += progress_.history_full() ? rows_.size() : 0;
-  return keys * (layout_.stride + sizeof(Index::Bucket)) + (may_grow ? 3 * index.bytes() : 0);
+  return keys * (layout_.stride + sizeof(Index::Bucket)) + (may_grow ? 3 * index.bytes() : 0) >=
+         many;
 }
 
 std::vector<RowId> Shard::look_up(Keys keys) {

@@ -12,12 +12,6 @@
 
 namespace pushmesh::store {
 
-/// One worker's rows for one server. No key is repeated.
-struct Batch {
-  Keys keys;
-  const std::byte* values = nullptr;
-};
-
 /// One server's part of a table. Whatever throws out_of_memory has changed nothing. Const calls may
 /// run on several threads at once.
 class Shard : Immovable {
@@ -34,8 +28,8 @@ class Shard : Immovable {
   /// `declaration` has the same layout.
   void redeclare(const Declaration& declaration) { declaration_ = declaration; }
 
-  /// Roughly how many bytes a call with so many keys may have to touch.
-  [[nodiscard]] std::uint64_t effort(std::uint64_t keys) const;
+  /// Whether a call with so many keys may take long enough to be worth another thread.
+  [[nodiscard]] bool is_slow(std::uint64_t keys) const;
 
   /// Takes one step with `pushes`, merged in their order.
   void step(std::span<const Batch> pushes, double learning_rate);

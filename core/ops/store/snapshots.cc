@@ -10,7 +10,7 @@
 #include <set>
 
 #include "ops/store/folder.h"
-#include "ops/store/server.h"
+#include "ops/store/partition.h"
 
 namespace pushmesh::store {
 
@@ -46,6 +46,7 @@ struct Snapshots::Session {
   std::string name;
   Stage stage = Stage::queued;
   bool wrote = false;
+  bool abandoned = false;          ///< The tables and the folder are another primary's by now.
   std::set<std::int32_t> unaware;  ///< The workers that have yet to acknowledge the last notice.
   std::atomic<bool> released{false};
   bool working = false;  ///< What follows belongs to the disk's thread meanwhile.
@@ -65,15 +66,15 @@ template <typename Make>
 void Snapshots::reply(Session& session, Status outcome, const Make& make) {
   Payload answer;
   if (outcome.ok()) {
-    outcome = attempt([&] { answer = server_.copy_of(make()); });
+    outcome = attempt([&] { answer = partition_.rpc().copy_of(make()); });
   }
-  server_.reply(*session.worker, {.id = session.id}, outcome, std::move(answer));
+  partition_.reply(*session.worker, {.id = session.id}, outcome, std::move(answer));
 }
 
-Snapshots::Snapshots(Server& server, const Enter& enter)
-    : server_(server),
-      directory_(server.context().settings().snapshot_dir),
-      disk_("pushmesh-disk", enter, server.context().settings()) {
+Snapshots::Snapshots(Partition& partition, const Enter& enter)
+    : partition_(partition),
+      directory_(partition.context().settings().snapshot_dir),
+      disk_("pushmesh-disk", enter, partition.context().settings()) {
   std::error_code error;
   if (const auto absolute = std::filesystem::absolute(directory_, error); !error) {
     directory_ = absolute;
@@ -83,24 +84,24 @@ Snapshots::Snapshots(Server& server, const Enter& enter)
 Snapshots::~Snapshots() = default;
 
 void Snapshots::on_delivery(std::int32_t rank, const Message& message) {
-  Peer& worker = server_.peer(rank);
+  Peer& worker = partition_.rpc().worker(rank);
   const Head& head = message.head;
   const auto found = std::ranges::find_if(
       sessions_, [&](const auto& each) { return each->worker == &worker && each->id == head.id; });
   Reader in(message.payload.bytes());
   if (head.kind == Kind::acknowledge) {
     while (in.left() != 0) {
-      if (Table* table = server_.catalog().find(in.fixed<std::uint64_t>())) {
-        table->on_left(rank);
+      if (Table* table = partition_.catalog().find(in.fixed<std::uint64_t>())) {
+        table->on_left(partition_.rpc().worker_id(rank));
       }
     }
     on_acknowledged(rank, head.id);
   } else if (!message.refusal.ok()) {
-    server_.reply(worker, {.id = head.id}, message.refusal);
+    partition_.reply(worker, {.id = head.id}, message.refusal);
   } else if (head.kind == Kind::save || head.kind == Kind::restore || head.kind == Kind::drop) {
     sessions_.push_back(std::make_unique<Session>(worker, head, directory_, in.text()));
   } else if (head.kind == Kind::release && found == sessions_.end()) {
-    server_.reply(worker, {.id = head.id}, {});
+    partition_.reply(worker, {.id = head.id}, {});
   } else if (head.kind == Kind::release) {
     (*found)->released = true;
   } else if (found != sessions_.end() && !(*found)->working) {
@@ -118,14 +119,14 @@ void Snapshots::on_request(Session& session, const Head& head, Reader in) {
   };
   if (is(Kind::write, Kind::save, Stage::begun)) {
     session.manifest.token = in.fixed<std::uint64_t>();
-    SnapshotFence::Counts cut(server_.peers());
+    SnapshotFence::Counts cut(partition_.workers());
     std::ranges::generate(cut, [&] { return in.varint(); });
     while (in.left() != 0) {
       double& rate = session.rates[in.fixed<std::uint64_t>()];
       check_learning_rate(rate = std::bit_cast<double>(in.fixed<std::uint64_t>()));
     }
     session.stage = Stage::draining;
-    server_.fence().aim_at(std::move(cut));
+    partition_.fence().aim_at(std::move(cut));
   } else if (is(Kind::commit, Kind::save, Stage::written)) {
     commit(session, in);
   } else if (is(Kind::load, Kind::restore, Stage::begun)) {
@@ -138,7 +139,7 @@ void Snapshots::on_request(Session& session, const Head& head, Reader in) {
     seal(session);
   } else if (is(Kind::erase, Kind::drop, Stage::sealed)) {
     session.stage = Stage::done;
-    server_.catalog().erase(session.name);
+    partition_.catalog().erase(session.name);
     reply(session, {}, nothing);
   } else {
     fail_malformed("a message about a snapshot is out of order");
@@ -152,6 +153,14 @@ void Snapshots::on_gone(std::int32_t worker) {
     }
   }
   on_acknowledged(worker, notices_);
+  advance();
+}
+
+void Snapshots::abandon() {
+  for (const auto& session : sessions_) {
+    session->released = true;
+    session->abandoned = true;
+  }
   advance();
 }
 
@@ -170,11 +179,11 @@ void Snapshots::advance() {
   }
 }
 
-// Server 0 holds the lock for the whole job, since a session begins there and it alone removes
+// Part 0 holds the lock for the whole job, since a session begins there and it alone removes
 // files.
 void Snapshots::lock(Session& session) {
   session.stage = Session::Stage::begun;
-  if (!session.folder || server_.context().self().rank != 0) {
+  if (!session.folder || partition_.part() != 0) {
     begin(session, {});
     return;
   }
@@ -187,7 +196,8 @@ void Snapshots::lock(Session& session) {
           begin(session, outcome);
           return;
         }
-        server_.note(*session.worker, session.id, "another job that uses a snapshot of this name");
+        partition_.note(*session.worker, session.id,
+                        "another job that uses a snapshot of this name");
         const auto locked = [this, &session](const Status& waited) { begin(session, waited); };
         if (!start(session, [&session, exclusive] { session.folder->lock(exclusive); }, locked)) {
           locked({Code::unavailable, "another job is using a snapshot of this name"});
@@ -200,8 +210,8 @@ void Snapshots::begin(Session& session, const Status& outcome) {
     if (session.kind != Kind::save) {
       return nothing();
     }
-    server_.catalog().check_whole();
-    const SnapshotFence::Counts& counts = server_.fence().close();
+    partition_.catalog().check_whole();
+    const SnapshotFence::Counts counts = partition_.fence().close();
     return encode(counts.size() * max_varint_size, [&](Writer& out) {
       std::ranges::for_each(counts, [&](std::uint64_t count) { out.varint(count); });
     });
@@ -210,13 +220,13 @@ void Snapshots::begin(Session& session, const Status& outcome) {
 
 void Snapshots::notify(Session& session, Head head, Bytes payload) {
   head.id = ++notices_;
-  for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
-    if (!server_.peer(worker).gone()) {
+  for (std::int32_t worker = 0; worker < partition_.workers(); ++worker) {
+    if (!partition_.rpc().worker(worker).gone()) {
       session.unaware.insert(worker);
-      server_.send_or_disconnect(worker, head, payload);
+      partition_.post(partition_.rpc().worker(worker), head, payload);
     }
   }
-  server_.note(*session.worker, session.id, "the other workers to take notice");
+  partition_.note(*session.worker, session.id, "the other workers to take notice");
 }
 
 void Snapshots::on_acknowledged(std::int32_t worker, std::uint32_t notice) {
@@ -229,28 +239,29 @@ void Snapshots::on_acknowledged(std::int32_t worker, std::uint32_t notice) {
   }
 }
 
-// Only server 0 removes whole files, since only it knows whether they have become the snapshot.
+// Only part 0 removes whole files, since only it knows whether they have become the snapshot.
 void Snapshots::end(Session& session) {
   using Stage = Session::Stage;
   session.unaware.clear();
-  if (session.stage == Stage::installed) {
+  if (session.stage == Stage::installed && !session.abandoned) {
     // Other servers may still have the rows of before.
     for (const TableEntry& saved : session.manifest.tables) {
-      if (Table* table = server_.catalog().find(hash_of(saved.name))) {
+      if (Table* table = partition_.catalog().find(hash_of(saved.name))) {
         table->lose({Code::mismatch,
                      fmt::format("the table \"{}\" is lost, since its restoring was cut short; {}",
                                  saved.name, remedy_for_loss)});
       }
     }
   }
-  server_.fence().open();
-  server_.advance_tables();
+  partition_.fence().open();
+  partition_.advance_tables();
   if (std::exchange(session.stage, Stage::swept) == Stage::swept) {
-    server_.reply(*session.worker, {.id = session.id}, {});
+    partition_.reply(*session.worker, {.id = session.id}, {});
     sessions_.pop_front();
     return;
   }
-  const auto tidy = [&session, sweeps = session.wrote && server_.context().self().rank == 0] {
+  const auto tidy = [&session,
+                     sweeps = session.wrote && !session.abandoned && partition_.part() == 0] {
     session.loaded.clear();
     if (sweeps) {
       session.folder->sweep(std::nullopt);
@@ -278,24 +289,24 @@ void Snapshots::run(Session& session, const Helper::Work& work, const Helper::Se
 // A server's rounds of a save.
 
 bool Snapshots::at_cut() const {
-  for (std::int32_t worker = 0; worker < server_.peers(); ++worker) {
-    if (server_.fence().short_of_cut(worker) && !server_.gone(worker)) {
+  for (std::int32_t worker = 0; worker < partition_.workers(); ++worker) {
+    if (partition_.fence().short_of_cut(worker) && !partition_.gone(worker)) {
       return false;
     }
   }
-  return std::ranges::none_of(server_.catalog().tables(),
+  return std::ranges::none_of(partition_.catalog().tables(),
                               [](const auto& entry) { return entry.second->busy(); });
 }
 
 void Snapshots::write(Session& session) {
   session.stage = Session::Stage::done;
-  if (const Status loss = attempt([&] { server_.catalog().check_whole(); }); !loss.ok()) {
+  if (const Status loss = attempt([&] { partition_.catalog().check_whole(); }); !loss.ok()) {
     reply(session, loss, nothing);
     return;
   }
   std::vector<NamedShard> shards;
   std::vector<StepCount> counts;
-  for (const auto& [id, table] : server_.catalog().tables()) {
+  for (const auto& [id, table] : partition_.catalog().tables()) {
     Declaration declaration = table->declaration();
     const auto rate = session.rates.find(id);
     declaration.learning_rate = rate != session.rates.end() ? rate->second : table->learning_rate();
@@ -308,9 +319,9 @@ void Snapshots::write(Session& session) {
   std::ranges::sort(session.manifest.tables, {}, &TableEntry::name);
   session.stage = Session::Stage::written;
   session.wrote = true;
-  server_.fence().admit_reads();
+  partition_.fence().admit_reads();
 
-  const auto copy_rows = [&session, shards, rank = server_.context().self().rank] {
+  const auto copy_rows = [&session, shards, rank = partition_.part()] {
     if (rank == 0) {
       session.folder->sweep(session.manifest.token);
     }
@@ -326,8 +337,8 @@ void Snapshots::write(Session& session) {
   };
   run(session, copy_rows, [this, &session, answer](const Status& outcome) {
     // Pushes need not wait for the disk.
-    server_.fence().open();
-    server_.advance_tables();
+    partition_.fence().open();
+    partition_.advance_tables();
     if (outcome.ok()) {
       run(session, [&] { session.written->second.sync(); }, answer);
     } else {
@@ -337,12 +348,12 @@ void Snapshots::write(Session& session) {
 }
 
 void Snapshots::commit(Session& session, Reader in) {
-  for (std::int32_t rank = 0; rank < server_.context().roster().servers; ++rank) {
+  for (std::int32_t rank = 0; rank < partition_.rpc().parts(); ++rank) {
     session.manifest.shards.push_back(read_shard_entry(in));
   }
   session.stage = Session::Stage::done;
   // A whole job with tables may also replace a snapshot that cannot be read.
-  const bool doubtful = session.manifest.tables.empty() || !server_.catalog().complete();
+  const bool doubtful = session.manifest.tables.empty() || !partition_.catalog().complete();
   const auto look = [&session, doubtful] {
     if (doubtful && session.folder->has_snapshot()) {
       session.replaced = session.folder->read_manifest();
@@ -370,15 +381,15 @@ void Snapshots::check_replaceable(const Session& session) const {
            "restore it first, or choose another name",
            old.name);
     }
-    server_.catalog().check_accounted_for(old.name);
+    partition_.catalog().check_accounted_for(old.name);
   }
 }
 
 // A server's rounds of a restore, and of a drop: the sessions that change which tables it has.
 
 void Snapshots::load(Session& session) {
-  const auto read = [&session, &budget = server_.budget(), rank = server_.context().self().rank,
-                     servers = server_.context().roster().servers] {
+  const auto read = [&session, &budget = partition_.budget(), rank = partition_.part(),
+                     servers = partition_.rpc().parts()] {
     session.manifest = session.folder->read_manifest();
     Loader loader(session.manifest, rank, servers, budget);
     session.folder->read_shards(session.manifest, loader);
@@ -395,7 +406,7 @@ void Snapshots::load(Session& session) {
 
 void Snapshots::check_declarations(const Session& session) const {
   for (const TableEntry& saved : session.manifest.tables) {
-    if (const Table* table = server_.catalog().find(saved.name)) {
+    if (const Table* table = partition_.catalog().find(saved.name)) {
       std::ignore = table->restored_as(saved.declaration);
     }
   }
@@ -408,7 +419,7 @@ void Snapshots::install(Session& session, std::uint32_t lineage) {
     session.stage = Session::Stage::installed;
     for (std::size_t index = 0; index < session.loaded.size(); ++index) {
       const TableEntry& saved = session.manifest.tables[index];
-      Table& table = server_.catalog().find_or_add({saved.name, saved.declaration});
+      Table& table = partition_.catalog().find_or_add({saved.name, saved.declaration});
       table.replace(std::move(session.loaded[index]), lineage);
     }
     return nothing();
@@ -419,17 +430,17 @@ void Snapshots::publish(Session& session) {
   std::vector<Listing> tables;
   tables.reserve(session.manifest.tables.size());
   for (const TableEntry& saved : session.manifest.tables) {
-    tables.push_back({saved.name, server_.catalog().find(saved.name)->declaration()});
+    tables.push_back({saved.name, partition_.catalog().find(saved.name)->declaration()});
   }
   session.stage = Session::Stage::done;
-  server_.catalog().on_restored();
+  partition_.catalog().on_restored();
   notify(session, {.kind = Kind::restored}, encode_listings({}, tables));
 }
 
 // Once a worker has acknowledged, none of its requests can reach a new table of this name.
 void Snapshots::seal(Session& session) {
   const Status found = attempt([&] {
-    if (Table* table = server_.catalog().find(session.name)) {
+    if (Table* table = partition_.catalog().find(session.name)) {
       table->lose({Code::invalid_argument,
                    fmt::format("the table \"{}\" is being dropped; if that failed, drop it again",
                                session.name)});

@@ -9,17 +9,19 @@
 
 namespace pushmesh::store {
 
-class Server;
+class Partition;
 
 /// A server's side of saving, restoring and dropping tables. A session lasts from a worker's
 /// `save`, `restore` or `drop` until its `release` or its departure, and sessions take turns.
 class Snapshots : Immovable {
  public:
-  Snapshots(Server& server, const Enter& enter);
+  Snapshots(Partition& partition, const Enter& enter);
   ~Snapshots();
 
   void on_delivery(std::int32_t rank, const Message& message);
   void on_gone(std::int32_t worker);
+  /// Ends all sessions, since this server is the primary no longer.
+  void abandon();
 
   /// Does what was waiting for the tables, or for an earlier session.
   void advance();
@@ -55,7 +57,7 @@ class Snapshots : Immovable {
   template <typename Make>
   void reply(Session& session, Status outcome, const Make& make);
 
-  Server& server_;
+  Partition& partition_;
   std::string directory_;
   std::list<std::unique_ptr<Session>> sessions_;
   std::uint32_t notices_ = 0;

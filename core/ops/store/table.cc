@@ -1,14 +1,17 @@
 #include "ops/store/table.h"
 
+#include <algorithm>
+#include <array>
+#include <iterator>
 #include <utility>
 
-#include "ops/store/server.h"
+#include "ops/store/partition.h"
 
 namespace pushmesh::store {
 
 bool SnapshotFence::admits(const Request& request) const {
-  return mode_ == Mode::open ||
-         (mode_ == Mode::reads ? !is_change(request.head.kind) : short_of_cut(request.worker));
+  return mode_ == Mode::open || (mode_ == Mode::reads ? !is_change(request.head.kind)
+                                                      : request.head.change < cut_[request.worker]);
 }
 
 void SnapshotFence::arrive(Request request) {
@@ -20,13 +23,15 @@ void SnapshotFence::arrive(Request request) {
 }
 
 void SnapshotFence::let_pass(Request request) {
-  passed_[request.worker] += is_change(request.head.kind) ? 1 : 0;
+  passed_[request.worker] = request.head.change + (is_change(request.head.kind) ? 1 : 0);
   pass_(std::move(request));
 }
 
-const SnapshotFence::Counts& SnapshotFence::close() {
+SnapshotFence::Counts SnapshotFence::close() {
   mode_ = Mode::closed;
-  return cut_ = passed_;
+  Counts counts = cut_ = passed_;
+  std::ranges::transform(counts, made_, counts.begin(), std::ranges::max);
+  return counts;
 }
 
 void SnapshotFence::aim_at(Counts cut) {
@@ -50,9 +55,6 @@ void SnapshotFence::enter(Mode mode) {
 }
 
 namespace {
-
-/// A few milliseconds of work. Less is not worth two thread switches.
-constexpr std::uint64_t slow_effort = std::uint64_t{16} << 20;
 
 /// A worker's first few small requests are never refused for lack of memory.
 constexpr std::size_t uncharged_backlog = 64;
@@ -79,36 +81,30 @@ Status conflict_in(const std::vector<Request*>& pushes) {
 
 }  // namespace
 
-Table::Table(Server& server, Listing listing, std::shared_ptr<Shard> shard)
-    : server_(server),
-      name_(std::move(listing.name)),
-      shard_(std::move(shard)),
-      declaration_(listing.declaration),
+Table::Table(Partition& partition, TableState state)
+    : partition_(partition),
+      name_(std::move(state.listing.name)),
+      id_(hash_of(name_)),
+      shard_(std::move(state.shard)),
+      declaration_(state.listing.declaration),
       layout_(declaration_),
-      learning_rate_(declaration_.learning_rate),
-      workers_(server.peers()) {}
+      learning_rate_(state.learning_rate),
+      steps_(shard_ ? shard_->progress().step : 0),
+      lineage_(state.lineage),
+      loss_(std::move(state.loss)),
+      ledger_(std::move(state.ledger)),
+      queues_(partition.workers()) {}
 
-Listing Table::listing() const {
-  Listing listing{name_, declaration_};
-  for (std::int32_t worker = 0; worker < std::ssize(workers_); ++worker) {
-    if (workers_[worker].left) {
-      listing.left.insert(worker);
-    }
-  }
-  return listing;
-}
+Listing Table::listing() const { return {name_, declaration_, ledger_.left()}; }
 
 bool Table::stranded() const {
   if (!synchronous() || busy_) {
     return false;
   }
-  for (std::int32_t worker = 0; worker < server_.context().roster().founders(); ++worker) {
-    const WorkerState& state = workers_[worker];
-    if (!state.left && state.queue.empty() && (is_newcomer(worker) || server_.gone(worker))) {
-      return true;
-    }
-  }
-  return false;
+  const Cohort founders = Cohort::founders(partition_.context().roster().founders());
+  return std::ranges::any_of((cohort_ ? *cohort_ : founders).members, [&](WorkerId worker) {
+    return !has_left(worker) && !absence(worker, cohort()).ok();
+  });
 }
 
 void Table::check_whole() const {
@@ -120,9 +116,17 @@ void Table::check_whole() const {
 void Table::lose(const Status& why) {
   unwinding_ = loss_ = why;
   if (replacement_) {
-    server_.discard(std::move(replacement_), true);
+    partition_.discard(std::move(replacement_), true);
+  }
+  if (!retired_) {
+    partition_.replicator().on_changed(*this);
   }
   advance();
+}
+
+void Table::retire() {
+  retired_ = true;
+  lose({Code::unavailable, "the table has moved to another server"});
 }
 
 void Table::recall(const Listing& known) {
@@ -132,26 +136,21 @@ void Table::recall(const Listing& known) {
   if (!is_declared(declaration_)) {
     layout_ = RowLayout(declaration_ = known.declaration);
   }
-  for (const std::int32_t worker : known.left) {
-    if (worker >= std::ssize(workers_)) {
-      fail_malformed("a table was left by a worker that does not exist");
-    }
-    workers_[worker].left = true;
-  }
+  ledger_.add_left(known.left);
 }
 
 // Servers may have counted different pushes by now, so all of them start again.
 void Table::unwind() {
   const Status why = std::exchange(unwinding_, {});
-  for (WorkerState& state : workers_) {
-    while (!state.queue.empty()) {
-      finish(state.queue.front(), why);
+  for (std::list<Request>& queue : queues_) {
+    while (!queue.empty()) {
+      finish(queue.front(), why);
     }
-    state.pushes = 0;
   }
-  server_.clock().set_waiting(straggling_, false);
+  ledger_.forget_pushes();
+  partition_.clock().set_waiting(straggling_, false);
   if (shard_) {
-    server_.discard(std::move(shard_), true);
+    partition_.discard(std::move(shard_), true);
   }
 }
 
@@ -174,6 +173,7 @@ void Table::declare(const Declaration* wanted) {
   if (!is_declared(declaration_)) {
     result.stated |= PUSHMESH_FIELD_WIDTH;
     (replacement_ ? replacement_ : shard_)->redeclare(declaration_ = result);
+    partition_.replicator().on_changed(*this);
   }
 }
 
@@ -200,51 +200,54 @@ void Table::replace(std::shared_ptr<Shard> shard, std::uint32_t lineage) {
   lineage_ = lineage;
   loss_ = {};
   replacement_ = std::move(shard);
+  partition_.replicator().on_changed(*this);
   advance();
 }
 
-void Table::on_left(std::int32_t worker) {
-  workers_[worker].left = true;
+void Table::on_left(WorkerId worker) {
+  ledger_.add_left({worker});
+  partition_.replicator().on_left(*this, worker);
   advance();
-}
-
-// Servers admit a newcomer at different moments, so they could not agree on its first step.
-void Table::on_newcomer(std::int32_t worker) {
-  if (declaration_.consistency == PUSHMESH_CONSISTENCY_ASYNC) {
-    workers_[worker].left = false;
-  }
-}
-
-bool Table::is_newcomer(std::int32_t worker) const {
-  return server_.context().members().member({Role::worker, worker}).newcomer();
 }
 
 void Table::accept(Request request) {
-  const Kind kind = request.head.kind;
+  const Head& head = request.head;
   if (lost()) {
-    server_.reply(*request.from, {.id = request.head.id}, loss_);
+    partition_.reply(*request.from, {.id = head.id}, loss_);
     return;
   }
-  if (declaration_.consistency != PUSHMESH_CONSISTENCY_ASYNC && is_newcomer(request.worker) &&
-      (kind == Kind::push || kind == Kind::leave)) {
-    server_.reply(*request.from, {.id = request.head.id},
-                  {Code::invalid_argument,
-                   "a worker that joined the running job can push only to asynchronous tables"});
-    return;
+  if (head.kind == Kind::push && declaration_.consistency != PUSHMESH_CONSISTENCY_ASYNC) {
+    if (!request.cohort->has(request.sender())) {
+      partition_.reply(*request.from, {.id = head.id},
+                       {Code::invalid_argument,
+                        "a worker that joined the running job must call regroup() before it pushes "
+                        "to a synchronous or bounded table"});
+      return;
+    }
+    if (request.cohort->id > cohort()) {
+      cohort_ = request.cohort;
+    }
   }
-  std::list<Request>& queue = workers_[request.worker].queue;
+  std::list<Request>& queue = queues_[request.worker];
   if (queue.size() >= uncharged_backlog && request.refusal.ok()) {
-    request.charge_backlog(server_.budget());
+    request.charge_backlog(partition_.budget());
+  }
+  if (is_change(head.kind) && head.change < ledger_.next(request.worker)) {
+    const Status outcome = ledger_.outcome(request.worker, head.change);
+    request.settled = true;
+    request.applied = outcome.ok();
+    request.refusal = outcome.ok() ? request.refusal : outcome;
   }
   queue.push_back(std::move(request));
   reported_ = false;
   advance();
 }
 
-Request* Table::WorkerState::fresh_push() {
-  const bool found =
-      !left && !queue.empty() && queue.front().head.kind == Kind::push && !queue.front().stepped;
-  return found ? &queue.front() : nullptr;
+Request* Table::fresh_push(std::int32_t worker) {
+  Request* const first = queues_[worker].empty() ? nullptr : &queues_[worker].front();
+  const bool fresh = first != nullptr && first->head.kind == Kind::push && !first->settled &&
+                     !has_left(first->sender());
+  return fresh ? first : nullptr;
 }
 
 void Table::advance() {
@@ -253,65 +256,63 @@ void Table::advance() {
       unwind();
     }
     if (replacement_) {
-      server_.discard(std::exchange(shard_, std::exchange(replacement_, nullptr)));
+      partition_.discard(std::exchange(shard_, std::exchange(replacement_, nullptr)));
+    }
+    if (replicated()) {
+      partition_.replicator().advance();
     }
     moved = synchronous() && step_together();
     // In turns that go on from the last time, so that slow requests starve nobody.
-    for (std::size_t count = 0; count < workers_.size() && !busy_; ++count) {
-      turn_ = turn_ + 1 == workers_.size() ? 0 : turn_ + 1;
-      moved = (!workers_[turn_].queue.empty() && serve(static_cast<std::int32_t>(turn_))) || moved;
+    for (std::size_t count = 0; count < queues_.size() && !busy_; ++count) {
+      turn_ = turn_ + 1 == queues_.size() ? 0 : turn_ + 1;
+      moved = (!queues_[turn_].empty() && serve(static_cast<std::int32_t>(turn_))) || moved;
     }
   }
 }
 
 bool Table::serve(std::int32_t worker) {
-  WorkerState& state = workers_[worker];
-  Request& request = state.queue.front();
+  Request& request = queues_[worker].front();
   const Kind kind = request.head.kind;
-  if (kind == Kind::push) {
-    return serve_push(worker);
+  const bool makes_change = is_change(kind) && !request.settled;
+  if (makes_change && partition_.read_only()) {
+    return false;
   }
-  if (!request.refusal.ok()) {
+  if (kind == Kind::push && (makes_change || request.refusal.ok())) {
+    return serve_push(request);
+  }
+  if (!makes_change && (request.settled || !request.refusal.ok())) {
     finish(request, request.refusal);
   } else if (kind == Kind::pull) {
     pull(request);
   } else if (kind == Kind::query) {
     answer_query(request);
-  } else if (server_.read_only()) {
-    return false;
-  } else if (kind == Kind::leave) {
-    state.left = true;
-    finish(request, {});
+  } else if (kind == Kind::leave || !request.refusal.ok()) {
+    settle(request, Status(request.refusal));
   } else {
     run(
         request.head.pushed,
         [&] {
-          const Charge scratch(server_.budget(), scratch_for(request.head.pushed));
+          const Charge scratch(partition_.budget(), scratch_for(request.head.pushed));
           shard_->assign(request.batch());
         },
-        [&](const Status& outcome) {
-          request.applied = outcome.ok();
-          finish(request, outcome);
-        });
+        [&](const Status& outcome) { settle(request, outcome); });
   }
   return true;
 }
 
-bool Table::serve_push(std::int32_t worker) {
-  Request& request = workers_[worker].queue.front();
-  if (workers_[worker].left) {
-    finish(request, {Code::invalid_argument, "this worker has left the table"});
-    return true;
-  }
-  if (!request.stepped) {
-    if (synchronous() || server_.read_only()) {
+bool Table::serve_push(Request& request) {
+  if (!request.settled) {
+    if (has_left(request.sender())) {
+      settle(request, {Code::invalid_argument, "this worker has left the table"});
+    } else if (synchronous()) {
       return false;
+    } else {
+      step({&request}, Status(request.refusal));
     }
-    step({&request}, Status(request.refusal));
     return true;
   }
-  if (const std::vector<NodeId> awaited = laggards(worker); !awaited.empty()) {
-    const Status loss = loss_among(awaited);
+  if (const std::vector<WorkerId> awaited = laggards(request); !awaited.empty()) {
+    const Status loss = loss_among(awaited, request.cohort->id);
     if (!loss.ok()) {
       finish(request, loss);
     }
@@ -321,20 +322,26 @@ bool Table::serve_push(std::int32_t worker) {
   return true;
 }
 
+// The pushes of an earlier cohort come first.
 bool Table::step_together() {
   std::vector<Request*> pushes;
-  for (WorkerState& state : workers_) {
-    if (Request* push = state.fresh_push()) {
+  for (std::int32_t worker = 0; worker < std::ssize(queues_); ++worker) {
+    Request* const push = fresh_push(worker);
+    if (push != nullptr && !pushes.empty() && push->cohort->id < pushes.front()->cohort->id) {
+      pushes.clear();
+    }
+    if (push != nullptr && (pushes.empty() || push->cohort->id == pushes.front()->cohort->id)) {
       pushes.push_back(push);
     }
   }
-  if (pushes.empty() || server_.read_only()) {
-    server_.clock().set_waiting(straggling_, false);
+  if (pushes.empty() || partition_.read_only()) {
+    partition_.clock().set_waiting(straggling_, false);
     return false;
   }
-  const std::vector<NodeId> awaited = laggards(pushes.front()->worker);
-  const Status refusal = awaited.empty() ? conflict_in(pushes) : loss_among(awaited);
-  server_.clock().set_waiting(straggling_, !awaited.empty() && refusal.ok());
+  const std::vector<WorkerId> awaited = laggards(*pushes.front());
+  const Status refusal =
+      awaited.empty() ? conflict_in(pushes) : loss_among(awaited, pushes.front()->cohort->id);
+  partition_.clock().set_waiting(straggling_, !awaited.empty() && refusal.ok());
   if (straggling_) {
     return false;
   }
@@ -344,19 +351,12 @@ bool Table::step_together() {
 
 void Table::step(const std::vector<Request*>& pushes, const Status& refusal) {
   const auto sequel = [this, pushes](const Status& outcome) {
-    server_.clock().add_summation(std::exchange(stepping_, {}));
+    partition_.clock().add_summation(std::exchange(stepping_, {}));
     if (outcome.ok() && !replacement_) {
       steps_ = shard_->progress().step;
       learning_rate_ = pushes.front()->learning_rate();
     }
-    for (Request* push : pushes) {
-      ++workers_[push->worker].pushes;
-      push->stepped = true;
-      push->applied = outcome.ok();
-      if (!outcome.ok()) {
-        finish(*push, outcome);
-      }
-    }
+    settle(pushes, outcome);
   };
   if (!refusal.ok()) {
     sequel(refusal);
@@ -372,12 +372,29 @@ void Table::step(const std::vector<Request*>& pushes, const Status& refusal) {
       keys,
       [this, batches = std::move(batches), keys, rate = pushes.front()->learning_rate()] {
         const Time start = Clock::now();
-        const Charge scratch(server_.budget(), scratch_for(keys));
+        const Charge scratch(partition_.budget(), scratch_for(keys));
         shard_->step(batches, rate);
         stepping_ = Clock::now() - start;
       },
       sequel);
 }
+
+void Table::settle(std::span<Request* const> changes, const Status& outcome) {
+  if (replicated()) {
+    partition_.replicator().record(*this, changes, outcome);
+  }
+  for (Request* change : changes) {
+    const Head& head = change->head;
+    ledger_.enter(change->worker, head.kind, head.change, change->cohort->id, outcome.ok());
+    change->settled = true;
+    change->applied = outcome.ok();
+    if (!outcome.ok() || head.kind != Kind::push) {
+      finish(*change, outcome);
+    }
+  }
+}
+
+void Table::settle(Request& change, const Status& outcome) { settle(std::array{&change}, outcome); }
 
 void Table::pull(Request& request) {
   if (request.head.pulled == 0) {
@@ -390,83 +407,106 @@ void Table::pull(Request& request) {
 }
 
 void Table::answer_query(Request& request) {
-  request.answer = Payload(encode(3 * max_varint_size, [&](Writer& out) {
+  const std::uint64_t copies = partition_.replicator().backs_up(*this) ? 2 : 1;
+  request.answer = Payload(encode(4 * max_varint_size, [&](Writer& out) {
     out.varint(layout_.dense_rows == 0 ? shard_->rows().size() : 0);
-    out.varint(shard_->rows().bytes());
+    out.varint(copies * shard_->rows().bytes());
     out.varint(shard_->progress().step);
+    out.varint(copies);
   }));
   finish(request, {});
 }
 
 void Table::finish(Request& request, const Status& outcome) {
-  server_.reply(*request.from,
-                {.id = request.head.id, .applied = request.applied, .lineage = lineage_}, outcome,
-                std::move(request.answer));
-  workers_[request.worker].queue.pop_front();
+  if (!retired_) {
+    partition_.reply(*request.from,
+                     {.id = request.head.id, .applied = request.applied, .lineage = lineage_},
+                     outcome, std::move(request.answer), declaration_.copies == 1);
+  }
+  queues_[request.worker].pop_front();
 }
 
-std::vector<NodeId> Table::laggards(std::int32_t worker) {
-  const WorkerState& own = workers_[worker];
-  const bool stepped = own.queue.front().stepped;
-  std::vector<NodeId> awaited;
+std::vector<WorkerId> Table::laggards(const Request& push) {
+  std::vector<WorkerId> awaited;
+  // A push that is sent again has waited already if a later change has been made.
   if (declaration_.consistency !=
-      (stepped ? PUSHMESH_CONSISTENCY_BOUNDED : PUSHMESH_CONSISTENCY_SYNC)) {
+          (push.settled ? PUSHMESH_CONSISTENCY_BOUNDED : PUSHMESH_CONSISTENCY_SYNC) ||
+      push.head.change + 1 < ledger_.next(push.worker)) {
     return awaited;
   }
-  for (std::int32_t other = 0; other < server_.context().roster().founders(); ++other) {
-    WorkerState& state = workers_[other];
-    const bool lags =
-        stepped ? state.pushes + declaration_.staleness < own.pushes && !server_.closed(other)
-                : state.fresh_push() == nullptr;
-    if (lags && !state.left) {
-      awaited.push_back({Role::worker, other});
+  const std::uint32_t cohort = push.cohort->id;
+  const std::uint64_t own = ledger_.pushes(push.worker, cohort);
+  for (const WorkerId other : push.cohort->members) {
+    const Request* const theirs = fresh_push(other.rank);
+    const bool lags = push.settled
+                          ? ledger_.pushes(other.rank, cohort) + declaration_.staleness < own &&
+                                !partition_.closed(other) && !has_moved_on(other, cohort)
+                          : theirs == nullptr || theirs->cohort->id != cohort;
+    if (lags && !has_left(other)) {
+      awaited.push_back(other);
     }
   }
   return awaited;
 }
 
-Status Table::loss_among(const std::vector<NodeId>& workers) const {
-  for (const NodeId worker : workers) {
-    if (is_newcomer(worker.rank)) {
-      return {Code::peer_lost,
-              to_string(worker) + " has been replaced, and only asynchronous tables outlast that",
-              worker};
-    }
-    if (server_.gone(worker.rank) && workers_[worker.rank].queue.empty()) {
-      const Peer& peer = server_.peer(worker.rank);
-      const char* advice = " without its push; a worker with fewer steps must leave the table";
-      return {
-          Code::peer_lost,
-          fmt::format("{}{}", peer.close_status().message(), peer.left_by_choice() ? advice : ""),
-          peer.close_status().peer()};
+bool Table::has_moved_on(WorkerId worker, std::uint32_t cohort) const {
+  const std::list<Request>& queue = queues_[worker.rank];
+  return (queue.empty() ? partition_.cohort_of(worker.rank) : queue.front().cohort->id) > cohort;
+}
+
+Status Table::absence(WorkerId worker, std::uint32_t cohort) const {
+  const std::list<Request>& queue = queues_[worker.rank];
+  if (queue.empty() || queue.front().sender() > worker) {
+    if (Status gone = partition_.absence(worker); !gone.ok()) {
+      return gone;
     }
   }
+  if (has_moved_on(worker, cohort)) {
+    return {Code::peer_lost,
+            to_string(worker.node()) + " has called regroup() without its push for this step",
+            worker.node()};
+  }
   return {};
+}
+
+// One that has gone is the reason why others have regrouped.
+Status Table::loss_among(const std::vector<WorkerId>& workers, std::uint32_t cohort) const {
+  Status loss;
+  for (const WorkerId worker : workers) {
+    if (Status why = absence(worker, cohort); !why.ok()) {
+      if (!partition_.absence(worker).ok()) {
+        return why;
+      }
+      loss = loss.ok() ? why : loss;
+    }
+  }
+  return loss;
 }
 
 void Table::report() {
   if (busy_ || std::exchange(reported_, true)) {
     return;
   }
-  for (WorkerState& state : workers_) {
-    if (!state.queue.empty() && state.queue.front().head.kind == Kind::push) {
-      const Request& push = state.queue.front();
-      if (const std::vector<NodeId> awaited = laggards(push.worker); !awaited.empty()) {
-        server_.note(*push.from, push.head.id, to_string(awaited) + " to push");
+  for (const std::list<Request>& queue : queues_) {
+    if (!queue.empty() && queue.front().head.kind == Kind::push) {
+      const Request& push = queue.front();
+      std::vector<NodeId> awaited;
+      std::ranges::transform(laggards(push), std::back_inserter(awaited), &WorkerId::node);
+      if (!awaited.empty()) {
+        partition_.note(*push.from, push.head.id, to_string(awaited) + " to push");
       }
     }
   }
 }
 
 void Table::run(std::uint64_t keys, const Helper::Work& work, const Helper::Sequel& sequel) {
-  busy_ =
-      shard_->effort(keys) >= slow_effort &&
-      server_.helper().run(work, [this, kept = shared_from_this(), sequel](const Status& outcome) {
-        busy_ = false;
-        sequel(outcome);
-        advance();
-        server_.on_table_idle();
-      });
+  busy_ = shard_->is_slow(keys) && partition_.helper().run(work, [this, kept = shared_from_this(),
+                                                                  sequel](const Status& outcome) {
+    busy_ = false;
+    sequel(outcome);
+    advance();
+    partition_.on_table_idle();
+  });
   if (!busy_) {
     sequel(attempt(work));
   }

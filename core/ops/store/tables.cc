@@ -16,6 +16,7 @@ class Opening final : public TableOp {
     try {
       if (declaration != nullptr) {
         declaration_ = declared(*declaration, table_->name());
+        check_copies(*declaration_, client.parts());
       }
     } catch (const Error& error) {
       fail(error.status().code(), "table \"{}\": {}", table_->name(), error.what());
@@ -30,14 +31,14 @@ class Opening final : public TableOp {
     if (table_->dropped()) {
       fail(Code::invalid_argument, "the table was dropped meanwhile");
     }
-    if (told_ < client().peers()) {
-      const std::int32_t first = std::exchange(told_, told_ == 0 ? 1 : client().peers());
+    if (told_ < client().parts()) {
+      const std::int32_t first = std::exchange(told_, told_ == 0 ? 1 : client().parts());
       ask(first, told_, {.kind = Kind::open}, request());
-    } else if (last_step_ < latest_step_ && one_lineage_) {
+    } else if (found_.last_step < found_.latest_step && found_.comparable) {
       // The workers that pushed went before they could see this.
       const Status loss = torn_step(table_->name());
       note_failure(loss);
-      invalidate(table_->id(), lineage_, loss);
+      invalidate(table_->id(), found_.lineage, loss);
     } else {
       table_->mark_open();
     }
@@ -52,38 +53,48 @@ class Opening final : public TableOp {
     });
   }
 
-  void on_answer(std::int32_t server, const Message& answer) override {
+  void on_answer(std::int32_t part, const Message& answer) override {
     Reader in(answer.payload.bytes());
     const Declaration declaration = read_stated_declaration(in);
-    if (server == 0) {
+    const std::uint64_t step = in.varint();
+    const std::uint64_t cohort = in.varint();
+    if (part == 0) {
       client().handles().add(table_, declaration);
       declaration_ = declaration;
-      lineage_ = answer.head.lineage;
+      found_ = {.lineage = answer.head.lineage, .cohort = cohort};
     }
-    one_lineage_ = one_lineage_ && answer.head.lineage == lineage_;
-    const std::uint64_t step = in.varint();
-    latest_step_ = std::max(latest_step_, step);
+    found_.comparable =
+        found_.comparable && answer.head.lineage == found_.lineage && cohort == found_.cohort;
+    found_.latest_step = std::max(found_.latest_step, step);
     if (in.varint(1) != 0) {
-      last_step_ = std::min(last_step_, step);
+      found_.last_step = std::min(found_.last_step, step);
     }
   }
 
-  [[nodiscard]] bool needs_every_server() const override { return true; }
+  [[nodiscard]] bool needs_every_part() const override { return true; }
+  void rewind() override { told_ = 0; }
+
+  /// What the parts have said of their steps.
+  struct Steps {
+    std::uint32_t lineage = 0;
+    std::uint64_t cohort = 0;
+    bool comparable = true;  ///< All have the same of those two.
+    std::uint64_t latest_step = 0;
+    std::uint64_t last_step = UINT64_MAX;  ///< Of the parts that can take no more.
+  };
 
   std::shared_ptr<Handle> table_;
   std::optional<Declaration> declaration_;
   std::int32_t told_ = 0;
-  std::uint32_t lineage_ = 0;
-  bool one_lineage_ = true;
-  std::uint64_t latest_step_ = 0;
-  std::uint64_t last_step_ = UINT64_MAX;  ///< Of the servers that can take no more.
+  Steps found_;
 };
 
 /// One request without a payload, to every server.
 class BroadcastRequest : public TableOp {
  public:
   BroadcastRequest(Client& client, std::shared_ptr<Handle> table, Kind kind)
-      : TableOp(client, kind == Kind::leave ? "leave" : "query"),
+      : TableOp(client, kind == Kind::leave ? "leave" : "query",
+                {table.get(), kind == Kind::query, kind == Kind::leave}),
         table_(std::move(table)),
         kind_(kind) {
     table_->check_usable();
@@ -97,7 +108,7 @@ class BroadcastRequest : public TableOp {
   void next_round() override {
     if (!std::exchange(sent_, true)) {
       table_->check_usable();
-      ask(0, client().peers(), {.kind = kind_, .table = table_->id()});
+      ask(0, client().parts(), {.kind = kind_, .table = table_->id()});
     } else if (kind_ == Kind::leave && !failed() && !table_->dropped()) {
       client().handles().on_left(table_->id());
     }
@@ -112,22 +123,25 @@ class Query final : public BroadcastRequest {
  public:
   Query(Client& client, std::shared_ptr<Handle> table)
       : BroadcastRequest(client, std::move(table), Kind::query),
-        rows_(client.peers()),
+        rows_(client.parts()),
         stats_{.step = UINT64_MAX,
                .server_rows = rows_.data(),
                .server_count = rows_.size(),
-               .copies = 1} {}
+               .copies = 2} {}
 
   [[nodiscard]] const pushmesh_table_stats* stats() const {
     return done() && !failed() ? &stats_ : nullptr;
   }
 
  private:
-  void on_answer(std::int32_t server, const Message& answer) override {
+  void on_answer(std::int32_t part, const Message& answer) override {
     Reader in(answer.payload.bytes());
-    stats_.rows += rows_[server] = in.varint();
+    stats_.rows += rows_[part] = in.varint();
     stats_.bytes += in.varint();
     stats_.step = std::min(stats_.step, in.varint());
+    // The primary may have yet to notice that its backup has gone.
+    stats_.copies =
+        std::min(client().router().backup(part).gone() ? 1 : stats_.copies, in.varint());
   }
 
   std::vector<std::uint64_t> rows_;
