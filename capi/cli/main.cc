@@ -145,7 +145,7 @@ class Program {
           usage_status);
     }
     const std::optional<std::int32_t> workers = job_.options.find_count("workers");
-    if (!workers || job_.worker_command.empty()) {
+    if (!workers || (*workers > 0 && job_.worker_command.empty())) {
       throw Failure(
           "run needs the number of workers and their command, as in "
           "`pushmesh run -w 2 -- python train.py`",
@@ -155,6 +155,12 @@ class Program {
     job_.servers = job_.options.find_count("servers").value_or(serve_ ? 1 : 0);
     if (serve_ && (job_.servers == 0 || blank(*serve_))) {
       throw Failure("--serve needs a command and at least one server", usage_status);
+    }
+    if (job_.workers == 0 && (job_.servers == 0 || !job_.worker_command.empty())) {
+      throw Failure(
+          "-w 0 starts a service, which needs servers and runs no workers' command, as in "
+          "`pushmesh run -w 0 --max-workers 8 -s 2`",
+          usage_status);
     }
     job_.server_command =
         serve_ ? Command{"/bin/sh", "-c", *serve_} : Command{own_program(), "server"};
@@ -167,9 +173,10 @@ class Program {
                                  [this] { return run_scheduler(node_); }),
                      node_, {"host_scheduler", "rank"});
     add_node_options(
-        add_command(app_, "server",
-                    "Run one built-in server, which sums, holds tables and echoes exchanges",
-                    [this] { return run_server(node_); }),
+        add_command(
+            app_, "server",
+            "Run one built-in server, which sums, holds tables and echoes; SIGUSR1 drains it",
+            [this] { return run_server(node_); }),
         node_, {"host_scheduler"});
   }
 

@@ -27,6 +27,12 @@ Outcome answer(pushmesh_request* request) {
       "the same dtype and size; start a server of your own with `pushmesh run --serve 'COMMAND'`");
 }
 
+/// A server that is refused goes on serving, and can be asked again.
+void drain(pushmesh_server* server) {
+  const Outcome outcome = attempt(pushmesh_server_drain, server);
+  complain(outcome.ok() ? "draining" : outcome.message + "; the server goes on");
+}
+
 }  // namespace
 
 int run_scheduler(const NodeOptions& options) {
@@ -40,13 +46,14 @@ int run_scheduler(const NodeOptions& options) {
 }
 
 int run_server(const NodeOptions& options) {
-  const Signals held({SIGINT, SIGTERM});  // One may come before there is a server to close.
+  const Signals held({SIGINT, SIGTERM, SIGUSR1});  // One may come before it can be acted on.
   const auto server = make<Server>(pushmesh_server_start, options.config().get());
   const Interruption interruption([&] { pushmesh_server_close(server.get()); });
   const Outcome joined =
       attempt(pushmesh_node_wait_ready, pushmesh_server_node(server.get()), no_limit);
   interruption.check();
   joined.check();
+  const SignalThread draining({SIGUSR1}, [&](int /*number*/) { drain(server.get()); });
 
   // The library sums for allreduce by itself, for as long as the server is open.
   int status = 0;
@@ -61,6 +68,9 @@ int run_server(const NodeOptions& options) {
       case PUSHMESH_FINISHED:
         return status;
       case PUSHMESH_PEER_LOST:
+        if (outcome.peer.role == PUSHMESH_ROLE_SCHEDULER) {
+          outcome.check();  // The job has given this server up.
+        }
         // receive() reports each lost worker once. One that closed before its answer is no failure.
         if (request == nullptr) {
           complain(outcome.message);

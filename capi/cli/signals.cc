@@ -33,20 +33,28 @@ int Signals::wait(std::optional<Clock::duration> limit) const {
   return std::max(sigtimedwait(&set_, nullptr, &span), 0);
 }
 
+SignalThread::SignalThread(const std::vector<int>& numbers, std::function<void(int)> handle)
+    : signals_(numbers),
+      waking_signal_(numbers.front()),
+      thread_([this, handle = std::move(handle)] {
+        for (int number = signals_.wait(); !leaving_; number = signals_.wait()) {
+          handle(number);
+        }
+      }) {}
+
+SignalThread::~SignalThread() {
+  leaving_ = true;
+  pthread_kill(thread_.native_handle(), waking_signal_);
+  thread_.join();
+}
+
 Interruption::Interruption(std::function<void()> stop)
-    : thread_([this, stop = std::move(stop)] {
-        const int number = signals_.wait();
-        if (!leaving_) {
+    : thread_({SIGINT, SIGTERM}, [this, stop = std::move(stop)](int number) {
+        if (received_ == 0) {
           received_ = number;
           stop();
         }
       }) {}
-
-Interruption::~Interruption() {
-  leaving_ = true;
-  pthread_kill(thread_.native_handle(), SIGINT);
-  thread_.join();
-}
 
 void Interruption::check() const {
   if (const int number = received_; number != 0) {

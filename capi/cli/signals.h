@@ -26,22 +26,32 @@ class Signals {
   sigset_t set_{};
 };
 
-/// While it lives, SIGINT or SIGTERM runs `stop` on another thread.
+/// While it lives, each of these signals runs `handle` on another thread.
+class SignalThread {
+ public:
+  SignalThread(const std::vector<int>& numbers, std::function<void(int)> handle);
+  SignalThread(const SignalThread&) = delete;
+  SignalThread& operator=(const SignalThread&) = delete;
+  ~SignalThread();
+
+ private:
+  Signals signals_;
+  int waking_signal_;
+  std::atomic<bool> leaving_ = false;
+  std::thread thread_;
+};
+
+/// While it lives, the first SIGINT or SIGTERM runs `stop` on another thread.
 class Interruption {
  public:
   explicit Interruption(std::function<void()> stop);
-  Interruption(const Interruption&) = delete;
-  Interruption& operator=(const Interruption&) = delete;
-  ~Interruption();
 
   /// Throws a Failure with the signal's exit status if one has come.
   void check() const;
 
  private:
-  Signals signals_{{SIGINT, SIGTERM}};
   std::atomic<int> received_ = 0;
-  std::atomic<bool> leaving_ = false;
-  std::thread thread_;
+  SignalThread thread_;
 };
 
 /// "signal 9 (Killed)".

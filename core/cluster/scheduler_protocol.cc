@@ -156,6 +156,16 @@ std::optional<monitor::NodeInfo> SchedulerProtocol::sight(const Connection& conn
   return monitor::NodeInfo{team, member.id, member.incarnation, member.host, member.pid};
 }
 
+std::string SchedulerProtocol::missing_from(const std::string& team) const {
+  const TeamState& state = teams_.at(team);
+  if (!state.team.assembled()) {
+    return state.team.missing();
+  }
+  const std::vector<NodeId> awaited =
+      state.recovery ? state.recovery->missing(state.team) : std::vector<NodeId>();
+  return awaited.empty() ? "" : fmt::format("waits for {} to come back", to_string(awaited));
+}
+
 /// Nodes speak only when spoken to, so their silence counts only while the scheduler runs.
 void SchedulerProtocol::advance(Time now) {
   awake_ += std::min(now - last_run_, 2 * heartbeat_interval_);

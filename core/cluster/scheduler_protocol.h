@@ -65,6 +65,8 @@ class SchedulerProtocol {
       visit(name, state.team);
     }
   }
+  /// Whom a team lacks for assembling, or for ending its recovery; empty if it does neither.
+  [[nodiscard]] std::string missing_from(const std::string& team) const;
 
  private:
   struct Session {

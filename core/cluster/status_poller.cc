@@ -63,8 +63,7 @@ void StatusPoller::survey(monitor::Query query, Time now, Reply reply) {
   std::vector<Connection> nodes;
   protocol_.for_each_team([&](const std::string& name, const Team& team) {
     round.survey.teams.push_back({name, team.assembled(), team.size().workers.value_or(0),
-                                  team.size().servers.value_or(0),
-                                  team.assembled() ? "" : team.missing()});
+                                  team.size().servers.value_or(0), protocol_.missing_from(name)});
     for (Connection& connection : team.connections()) {
       if (auto node_info = protocol_.sight(connection)) {
         // A newcomer may have taken a spare rank.

@@ -42,12 +42,20 @@ std::vector<Item> gains(std::vector<Item> now, const std::vector<Item>& before, 
   return now;
 }
 
+/// A watch may last as long as the job, and would hide the oldest operation that is held up.
+void drop_watches(Report& report) {
+  const std::size_t watches =
+      std::erase_if(report.waits, [](const Wait& wait) { return wait.verb == "watch_servers"; });
+  report.pending = excess(report.pending, watches);
+}
+
 NodeView view_of(const NodeInfo& node, const NodeInfo* earlier) {
   NodeView view{node.id, NodeView::State::silent, node.host, node.pid};
   if (std::optional<Report> report = decode_report(node.report)) {
     view.state = NodeView::State::answering;
     view.report = std::move(*report);
     view.report.spans = std::vector<Span>();  // Assigning {} would keep their memory.
+    drop_watches(view.report);
     const std::optional<Report> first =
         earlier != nullptr ? decode_report(earlier->report) : std::nullopt;
     const Report& before = first ? *first : view.report;
@@ -68,12 +76,14 @@ void add_absent(TeamView& team) {
     }
   }
   for (const NodeView& node : team.nodes) {
-    absent.erase(node.id);
     for (const Traffic& link : node.report.links) {
-      if (const auto found = absent.find(link.peer); found != absent.end() && !link.fate.empty()) {
-        found->second.fate = link.fate;
+      if (!link.fate.empty()) {  // Also of a newcomer, whose rank the facts no longer cover.
+        absent[link.peer] = {.id = link.peer, .fate = link.fate};
       }
     }
+  }
+  for (const NodeView& node : team.nodes) {
+    absent.erase(node.id);
   }
   for (auto& [id, node] : absent) {
     team.nodes.push_back(std::move(node));

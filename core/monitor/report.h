@@ -131,7 +131,7 @@ struct TeamFacts {
   bool assembled = false;
   std::int32_t workers = 0;
   std::int32_t servers = 0;
-  std::string missing;  ///< What keeps it from assembling.
+  std::string missing;  ///< Who has yet to come, or to come back to a restarted scheduler.
 };
 
 struct Survey {

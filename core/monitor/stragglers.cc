@@ -41,8 +41,11 @@ void find_awaited(const TeamView& team, Verdicts& verdicts) {
   std::set<NodeId> waiting;
   for (const NodeView& node : team.nodes) {
     for (const Wait& wait : node.report.waits) {
-      for (const NodeId id :
-           seconds_of(wait.age) >= long_wait ? std::span(wait.nodes) : std::span<const NodeId>()) {
+      // A drain waits for the workers' grace, and then for the server's own answers.
+      if (seconds_of(wait.age) < long_wait || wait.verb == "drain") {
+        continue;
+      }
+      for (const NodeId id : wait.nodes) {
         waiting.insert(node.id);
         Claim& claim = awaited.try_emplace(id, Claim{&node, &wait}).first->second;
         claim = wait.age > claim.wait->age ? Claim{&node, &wait} : claim;

@@ -72,6 +72,14 @@ std::string link_summary(const std::vector<Traffic>& links) {
   return text.empty() ? "none" : text;
 }
 
+/// "2 workers", not counting ranks that nobody has.
+std::string count_text(const TeamView& team, Role role) {
+  const auto count = std::ranges::count_if(team.nodes, [&](const NodeView& node) {
+    return node.id.role == role && node.state != NodeView::State::absent;
+  });
+  return fmt::format("{} {}{}", count, role_name(role), count == 1 ? "" : "s");
+}
+
 std::string node_table(const Overview& overview, const TeamView& team) {
   std::vector<Row> rows{
       {"NODE", "HOST", "PID", "OPS/S", "SENT", "RECEIVED", "PENDING", "FAILED", "LINKS"}};
@@ -154,9 +162,12 @@ std::string as_table(const Overview& overview) {
       text += fmt::format(" has not assembled: {}.\n{}", facts.missing, node_table(overview, team));
       continue;
     }
-    text += fmt::format(" has {} worker{} and {} server{}, and was watched for {:.1f} s.\n",
-                        facts.workers, facts.workers == 1 ? "" : "s", facts.servers,
-                        facts.servers == 1 ? "" : "s", overview.seconds);
+    text += fmt::format(" has {} and {}, and was watched for {:.1f} s.\n",
+                        count_text(team, Role::worker), count_text(team, Role::server),
+                        overview.seconds);
+    if (!facts.missing.empty()) {
+      text += fmt::format("The scheduler has been started again, and {}.\n", facts.missing);
+    }
     text += node_table(overview, team) + link_table(overview, team) + exchange_table(team) +
             wait_table(team) + straggler_table(team);
   }

@@ -152,8 +152,10 @@ void perform_trial(const CheckOptions& options) {
       use_gpu(*gpu);
     }
     worker.emplace(bench);
+    // Before the barrier, since the peer may crash after it, and then has no transport.
+    const std::string transport = transports_to(worker->node(), {PUSHMESH_ROLE_WORKER});
     worker->barrier();  // A worker opens even if its peer has left without a link.
-    result.transport = transports_to(worker->node(), {PUSHMESH_ROLE_WORKER});
+    result.transport = transport;
     print(to_line(result));
     Transfers transfers(*worker, options, gpu, result);
     result.bytes_per_second = {transfers.measure(0), transfers.measure(1)};

@@ -13,6 +13,11 @@ using Command = std::vector<std::string>;
 
 /// The processes of a job on this host.
 struct Job {
+  /// Whether it expects nodes that the user starts later: a service's workers, or more servers.
+  [[nodiscard]] bool expects_outsiders() const {
+    return workers == 0 || options.find("max_servers").has_value();
+  }
+
   std::int32_t workers = 1;
   std::int32_t servers = 0;
   Command worker_command;

@@ -25,8 +25,8 @@ constexpr double scheduler_lag = 0.5;
 /// Starts the scheduler, and leaves in our environment what all the job's nodes have in common.
 Scheduler open_job(const Job& job) {
   // For groups that a node forms with other jobs' nodes, which cannot have this job's token.
-  const char* const users_token = std::getenv("PUSHMESH_TOKEN");
-  setenv("PUSHMESH_OUTER_TOKEN", users_token != nullptr ? users_token : "", 0);
+  const std::string users_token = job.options.find("token").value_or("");
+  setenv("PUSHMESH_OUTER_TOKEN", users_token.c_str(), 0);
   for (const std::string& name : placement_options) {
     unsetenv(variable_for(name).c_str());
   }
@@ -35,10 +35,13 @@ Scheduler open_job(const Job& job) {
   NodeOptions(job.options)
       .set("workers", std::to_string(job.workers))
       .set("servers", std::to_string(job.servers))
-      .set("token", random_token())
+      .set("token", job.expects_outsiders() ? users_token : random_token())
       .export_all();
   if (job.restarts > 0) {
     NodeOptions().set("elastic", "true").export_all();
+  } else if (job.workers > 0 && job.servers > 0 && !job.options.find("rejoin_timeout") &&
+             (job.options.find("max_workers") || job.options.find("max_servers"))) {
+    NodeOptions().set("rejoin_timeout", "0").export_all();  // The servers end with the workers.
   }
 
   NodeOptions own;
@@ -87,6 +90,9 @@ class Supervisor {
                                          : NodeId{PUSHMESH_ROLE_SERVER, index - job_.workers});
     }
     relay_.start();
+    if (job_.expects_outsiders()) {
+      relay_.note(fmt::format("listening at {}", pushmesh_scheduler_address(scheduler_.get())));
+    }
   }
 
   void start_process(NodeId id) {

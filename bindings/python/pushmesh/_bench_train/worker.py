@@ -106,6 +106,7 @@ def _measure(
         rate = report.throughput(times, settings.batch)
         report.write(f"worker {worker.rank}: {name} by {trainer}, {rate:.1f} samples/s")
     _check_parameters(worker, model, f"{name} by {trainer}")
+    transports = _transports(worker)  # After the next call, the others may have closed.
     all_times = allgather_object(times)
     if worker.rank != 0:
         return None
@@ -113,7 +114,7 @@ def _measure(
         "benchmark": "train",
         "model": name,
         "trainer": trainer,
-        "transport": _transports(worker),
+        "transport": transports,
         "device": device.type,
         "workers": worker.num_workers,
         "servers": worker.num_servers,
