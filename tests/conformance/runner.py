@@ -109,11 +109,12 @@ class Performance:
         opening = {"as": "scheduler", "scheduler": "127.0.0.1:0", **size}
         answer = self._take(Step("start", "w0", "scheduler", opening))
         self._address = answer.partition("address=")[2]
+        ranks = {key: self._job.options.get(f"max_{key}", count) for key, count in size.items()}
         steps = []
         for node in self._drivers:
             options = {"as": "node", "scheduler": "$address", "rank": node[1:], **self._job.options}
             verb = "worker" if node[0] == "w" else "server"
-            steps.append(Step("start", node, verb, options, exact={"rank": node[1:], **size}))
+            steps.append(Step("start", node, verb, options, exact={"rank": node[1:], **ranks}))
         self._phase(steps)
 
     def play(self, scenario):

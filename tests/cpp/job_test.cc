@@ -34,6 +34,7 @@ class CppJob : public testing::Test {
     return {{"scheduler", scheduler.address()},
             {"rank", rank},
             {"timeout", "60"},
+            {"drain_grace", "0"},
             {"snapshot_dir", snapshots}};
   }
 
@@ -326,6 +327,22 @@ TEST_F(CppJob, OtherCollectives) {
   });
 }
 
+TEST_F(CppJob, AServerDrainsAndItsWorkersSeeItGo) {
+  const Ints known = w0.server_ranks();
+  EXPECT_EQ(known, Ints{0});
+  EXPECT_TRUE(w0.server_incarnation(0));
+  auto change = w0.watch_servers_async(known, {.timeout = 60s});
+  auto reply = w1.push_pull_async({.meta = "last"});
+  Request request = receive();
+  server.drain();
+  EXPECT_EQ(change.get(), Ints{});
+  EXPECT_EQ(w1.watch_servers(known, {.timeout = 60s}), Ints{});
+  EXPECT_FALSE(w0.server_incarnation(0));
+  request.respond({}, "answered");
+  EXPECT_EQ(reply.get().meta, "answered");
+  EXPECT_FALSE(server.receive({.timeout = 60s}));
+}
+
 TEST_F(CppJob, TablesLearnAndAreRestored) {
   TableOptions declaration(PUSHMESH_UPDATE_SGD, 1);
   declaration.learning_rate = 2;
@@ -340,6 +357,7 @@ TEST_F(CppJob, TablesLearnAndAreRestored) {
   EXPECT_EQ(longs(rows), (Longs{-20, -40}));
   const TableStats stats = table.stats();
   EXPECT_TRUE(stats.rows == 2 && stats.step == 2 && stats.server_rows.at(0) == 2);
+  EXPECT_EQ(stats.copies, 1U);
   EXPECT_TRUE(server.summation_ns() > 0 && server.straggler_ns() == 0);
 
   restore_tables(w1, "start");

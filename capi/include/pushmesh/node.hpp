@@ -66,7 +66,7 @@ class Node {
   [[nodiscard]] int num_workers() const noexcept { return pushmesh_node_num_workers(node_); }
   [[nodiscard]] int num_servers() const noexcept { return pushmesh_node_num_servers(node_); }
 
-  /** The transport to a peer, such as "shm"; empty if the two were never linked. */
+  /** The transport to a peer, such as "shm"; empty if it has gone, or is not linked yet. */
   [[nodiscard]] std::string_view transport(Role role, int rank) const noexcept {
     const char* name = pushmesh_node_transport(node_, static_cast<pushmesh_role>(role), rank);
     return name != nullptr ? name : "";

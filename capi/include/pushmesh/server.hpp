@@ -110,7 +110,7 @@ class Server : public detail::Owner<pushmesh_server, pushmesh_server_release>, p
     return {detail::fetch<pushmesh_server*>(pushmesh_server_start, config.native()), Adopt{}};
   }
 
-  /** Takes the next request; nothing once every worker has left. */
+  /** Takes the next request; nothing once every worker has left, or the server has drained. */
   [[nodiscard]] std::optional<Request> receive(const ReceiveOptions& options = {}) {
     const pushmesh_receive_options c = selection(options);
     pushmesh_request* request = nullptr;
@@ -144,7 +144,7 @@ class Server : public detail::Owner<pushmesh_server, pushmesh_server_release>, p
     detail::attempt(PUSHMESH_FINISHED, exchange);
   }
 
-  /** Takes one request from each worker, by rank; none once every worker has left. */
+  /** Takes one request from each worker, by rank; none when receive() would return nothing. */
   [[nodiscard]] std::vector<Request> get_batch(const ReceiveOptions& options = {}) {
     const pushmesh_receive_options c = selection(options);
     const auto capacity = static_cast<std::size_t>(std::max(num_workers(), 1));
@@ -188,6 +188,12 @@ class Server : public detail::Owner<pushmesh_server, pushmesh_server_release>, p
   [[nodiscard]] std::uint64_t summation_ns() const noexcept {
     return pushmesh_server_summation_ns(native());
   }
+
+  /**
+   * Begins to leave the job without failing any request; see pushmesh_server_drain(). Go on
+   * receiving until nothing comes. Throws InvalidArgument if it holds the only copy of a table.
+   */
+  void drain() { detail::call(pushmesh_server_drain, native()); }
 
   /** Leaves the job, and wakes threads that wait. The destructor does so too. */
   void close() noexcept { pushmesh_server_close(native()); }

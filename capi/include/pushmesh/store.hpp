@@ -45,13 +45,14 @@ struct TableStats {
   std::uint64_t bytes = 0;
   std::uint64_t step = 0;
   std::vector<std::uint64_t> server_rows{};
+  std::uint64_t copies = 0;
 };
 
 namespace detail {
 
 inline TableStats table_stats(Op& finished) {
   const pushmesh_table_stats& c = *pushmesh_op_table_stats(finished.native());
-  return {c.rows, c.bytes, c.step, {c.server_rows, c.server_rows + c.server_count}};
+  return {c.rows, c.bytes, c.step, {c.server_rows, c.server_rows + c.server_count}, c.copies};
 }
 
 }  // namespace detail

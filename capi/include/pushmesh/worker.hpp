@@ -4,6 +4,7 @@
 #ifndef PUSHMESH_WORKER_HPP
 #define PUSHMESH_WORKER_HPP
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -76,6 +77,33 @@ class Worker : public Collectives {
     return Prepared(push_pull_many_async(exchanges, detail::preparing(options)));
   }
 
+  /** The ranks of the live servers, ascending. A server that drains is not live. */
+  [[nodiscard]] std::vector<int> server_ranks() const {
+    std::vector<int> ranks(static_cast<std::size_t>(std::max(num_servers(), 0)));
+    const std::size_t count = pushmesh_worker_server_ranks(native(), ranks.data(), ranks.size());
+    ranks.resize(std::min(count, ranks.size()));
+    return ranks;
+  }
+
+  /** A number that differs for each server that has had `rank`; nothing unless one is live. */
+  [[nodiscard]] std::optional<std::uint64_t> server_incarnation(int rank) const noexcept {
+    const std::uint64_t incarnation = pushmesh_worker_server_incarnation(native(), rank);
+    return incarnation != 0 ? std::optional(incarnation) : std::nullopt;
+  }
+
+  /**
+   * Waits until server_ranks() is not `known`, and returns it. Pass the last result, and no change
+   * is missed. It has no time-out unless `options` gives one.
+   */
+  std::vector<int> watch_servers(const std::vector<int>& known, const OpOptions& options = {}) {
+    return watch_servers_async(known, detail::waiting(options)).get();
+  }
+  Pending<std::vector<int>> watch_servers_async(const std::vector<int>& known,
+                                                const OpOptions& options = {}) {
+    return detail::submit(live_servers, options, pushmesh_worker_watch_servers, native(),
+                          known.data(), known.size());
+  }
+
   /** Switches Reply::trace on or off. */
   void set_tracing(bool enabled) noexcept { pushmesh_node_set_tracing(native_node(), enabled); }
 
@@ -120,6 +148,8 @@ class Worker : public Collectives {
     return detail::submit(read, options, pushmesh_worker_push_pull, native(), requests.data(),
                           exchanges.size());
   }
+
+  static std::vector<int> live_servers(Op& finished) { return detail::members(finished).ranks; }
 
   static Reply copy(const pushmesh_reply& c) {
     const auto* meta = static_cast<const char*>(c.meta);

@@ -55,7 +55,8 @@ typedef struct Verb {
 } Verb;
 
 /* Each ends with a verb that has no name. */
-extern const Verb node_verbs[], exchange_verbs[], collective_verbs[], op_verbs[], store_verbs[];
+extern const Verb node_verbs[], exchange_verbs[], collective_verbs[], op_verbs[], pool_verbs[],
+    store_verbs[];
 
 #define TRY(call)                         \
   do {                                    \

@@ -112,8 +112,8 @@ static void say_error(const pushmesh_error* error) {
 }
 
 static pushmesh_status run(Call* call, pushmesh_error** error) {
-  static const Verb* const tables[] = {node_verbs, exchange_verbs, collective_verbs, op_verbs,
-                                       store_verbs};
+  static const Verb* const tables[] = {node_verbs, exchange_verbs, collective_verbs,
+                                       op_verbs,   pool_verbs,     store_verbs};
   if (is(call, "drop")) {
     drop(text(call, "on"));
     return PUSHMESH_OK;

@@ -28,6 +28,7 @@ static pushmesh_status declare(const Call* call, pushmesh_table_options* table,
                                        "beta1",
                                        "beta2",
                                        "epsilon",
+                                       "copies",
                                        NULL};
   TRY(pushmesh_table_defaults(choice(call, "update", updates), table, error));
   for (int bit = 0; flags[bit] != NULL; ++bit) {
@@ -42,6 +43,7 @@ static pushmesh_status declare(const Call* call, pushmesh_table_options* table,
   table->staleness = (int32_t)integer(call, "staleness");
   table->initializer = choice(call, "initializer", initializers);
   table->seed = (uint64_t)integer(call, "seed");
+  table->copies = (uint64_t)integer(call, "copies");
 #define READ(field) table->field = real(call, #field, table->field)
   READ(init_mean);
   READ(init_scale);
@@ -118,6 +120,7 @@ static pushmesh_status describe(Call* call, pushmesh_error** error) {
       (declaration->flags & PUSHMESH_TABLE_MAXIMIZE) != 0);
   say(" learning_rate=%.6f weight_decay=%.6f", pushmesh_table_learning_rate(table),
       declaration->weight_decay);
+  say(" copies=%" PRIu64, declaration->copies);
   return PUSHMESH_OK;
 }
 
@@ -128,7 +131,8 @@ static pushmesh_status leave(Call* call, pushmesh_error** error) {
 
 static void report_stats(Call* call) {
   const pushmesh_table_stats* stats = pushmesh_op_table_stats(call->op);
-  say(" rows=%" PRIu64 " step=%" PRIu64, stats->rows, stats->step);
+  say(" rows=%" PRIu64 " step=%" PRIu64 " copies=%" PRIu64, stats->rows, stats->step,
+      stats->copies);
   say_integers("server_rows", stats->server_rows, stats->server_count);
 }
 

@@ -8,6 +8,7 @@ import io.pushmesh.Server;
 import io.pushmesh.Tensor;
 import io.pushmesh.Worker;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 
 final class NodeVerbs {
@@ -27,6 +28,29 @@ final class NodeVerbs {
     verbs.put("close", c -> c.on(AutoCloseable.class).close());
     verbs.put("drop", NodeVerbs::drop);
     verbs.put("hold_stream", c -> c.keep(c.stream().hold()));
+    verbs.put("server_ranks", c -> sayRanks(c, c.on(Worker.class).serverRanks()));
+    verbs.put("server_incarnation", NodeVerbs::incarnation);
+    verbs.put("watch_servers", NodeVerbs::watch);
+    verbs.put("drain", c -> c.on(Server.class).drain());
+  }
+
+  private static void sayRanks(Command command, List<Integer> ranks) {
+    command.say("ranks", Words.listed(ranks, rank -> rank));
+  }
+
+  private static void incarnation(Command command) {
+    long number = command.on(Worker.class).serverIncarnation(command.integer("rank", 0)).orElse(0);
+    command.say("incarnation", Long.toUnsignedString(number));
+  }
+
+  private static void watch(Command command) throws Exception {
+    Worker worker = command.on(Worker.class);
+    List<Integer> known = command.list("known").stream().map(Integer::valueOf).toList();
+    command.submit(
+        () -> worker.watchServers(known, command.options()),
+        () -> worker.watchServersAsync(known, command.options()),
+        null,
+        NodeVerbs::sayRanks);
   }
 
   private static Map<String, String> config(Command command) {

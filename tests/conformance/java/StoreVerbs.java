@@ -55,6 +55,7 @@ final class StoreVerbs {
             case "initializer" ->
                 spec.with(command.choice("initializer", TableSpec.Initializer.class));
             case "staleness" -> spec.withStaleness(command.integer("staleness", 0));
+            case "copies" -> spec.withCopies(command.integer("copies", 0));
             case "seed" -> spec.withSeed(Words.number(word.getValue()));
             default -> spec;
           };
@@ -74,7 +75,7 @@ final class StoreVerbs {
 
   private static void describe(Command command) {
     TableSpec spec = table(command).spec();
-    command.say("seed", Long.toUnsignedString(spec.seed()));
+    command.say("seed", Long.toUnsignedString(spec.seed())).say("copies", spec.copies());
     command.say("maximize", spec.has(TableSpec.Flag.MAXIMIZE) ? 1 : 0);
     command.say("learning_rate", decimal(table(command).learningRate()));
     command.say("weight_decay", decimal(spec.get(TableSpec.Parameter.WEIGHT_DECAY)));
@@ -100,7 +101,7 @@ final class StoreVerbs {
 
   private static void query(Command command) throws InterruptedException {
     Table.Stats stats = table(command).stats(limit(command));
-    command.say("rows", stats.rows()).say("step", stats.step());
+    command.say("rows", stats.rows()).say("step", stats.step()).say("copies", stats.copies());
     command.say("server_rows", Words.listed(stats.serverRows(), rows -> rows));
   }
 }

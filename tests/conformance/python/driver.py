@@ -95,6 +95,27 @@ def drop(command):
     objects.pop(command["on"], None)
 
 
+@verb
+def server_ranks(command):
+    return {"ranks": listed(command.on.server_ranks)}
+
+
+@verb
+def server_incarnation(command):
+    return {"incarnation": command.on.server_incarnation(int(command["rank"])) or 0}
+
+
+@verb
+def watch_servers(command):
+    keywords = command.keywords("known", "timeout")
+    return submit(command, "watch_servers", (), keywords, lambda ranks: {"ranks": listed(ranks)})
+
+
+@verb
+def drain(command):
+    command.on.drain()
+
+
 def keyed(command, key, memories):
     tensors = [memory.tensor for memory in memories]
     keys = command.keywords(key)

@@ -3,7 +3,7 @@
 from words import listed, objects, verb
 
 _WORDS = ("dtype", "update", "consistency", "initializer")
-_INTEGERS = ("width", "staleness", "seed")
+_INTEGERS = ("width", "staleness", "seed", "copies")
 _SWITCHES = ("dense", "mean", "maximize", "nesterov", "amsgrad", "decoupled")
 _SPELLINGS = {
     "initializer": "init",
@@ -73,6 +73,7 @@ def table_describe(command):
     declaration = command.on.declaration
     return {
         "seed": declaration.get("seed", 0),
+        "copies": declaration.get("copies", 1),
         "maximize": int(declaration.get("maximize", False)),
         "learning_rate": f"{command.on.lr or 0:.6f}",
         "weight_decay": f"{declaration.get('weight_decay', 0):.6f}",
@@ -87,7 +88,12 @@ def table_leave(command):
 @verb
 def table_query(command):
     stats = command.on.stats(**command.keywords("timeout"))
-    return {"rows": stats.rows, "step": stats.step, "server_rows": listed(stats.server_rows)}
+    return {
+        "rows": stats.rows,
+        "step": stats.step,
+        "server_rows": listed(stats.server_rows),
+        "copies": stats.copies,
+    }
 
 
 @verb

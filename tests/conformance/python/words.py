@@ -47,7 +47,7 @@ _READERS = {
     **dict.fromkeys(("meta", "message"), _bytes),
     "stream": lambda text: pushmesh.cuda.Stream(int(text), 0),
     "device": "{}:0".format,
-    "rows": _integers,
+    **dict.fromkeys(("rows", "known"), _integers),
     **dict.fromkeys(("allow_short", "prepare", "echo"), lambda text: text == "1"),
 }
 

@@ -21,7 +21,7 @@ use pushmesh::{
 
 use calls::{Repeating, Started, maybe, timed};
 use memory::{Cell, Loan};
-use words::{Command, ROLES};
+use words::{Command, ROLES, listed};
 
 enum Object {
     Scheduler(Scheduler),
@@ -122,6 +122,19 @@ impl Driver {
             ("close", Object::Scheduler(scheduler)) => scheduler.close(),
             ("close", _) => on.node().close(),
             ("tracing", _) => on.worker().set_tracing(command.switch("enabled")),
+            ("drain", _) => on.server().drain()?,
+            ("server_ranks", _) => {
+                return Ok(format!("ranks={}", listed(on.worker().server_ranks())));
+            }
+            ("server_incarnation", _) => {
+                let number = on.worker().server_incarnation(command.value("rank").unwrap());
+                return Ok(format!("incarnation={}", number.map_or(0, u64::from)));
+            }
+            ("watch_servers", _) => {
+                let known = command.list("known");
+                let call = on.worker().watch_servers(&known);
+                return self.submit(command, call, |it| format!("ranks={}", listed(&it.ranks)));
+            }
             ("transport", _) => {
                 let role = command.choice("role", ROLES).unwrap();
                 let name = on.node().transport(role, command.value("rank").unwrap());
@@ -153,7 +166,8 @@ impl Driver {
         match command.verb {
             "about" => Ok(format!("version={}", pushmesh::version())),
             "scheduler" | "worker" | "server" => self.open(command),
-            "scheduler_wait" | "close" | "tracing" | "transport" | "barrier" | "alloc" => {
+            "scheduler_wait" | "close" | "tracing" | "transport" | "barrier" | "alloc"
+            | "server_ranks" | "server_incarnation" | "watch_servers" | "drain" => {
                 self.act_on_node(command)
             }
             "read" => Ok(format!("bytes={}", self.on(command).memory().read())),

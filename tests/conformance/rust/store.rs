@@ -1,5 +1,7 @@
 use pushmesh::Result;
-use pushmesh::store::{Consistency, Declaration, Field, Initializer, Keys, Table, Update, Whole};
+use pushmesh::store::{
+    Consistency, Declaration, Field, Initializer, Keys, Stats, Table, Update, Whole,
+};
 
 use crate::calls::timed;
 use crate::memory::Cell;
@@ -14,6 +16,7 @@ fn declaration(command: &Command<'_>) -> Result<Option<Declaration>> {
     let mut it = Declaration::keyed(command.value("width").unwrap_or(0), update);
     it.dtype = command.text("dtype").map_or(Ok(it.dtype), str::parse)?;
     it.seed = command.value("seed").unwrap_or(it.seed);
+    it.copies = command.value("copies").unwrap_or(it.copies);
     let bounded = Consistency::Bounded(command.value("staleness").unwrap_or(0));
     let kinds = [("async", Consistency::Async), ("sync", Consistency::Sync), ("bounded", bounded)];
     it.consistency = command.choice("consistency", &kinds).unwrap_or(it.consistency);
@@ -57,6 +60,7 @@ fn declaration(command: &Command<'_>) -> Result<Option<Declaration>> {
         ("amsgrad", Field::Amsgrad),
         ("decoupled", Field::DecoupledWeightDecay),
         ("epsilon", Field::Epsilon),
+        ("copies", Field::Copies),
     ] {
         if command.text(key).is_some() {
             it.state(field);
@@ -94,16 +98,17 @@ impl Driver {
                 table.set_learning_rate(command.value("learning_rate").unwrap())?
             }
             "table_describe" => {
-                let Declaration { seed, maximize, weight_decay, .. } = table.declaration();
+                let Declaration { seed, maximize, weight_decay, copies, .. } = table.declaration();
                 let (maximize, rate) = (u8::from(maximize), table.learning_rate());
                 let numbers = format!("learning_rate={rate:.6} weight_decay={weight_decay:.6}");
-                return Ok(format!("seed={seed} maximize={maximize} {numbers}"));
+                return Ok(format!("seed={seed} maximize={maximize} copies={copies} {numbers}"));
             }
             "table_leave" => timed(command, table.leave()).run()?,
             "table_query" => {
-                let stats = timed(command, table.stats()).run()?;
-                let shares = listed(&stats.server_rows);
-                return Ok(format!("rows={} step={} server_rows={shares}", stats.rows, stats.step));
+                let Stats { rows, step, server_rows, copies, .. } =
+                    timed(command, table.stats()).run()?;
+                let shares = listed(server_rows);
+                return Ok(format!("rows={rows} step={step} server_rows={shares} copies={copies}"));
             }
             _ => {
                 let keys = self.tensor(command, "keys")?.as_ref().map(Cell::lend);

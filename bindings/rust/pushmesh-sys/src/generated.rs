@@ -434,6 +434,7 @@ pub const PUSHMESH_FIELD_INITIAL_ACCUMULATOR: pushmesh_table_field = 8192;
 pub const PUSHMESH_FIELD_BETA1: pushmesh_table_field = 16384;
 pub const PUSHMESH_FIELD_BETA2: pushmesh_table_field = 32768;
 pub const PUSHMESH_FIELD_EPSILON: pushmesh_table_field = 65536;
+pub const PUSHMESH_FIELD_COPIES: pushmesh_table_field = 131072;
 pub type pushmesh_table_field = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -460,6 +461,7 @@ pub struct pushmesh_table_options {
     pub epsilon: f64,
     pub stated: u32,
     pub stated_flags: u32,
+    pub copies: u64,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -469,6 +471,7 @@ pub struct pushmesh_table_stats {
     pub step: u64,
     pub server_rows: *const u64,
     pub server_count: u64,
+    pub copies: u64,
 }
 impl Default for pushmesh_table_stats {
     fn default() -> Self {
@@ -607,6 +610,20 @@ unsafe extern "C" {
         error: *mut *mut pushmesh_error,
     ) -> pushmesh_status;
     pub fn pushmesh_op_reply(op: *const pushmesh_op, index: u64) -> *const pushmesh_reply;
+    pub fn pushmesh_worker_server_ranks(
+        worker: *mut pushmesh_worker,
+        ranks: *mut i32,
+        capacity: u64,
+    ) -> u64;
+    pub fn pushmesh_worker_server_incarnation(worker: *mut pushmesh_worker, rank: i32) -> u64;
+    pub fn pushmesh_worker_watch_servers(
+        worker: *mut pushmesh_worker,
+        ranks: *const i32,
+        count: u64,
+        options: *const pushmesh_op_options,
+        op: *mut *mut pushmesh_op,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
     pub fn pushmesh_worker_close(worker: *mut pushmesh_worker);
     pub fn pushmesh_worker_release(worker: *mut pushmesh_worker);
     pub fn pushmesh_group_create(
@@ -894,6 +911,10 @@ unsafe extern "C" {
     ) -> pushmesh_status;
     pub fn pushmesh_server_straggler_ns(server: *mut pushmesh_server) -> u64;
     pub fn pushmesh_server_summation_ns(server: *mut pushmesh_server) -> u64;
+    pub fn pushmesh_server_drain(
+        server: *mut pushmesh_server,
+        error: *mut *mut pushmesh_error,
+    ) -> pushmesh_status;
     pub fn pushmesh_server_close(server: *mut pushmesh_server);
     pub fn pushmesh_server_release(server: *mut pushmesh_server);
     pub fn pushmesh_request_describe(

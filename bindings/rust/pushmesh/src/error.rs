@@ -25,7 +25,7 @@ pub enum ErrorKind {
     Closed = sys::PUSHMESH_CLOSED,
     /// The operation was cancelled.
     Cancelled = sys::PUSHMESH_CANCELLED,
-    /// Every worker has left: no more requests will come.
+    /// No more requests will come: every worker has left, or the server has drained.
     Finished = sys::PUSHMESH_FINISHED,
     /// Memory, or a stated limit on it, ran out.
     OutOfMemory = sys::PUSHMESH_OUT_OF_MEMORY,

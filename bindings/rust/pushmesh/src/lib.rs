@@ -32,6 +32,7 @@
 //! | block, overlap or await | [`Call`], [`Op`], [`scope`], [`Queue`], [`Server::receive_async`] |
 //! | repeat one transfer | [`Call::prepare`], [`Prepared`], [`Call::and_receive`] |
 //! | exchange tensors | [`Worker::push_pull`], [`Request`], [`Trace`] |
+//! | follow servers that come and go | [`Worker::watch_servers`], [`Server::drain`] |
 //! | run collectives | [`Worker::allreduce`] and the methods after it, [`Group`] |
 //! | keep parameters on the servers | [`store`] |
 //! | read and write another process's memory | [`endpoint`] |
@@ -55,6 +56,7 @@ mod local;
 mod node;
 mod op;
 mod operands;
+mod pool;
 mod queue;
 mod reactor;
 mod registration;
@@ -73,7 +75,7 @@ mod worker;
 pub use buffer::{Buffer, DeviceBuffer};
 pub use call::Call;
 pub use collective::{
-    Compression, Gathered, Group, Joined, Members, Received, Reduction, Schedule,
+    Compression, Gathered, Group, Joined, LiveServers, Members, Received, Reduction, Schedule,
 };
 pub use config::{Config, OptionInfo, options, parse_size};
 pub use dtype::{Dtype, Element};
@@ -108,6 +110,7 @@ pub mod kind {
     pub use crate::exchange::{PushPull, PushPullMany};
     pub use crate::node::Barrier;
     pub use crate::op::{Preparable, Repeated};
+    pub use crate::pool::WatchServers;
     pub use crate::request::Respond;
     pub use crate::store::kinds::*;
 }

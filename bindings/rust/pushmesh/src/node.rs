@@ -144,13 +144,14 @@ impl Node {
         unsafe { sys::pushmesh_node_num_workers(self.raw()) as usize }
     }
 
-    /// The number of servers in its team.
+    /// The number of servers' ranks in its team, vacant ones included.
     pub fn num_servers(&self) -> usize {
         // SAFETY: As in `rank`.
         unsafe { sys::pushmesh_node_num_servers(self.raw()) as usize }
     }
 
-    /// The transport to a peer, such as `"shm"`, `"rdma"` or `"tcp"`, if the two were ever linked.
+    /// The transport to a peer, such as `"shm"`, `"rdma"` or `"tcp"`. There is none if the peer
+    /// has gone, or the two are not linked yet.
     pub fn transport(&self, role: Role, rank: usize) -> Option<&'static str> {
         let rank = rank.try_into().ok()?;
         // SAFETY: The node is live, and the name is static.

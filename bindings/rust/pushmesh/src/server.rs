@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::ffi::{self, Handle, check};
 use crate::node::Owner;
-use crate::{Config, Error, ErrorKind, Node, Queue, Request, Result, Starting, sys};
+use crate::{Config, Error, ErrorKind, Node, Queue, Request, Result, Role, Starting, sys};
 
 /// A server: it answers workers' requests. Threads can share it.
 ///
@@ -45,10 +45,12 @@ impl Server {
 
     /// Waits for the next request: highest priority first, and then in each worker's order.
     ///
-    /// It fails with [`Finished`](ErrorKind::Finished) when every worker has left. Three errors come
-    /// once each and leave the server usable: [`PeerLost`](ErrorKind::PeerLost) for a worker that
-    /// went without closing, [`Mismatch`](ErrorKind::Mismatch) for a push that did not fit its
-    /// registered buffer, and [`OutOfMemory`](ErrorKind::OutOfMemory) at the option `memory_limit`.
+    /// It fails with [`Finished`](ErrorKind::Finished) when every worker has left or the server has
+    /// [drained](Self::drain), and with a `PeerLost` that names the scheduler if the job has given
+    /// this server up. Three more errors come once each and leave the server usable:
+    /// [`PeerLost`](ErrorKind::PeerLost) for a worker that went without closing,
+    /// [`Mismatch`](ErrorKind::Mismatch) for a push that did not fit its registered buffer, and
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) at the option `memory_limit`.
     #[inline]
     pub fn receive(&self) -> Result<Request> {
         self.select().receive()
@@ -97,9 +99,20 @@ impl Server {
         Selection { node: self, filter: Filter::default() }
     }
 
-    /// The requests, until every worker has left. `for request in &server` does the same.
+    /// The requests, until no more will come. `for request in &server` does the same.
     pub fn iter(&self) -> Requests<'_> {
         self.select().into_iter()
+    }
+
+    /// Begins to leave the job without failing any request. It does not block.
+    ///
+    /// Workers take the server off their [live servers](crate::Worker::server_ranks) at once, and
+    /// may still send to it for the option `drain_grace`. When all their requests have been
+    /// answered, receiving gives [`Finished`](ErrorKind::Finished); drop the server then. It fails
+    /// with [`InvalidArgument`](ErrorKind::InvalidArgument) if it holds the only copy of a table.
+    pub fn drain(&self) -> Result<()> {
+        // SAFETY: The server is live.
+        check(|error| unsafe { sys::pushmesh_server_drain(self.raw_server(), error) })
     }
 
     /// How long sums have had some workers' parts here, and waited for the rest.
@@ -302,7 +315,7 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// The requests of a [`Server`]. It ends when every worker has left, or after it has reported that
+/// The requests of a [`Server`]. It ends when no more will come, or after it has reported that
 /// the server is closed. It can go on after the errors that leave the server usable.
 #[derive(Debug)]
 pub struct Requests<'a>(Option<Selection<'a>>);
@@ -314,7 +327,12 @@ impl Iterator for Requests<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         let received = self.0?.receive();
         let kind = received.as_ref().err().map(Error::kind);
-        if let Some(ErrorKind::Finished | ErrorKind::Closed | ErrorKind::InvalidArgument) = kind {
+        let peer = received.as_ref().err().and_then(Error::peer);
+        if matches!(
+            kind,
+            Some(ErrorKind::Finished | ErrorKind::Closed | ErrorKind::InvalidArgument)
+        ) || peer.is_some_and(|peer| peer.role == Role::Scheduler)
+        {
             self.0 = None;
         }
         (kind != Some(ErrorKind::Finished)).then_some(received)

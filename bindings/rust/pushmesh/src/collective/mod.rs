@@ -6,7 +6,7 @@ mod results;
 
 pub use group::Group;
 use kinds::{AllToAll, Gather, Join, Recv, Reduce, Reducing, Regroup, Transfer, Transferring};
-pub use results::{Gathered, Joined, Members, Received};
+pub use results::{Gathered, Joined, LiveServers, Members, Received};
 
 use crate::operands::Operands;
 use crate::{AsTensor, AsTensorMut, Call, Result, Worker, sys};

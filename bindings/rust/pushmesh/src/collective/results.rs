@@ -119,3 +119,19 @@ impl Outcome for Members {
         Self { ranks: rows(&op).to_vec(), senior: result(&op).rank as usize }
     }
 }
+
+/// What [`watch_servers`](crate::Worker::watch_servers) gives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LiveServers {
+    /// In ascending order.
+    pub ranks: Vec<usize>,
+}
+
+impl Outcome for LiveServers {
+    type Seed = ();
+
+    fn new(op: Succeeded, (): ()) -> Self {
+        Self { ranks: rows(&op).to_vec() }
+    }
+}

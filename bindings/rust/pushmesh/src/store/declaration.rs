@@ -94,6 +94,8 @@ pub struct Declaration {
     pub decoupled_weight_decay: bool,
     /// Adagrad and Adam: `eps`.
     pub epsilon: f64,
+    /// How many servers hold each row: 1, or 2 for a table that outlives the loss of one.
+    pub copies: usize,
     stated: Stated,
 }
 
@@ -166,6 +168,7 @@ impl Declaration {
             amsgrad: has(sys::PUSHMESH_TABLE_AMSGRAD),
             decoupled_weight_decay: has(sys::PUSHMESH_TABLE_DECOUPLED),
             epsilon: raw.epsilon,
+            copies: raw.copies.max(1) as usize,
             stated: Stated { fields: Stated::ALL.fields & !unused, ..Stated::ALL },
         }
     }
@@ -204,6 +207,9 @@ impl Declaration {
             Initializer::Uniform { mean, scale } => (sys::PUSHMESH_INIT_UNIFORM, mean, scale),
             Initializer::Normal { mean, scale } => (sys::PUSHMESH_INIT_NORMAL, mean, scale),
         };
+        if self.copies == 0 {
+            return Err(Error::invalid("a table cannot have 0 copies"));
+        }
         let too_stale =
             |_| Error::invalid(format!("a staleness of {staleness} is beyond the limit"));
         let stated = self.all_stated();
@@ -230,6 +236,7 @@ impl Declaration {
             epsilon: self.epsilon,
             stated: stated.fields,
             stated_flags: stated.flags,
+            copies: self.copies as u64,
         })
     }
 }

@@ -21,6 +21,7 @@ pub enum Field {
     Amsgrad,
     DecoupledWeightDecay,
     Epsilon,
+    Copies,
 }
 
 /// The `stated` and `stated_flags` of a `pushmesh_table_options`.
@@ -37,7 +38,7 @@ impl Stated {
         flags: sys::PUSHMESH_TABLE_DENSE,
     };
     pub const ALL: Self = Self {
-        fields: 2 * sys::PUSHMESH_FIELD_EPSILON - 1,
+        fields: 2 * sys::PUSHMESH_FIELD_COPIES - 1,
         flags: 2 * sys::PUSHMESH_TABLE_DECOUPLED - 1,
     };
 
@@ -65,6 +66,7 @@ impl Stated {
             Field::Amsgrad => self.flags |= sys::PUSHMESH_TABLE_AMSGRAD,
             Field::DecoupledWeightDecay => self.flags |= sys::PUSHMESH_TABLE_DECOUPLED,
             Field::Epsilon => self.fields |= sys::PUSHMESH_FIELD_EPSILON,
+            Field::Copies => self.fields |= sys::PUSHMESH_FIELD_COPIES,
         }
     }
 }

@@ -217,8 +217,10 @@ pub struct Stats {
     pub bytes: u64,
     /// Steps that every server has taken, restored ones included.
     pub step: u64,
-    /// `rows`, by the server's rank.
+    /// `rows`, by the rank of the server that they began on.
     pub server_rows: Vec<u64>,
+    /// The fewest up-to-date copies that any row has at present.
+    pub copies: usize,
 }
 
 impl Outcome for Stats {
@@ -230,7 +232,13 @@ impl Outcome for Stats {
             let raw =
                 sys::pushmesh_op_table_stats(op.get()).as_ref().expect("a query has an answer");
             let server_rows = ffi::borrow_list(raw.server_rows, raw.server_count).to_vec();
-            Self { rows: raw.rows, bytes: raw.bytes, step: raw.step, server_rows }
+            Self {
+                rows: raw.rows,
+                bytes: raw.bytes,
+                step: raw.step,
+                server_rows,
+                copies: raw.copies as usize,
+            }
         }
     }
 }

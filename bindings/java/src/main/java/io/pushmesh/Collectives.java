@@ -12,7 +12,6 @@ import static io.pushmesh.Setting.Kind.SPLITS;
 import static io.pushmesh.Setting.Kind.TAG;
 
 import io.pushmesh.Setting.Kind;
-import java.util.Arrays;
 import java.util.Optional;
 import java.util.Set;
 
@@ -338,11 +337,7 @@ public abstract sealed class Collectives extends Node permits Worker {
         a -> Native.worker_regroup(self, minWorkers, a.options),
         op -> {
           long result = Native.op_result(op.address);
-          long[] ranks =
-              Structs.longs(Native.result_rows_get(result), Native.result_row_count_get(result));
-          return new Members(
-              Arrays.stream(ranks).mapToObj(Math::toIntExact).toList(),
-              Native.result_rank_get(result));
+          return new Members(Structs.ranks(result), Native.result_rank_get(result));
         });
   }
 

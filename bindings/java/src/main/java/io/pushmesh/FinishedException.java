@@ -1,6 +1,6 @@
 package io.pushmesh;
 
-/** Every worker has left, so no more requests will come. */
+/** No more requests will come: every worker has left, or the server has drained. */
 public final class FinishedException extends ClosedException {
   private static final long serialVersionUID = 1L;
 

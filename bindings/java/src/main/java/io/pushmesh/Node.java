@@ -109,12 +109,15 @@ public abstract sealed class Node implements AutoCloseable
     return place().workers;
   }
 
-  /** Returns the number of servers, or -1 until this node is ready. */
+  /** Returns the number of servers' ranks, vacant ones too, or -1 until this node is ready. */
   public int numServers() {
     return place().servers;
   }
 
-  /** Returns the transport to a peer, such as "shm" or "tcp", unless the two were never linked. */
+  /**
+   * Returns the transport to a peer, such as "shm" or "tcp", unless it has gone or is not linked
+   * yet.
+   */
   public Optional<String> transport(Role peerRole, int peerRank) {
     handle.pin();
     try {

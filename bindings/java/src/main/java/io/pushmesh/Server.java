@@ -60,9 +60,9 @@ public final class Server extends Node {
   }
 
   /**
-   * Passes each request to {@code handler}, and returns when every worker has left. What the
-   * handler throws is sent to the request's worker, and then thrown here, as are the failures of
-   * {@link #receive}. The server stays usable, so this can be called again.
+   * Passes each request to {@code handler}, and returns when no more will come. What the handler
+   * throws is sent to the request's worker, and then thrown here, as are the failures of {@link
+   * #receive}. The server stays usable, so this can be called again.
    */
   public void serve(Handler handler) throws InterruptedException {
     while (true) {
@@ -87,8 +87,10 @@ public final class Server extends Node {
    * Takes the next request: highest priority first, and within a priority in each worker's order.
    * It takes {@link Option#timeout} and {@link Option#tag}.
    *
-   * @throws FinishedException when every worker has left
-   * @throws PeerLostException once for each worker that went without closing
+   * @throws FinishedException when every worker has left, or this server has {@linkplain #drain
+   *     drained}
+   * @throws PeerLostException once for each worker that went without closing; or with the
+   *     scheduler's role, if the job has given this server up
    * @throws MismatchException once for a push that did not fit its registered buffer
    * @throws OutOfMemoryException once for a push beyond the {@code memory_limit} option
    */
@@ -242,6 +244,24 @@ public final class Server extends Node {
       }
       Native.server_unregister_buffer(self, Structs.tensors(scratch, registered));
       slots.remove(registered);
+    } finally {
+      handle.unpin();
+    }
+  }
+
+  /**
+   * Begins to leave the job without failing any request. It does not block, and any thread may call
+   * it. Workers take this server off their {@link Worker#serverRanks} at once, and may still send
+   * to it for the {@code drain_grace} option's time. When all their requests have been answered,
+   * {@link #serve} returns and {@link #receive} throws {@link FinishedException}; close the server
+   * then.
+   *
+   * @throws InvalidArgumentException if it holds the only copy of a table's rows
+   */
+  public void drain() {
+    handle.pin();
+    try {
+      Native.server_drain(self);
     } finally {
       handle.unpin();
     }

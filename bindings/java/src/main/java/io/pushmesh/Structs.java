@@ -1,5 +1,11 @@
 package io.pushmesh;
 
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.util.Arrays;
+import java.util.List;
+import java.util.stream.IntStream;
+
 /**
  * Reads native arrays, and lays out the structs whose layout is frozen, as DLPack's is. Those are
  * written as little-endian words, which saves a JNI call for each member.
@@ -84,5 +90,17 @@ final class Structs {
 
   static Device device(long tensors, int index) {
     return Device.ofWord(Native.long_at(tensors, index * TENSOR_WORDS + 1));
+  }
+
+  static List<Integer> ints(long address, int count) {
+    ByteBuffer copy =
+        ByteBuffer.wrap(bytes(address, count * Integer.BYTES)).order(ByteOrder.nativeOrder());
+    return IntStream.range(0, count).mapToObj(i -> copy.getInt(i * Integer.BYTES)).toList();
+  }
+
+  /** Returns the rows of a {@code pushmesh_result} that lists ranks. */
+  static List<Integer> ranks(long result) {
+    long[] rows = longs(Native.result_rows_get(result), Native.result_row_count_get(result));
+    return Arrays.stream(rows).mapToObj(Math::toIntExact).toList();
   }
 }

@@ -25,9 +25,10 @@ public final class Table implements AutoCloseable {
    * @param rows the rows that were pushed or assigned; 0 for a dense table
    * @param bytes the servers' memory for values, optimizer state and index
    * @param step the steps that every server has taken
-   * @param serverRows the rows, by the server's rank
+   * @param serverRows the rows, by the rank of the server that they began on
+   * @param copies the fewest up-to-date copies that any row has at present
    */
-  public record Stats(long rows, long bytes, long step, List<Long> serverRows) {}
+  public record Stats(long rows, long bytes, long step, List<Long> serverRows, int copies) {}
 
   private Table(Worker worker, String name, Handle handle) {
     this.worker = worker;
@@ -223,7 +224,8 @@ public final class Table implements AutoCloseable {
         Native.table_stats_rows_get(stats),
         Native.table_stats_bytes_get(stats),
         Native.table_stats_step_get(stats),
-        Arrays.stream(serverRows).boxed().toList());
+        Arrays.stream(serverRows).boxed().toList(),
+        (int) Native.table_stats_copies_get(stats));
   }
 
   /** Frees the handle. The table stays on the servers, and operations on it go on. */

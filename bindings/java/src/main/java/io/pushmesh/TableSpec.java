@@ -136,7 +136,7 @@ public final class TableSpec {
     }
   }
 
-  private static final int ALL_FIELDS = 2 * Native.FIELD_EPSILON - 1;
+  private static final int ALL_FIELDS = 2 * Native.FIELD_COPIES - 1;
   private static final int ALL_FLAGS = 2 * Native.TABLE_DECOUPLED - 1;
 
   /** The bytes of a {@code pushmesh_table_options}, which has no pointers. */
@@ -264,6 +264,14 @@ public final class TableSpec {
     return change(Native.FIELD_SEED, options -> Native.table_options_seed_set(options, seed));
   }
 
+  /** Sets how many servers hold each row: 1, or 2 for a table that outlives the loss of one. */
+  public TableSpec withCopies(int copies) {
+    if (copies < 1) {
+      throw Errors.invalid("a table cannot have %d copies", copies);
+    }
+    return change(Native.FIELD_COPIES, options -> Native.table_options_copies_set(options, copies));
+  }
+
   /** Returns whether the table is dense, not keyed. */
   public boolean isDense() {
     return (read(Native::table_options_flags_get) & Native.TABLE_DENSE) != 0;
@@ -315,6 +323,11 @@ public final class TableSpec {
    */
   public long seed() {
     return read(Native::table_options_seed_get);
+  }
+
+  /** Returns how many servers hold each row. */
+  public int copies() {
+    return Math.max(read(Native::table_options_copies_get).intValue(), 1);
   }
 
   @Override

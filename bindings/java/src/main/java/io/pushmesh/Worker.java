@@ -1,9 +1,11 @@
 package io.pushmesh;
 
 import io.pushmesh.Setting.Kind;
+import java.util.Collection;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.OptionalLong;
 import java.util.Set;
 import java.util.stream.IntStream;
 
@@ -52,6 +54,58 @@ public final class Worker extends Collectives {
     handle.pin();
     Native.node_set_tracing(handle.address, enabled ? 1 : 0);
     handle.unpin();
+  }
+
+  /** Returns the ranks of the live servers, ascending. A server that drains is not live. */
+  public List<Integer> serverRanks() {
+    int capacity = Math.max(numServers(), 0);
+    handle.pin();
+    try (Scratch scratch = Scratch.take()) {
+      long array = scratch.zeros((long) capacity * Integer.BYTES);
+      long count = Native.worker_server_ranks(self, array, capacity);
+      return Structs.ints(array, (int) Math.min(count, capacity));
+    } finally {
+      handle.unpin();
+    }
+  }
+
+  /**
+   * Returns a number that differs for each server that has had {@code rank}, and so tells a
+   * replacement from its predecessor. It is empty unless a server with that rank is live.
+   */
+  public OptionalLong serverIncarnation(int rank) {
+    handle.pin();
+    try {
+      long incarnation = Native.worker_server_incarnation(self, rank);
+      return incarnation == 0 ? OptionalLong.empty() : OptionalLong.of(incarnation);
+    } finally {
+      handle.unpin();
+    }
+  }
+
+  /**
+   * Waits until {@link #serverRanks} is not {@code known}, and returns it. Pass the last result,
+   * and no change is missed. Without {@link Option#timeout} it waits for as long as it takes.
+   *
+   * @throws PeerLostException if the job has given this worker up
+   */
+  public List<Integer> watchServers(Collection<Integer> known, Option... options)
+      throws InterruptedException {
+    return watchCall(known, options).await();
+  }
+
+  /** Starts a {@link #watchServers}. */
+  public Operation<List<Integer>> watchServersAsync(Collection<Integer> known, Option... options) {
+    return watchCall(known, options).start();
+  }
+
+  private Call<List<Integer>> watchCall(Collection<Integer> known, Option[] options) {
+    int[] ranks = known.stream().mapToInt(Integer::intValue).toArray();
+    return new Call<>(
+        this,
+        Settings.of("watchServers", COMMON, options),
+        a -> Native.worker_watch_servers(self, a.scratch.ints(ranks), ranks.length, a.options),
+        op -> Structs.ranks(Native.op_result(op.address)));
   }
 
   /**
