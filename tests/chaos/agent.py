@@ -25,6 +25,7 @@ class Agent:
         self.role, self.rank, self.number, self.options = role, rank, number, options
         self.random = random.Random(f"{options['token']} {number}")
         self.stopped = threading.Event()
+        self.draining = False  #: Whether a server that is stopped drains, or just closes.
         self.mail = queue.SimpleQueue()  #: From its scenario's `react`, and None when stopped.
         self._parent = parent
         self._hurried = threading.Event()
@@ -69,7 +70,8 @@ class Agent:
 
     def be_member(self, body):
         """Runs `body(node)`. A node that was given up closes, and comes back as a newcomer."""
-        while node := self._join():
+        kind = {"worker": pushmesh.Worker, "server": pushmesh.Server}[self.role]
+        while node := self.join(lambda: kind(rank=self.rank, **self.options)):
             try:
                 with node:
                     self.tell("joined")
@@ -81,11 +83,11 @@ class Agent:
                 self.tell("given_up")
         return None
 
-    def _join(self):
-        kind = {"worker": pushmesh.Worker, "server": pushmesh.Server}[self.role]
+    def join(self, attempt):
+        """Returns what `attempt()` does when it has succeeded, or None if stopped first."""
         while not self.stopped.is_set():
             try:
-                return kind(rank=self.rank, **self.options)
+                return attempt()
             except pushmesh.PeerLost as error:
                 self.lost(error)
             except pushmesh.Mismatch as error:
@@ -111,7 +113,8 @@ class Agent:
                     self._hurried.set()
                 case ["relax"] if not self.stopped.is_set():
                     self._hurried.clear()
-                case ["stop"]:
+                case ["stop", draining]:
+                    self.draining = draining
                     self.stopped.set()
                     self.mail.put(None)
                     self._hurried.set()

@@ -8,10 +8,10 @@ class WrongBlameError(AssertionError):
 
 
 class Blame:
-    """With `passed_on`, nodes wait for each other, and so hear of losses on links of others."""
-
-    def __init__(self, passed_on):
-        self._passed_on = passed_on
+    def __init__(self, scenario):
+        self._masked = scenario.masks_losses
+        # Nodes that wait for each other also hear of losses on the links of others.
+        self._passed_on = scenario.workers_wait_for_each_other
         self._gone, self._silenced, self._cut = {}, {}, {}
 
     def gone(self, node):
@@ -46,7 +46,7 @@ class Blame:
         else:
             # A message that gives a pid must not confuse a replacement with its predecessor.
             ends = [one for one, other in cuts if other is witness or self._passed_on]
-            right = any(
+            right = not self._masked and any(
                 node.slot == slot and pid in (None, node.pid) for node in [*gone, *silenced, *ends]
             )
         if not right:

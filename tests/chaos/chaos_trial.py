@@ -47,7 +47,7 @@ class Trial:
             self._options["rejoin_timeout"] = 10 * patience
         self.nodes = []  #: Those that have gone, too.
         self._holders = {}
-        self._blame = Blame(passed_on=scenario.workers_wait_for_each_other)
+        self._blame = Blame(scenario)
         self._lost_links = set()
         self._long_pauses = []
         self._hurried = False
@@ -89,8 +89,10 @@ class Trial:
         self.nodes.append(self._holders[slot])
 
     def kill(self, slot):
-        self._blame.gone(self._holders[slot])
-        self._holders[slot].kill()
+        node = self._holders[slot]
+        self._blame.gone(node)
+        if "done" not in node.notes:
+            node.kill()
 
     def leave(self, slot):
         if self._scenario.workers_wait_for_each_other:
@@ -98,12 +100,13 @@ class Trial:
         self._stop(self._holders[slot])
 
     def drain(self, slot):
-        self._stop(self._holders[slot])
+        self._stop(self._holders[slot], draining=True)
 
     def pause(self, slot, length):
         node = self._holders[slot]
         if length == "long":
             self._blame.silenced(node)
+        if length != "brief":
             self._long_pauses.append((node, time.monotonic()))
         node.process.freeze()
         node.paused = True
@@ -127,6 +130,13 @@ class Trial:
             connections.add(("listener", self._port))  # Or the node would just dial again.
         for end in ends:
             end.links("silence", connections)
+
+    def isolate(self, slot):
+        victim = self._holders[slot]
+        self._blame.silenced(victim)
+        connections = victim.links("connections") | {("listener", self._port)}
+        for node in self._living():
+            node.links("silence", connections)
 
     def heal(self, *slots):
         for slot in slots:
@@ -170,9 +180,9 @@ class Trial:
             self._blame.cut(*ends)
             self._lost_links.add(self._link(*ends))
 
-    def _stop(self, node):
+    def _stop(self, node, draining=False):
         node.leaving = True
-        node.order("stop")
+        node.order("stop", draining)
 
     def _set_pace(self, hurried):
         if hurried != self._hurried:

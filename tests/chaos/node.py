@@ -28,7 +28,7 @@ class Node:
         self.step_began, self.view = -math.inf, None
         self.losses = []  #: The errors that have yet to be judged.
         self.stalls = []  #: The times, from and to, for which it found that it had not run.
-        self.notes = {}  #: The latest value of each event that only its scenario understands.
+        self.notes = {}  #: The latest value of each event, for its scenario to read or take.
         self._answers = []
 
     def __str__(self):
@@ -73,6 +73,7 @@ class Node:
         self.process.close()
 
     def _record(self, event, value):
+        self.notes[event] = value
         match event:
             case "progress":
                 self.step_began, self.view = value
@@ -87,5 +88,3 @@ class Node:
                 self.member = False
             case "answer":
                 self._answers.append(value)
-            case _:
-                self.notes[event] = value

@@ -1,7 +1,7 @@
 """Draws a trial's plan: a list of steps, each a method of Trial and its arguments.
 
 A plan has a few rounds. In each, a fault begins, perhaps a second one comes and goes, the first
-ends, and the job must settle.
+ends, perhaps another comes while the job recovers, and then the job must settle.
 """
 
 import dataclasses
@@ -40,9 +40,15 @@ class Planner:
         steps = [*self._lead_in(), *first.begin]
         overlap = first.lasting or not first.end
         if overlap and self._rng.random() < (0.7 if SCHEDULER in self._busy else 0.3):
-            second = self._draw()
-            steps += [*self._lead_in(), *second.begin, *self._hold(second), *second.end]
-        return [*steps, *self._hold(first), *first.end]
+            steps += self._another()
+        steps += [*self._hold(first), *first.end]
+        if first.end and self._rng.random() < 0.4:
+            steps += [("wait", self._seconds(0, 0.3)), *self._another()]
+        return steps
+
+    def _another(self):
+        fault = self._draw()
+        return [*self._lead_in(), *fault.begin, *self._hold(fault), *fault.end]
 
     def _lead_in(self):
         return [("hurry", round(self._rng.uniform(0, 0.02), 4))]
@@ -139,6 +145,11 @@ class Planner:
     def _drain(self):
         return self._remove("drain", ("server",))
 
+    def _kill_draining(self):
+        if fault := self._drain():
+            fault.begin += [("hurry", self._seconds(0, 0.005)), ("kill", fault.begin[0][1])]
+        return fault
+
     def _add(self):
         if slot := self._vacancy():
             self._present.append(slot)
@@ -167,6 +178,23 @@ class Planner:
         slot = self._victim()
         return slot and Fault([("pause", slot, "long")], [("resume", slot)], lasting=True)
 
+    def _pause_all(self):
+        """As when a virtual machine is suspended. Nobody runs, so nobody gives anybody up."""
+        if self._busy:
+            return None
+        slots = [*self._present, *self._scheduler()]
+        begin = [("pause", slot, "shared") for slot in self._rng.sample(slots, len(slots))]
+        end = [("resume", slot) for slot in self._rng.sample(slots, len(slots))]
+        return Fault([*begin, ("wait", LONG)], end)
+
+    def _isolate(self):
+        """Every link of one node falls silent, as when its cable is pulled."""
+        tcp = self._scenario.options["transport"] == "tcp"
+        if self._busy or not tcp or not (slot := self._victim()):
+            return None
+        others = [*self._untouched("worker", "server"), SCHEDULER]
+        return Fault([("isolate", slot), ("wait", LONG)], [("heal", slot, *others)])
+
     def _reset(self):
         ends = self._link()
         return ends and Fault([("reset", *ends)])
@@ -192,9 +220,15 @@ class Planner:
         return ends and Fault([("silence", *ends, "long"), ("wait", LONG)], [("heal", *ends)])
 
     def _restart_scheduler(self):
-        slot = not self._busy and self._take(self._scheduler())
+        slot = self._take(self._scheduler())
         return slot and Fault([("kill", slot)], [("start", slot)], lasting=True)
 
+    def _restart_scheduler_twice(self):
+        """The second dies while it is learning the job."""
+        if fault := self._restart_scheduler():
+            fault.begin += [*fault.end, ("wait", self._seconds(0, 0.4)), *fault.begin]
+        return fault
+
     def _pause_scheduler(self):
-        slot = not self._busy and self._take(self._scheduler())
+        slot = self._take(self._scheduler())
         return slot and Fault([("pause", slot, "long")], [("resume", slot)], lasting=True)

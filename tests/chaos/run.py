@@ -124,10 +124,10 @@ def main():
     for name, seed in sorted(trials, key=lambda trial: list(scenarios.SHARES).index(trial[0])):
         runner.start(name, seed)
     runner.finish()
-    print(f"{'scenario':12} {'trials':>6} {'failed':>6} {'repeated':>8} {'CPU s each':>10}")
+    print(f"{'scenario':14} {'trials':>6} {'failed':>6} {'repeated':>8} {'CPU s each':>10}")
     for name, sums in runner.tally.items():
         cpu = sums["cpu"] / (sums["trials"] + sums["repeated"])
-        print(f"{name:12} {sums['trials']:6} {sums['failed']:6} {sums['repeated']:8} {cpu:10.2f}")
+        print(f"{name:14} {sums['trials']:6} {sums['failed']:6} {sums['repeated']:8} {cpu:10.2f}")
     failed = sum(sums["failed"] for sums in runner.tally.values())
     print(f"{failed} of {len(trials)} trials failed, in {time.monotonic() - began:.0f} s")
     return 1 if failed else 0

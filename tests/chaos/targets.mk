@@ -10,8 +10,9 @@ test: test-chaos
 test-chaos: TRIALS := 40
 
 # The shim counts the library's mappings.
-chaos test-chaos: python-package
+chaos test-chaos: compat-package
+	@$(SETUP) torchft
 	$(CC) -shared -fPIC tests/faults/shim.c -o build/shim.so
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 LD_PRELOAD="$(CURDIR)/build/shim.so" \
-	  PYTHONPATH=tests/faults "$(VENV)/python" tests/chaos/run.py \
+	  PYTHONPATH=tests/faults build/torchft-venv/bin/python tests/chaos/run.py \
 	  --trials $(TRIALS) --seed $(SEED) $(SCENARIO:%=--scenario %) $(CHAOS)

@@ -3,7 +3,17 @@
 import importlib
 
 #: Each scenario's share of the trials. Those that need torch cost more, and get few.
-SHARES = {"service": 30, "collectives": 22, "experts": 10, "optimizer": 3}
+SHARES = {
+    "service": 30,
+    "collectives": 22,
+    "experts": 10,
+    "tables": 20,
+    "stepped_tables": 8,
+    "optimizer": 2.5,
+    "ddp": 3,
+    "torchft": 2,
+    "horovod": 2.5,
+}
 
 
 def load(name):

@@ -1,5 +1,6 @@
 """What scenarios have in common."""
 
+import os
 import signal
 
 import pushmesh
@@ -14,14 +15,23 @@ FAULTS = {
     "brief_pause": 2,
     "marginal_pause": 1,
     "long_pause": 2,
+    "pause_all": 0.5,
+    "isolate": 2,
     "reset": 2,
     "brief_silence": 1,
     "long_silence": 2,
     "reset_scheduler_link": 1,
     "silence_scheduler_link": 1,
     "restart_scheduler": 4,
+    "restart_scheduler_twice": 1,
     "pause_scheduler": 0.5,
 }
+
+
+def export(options, **variables):
+    """For programs that take their options from the environment."""
+    os.environ.update({f"PUSHMESH_{name.upper()}": str(options[name]) for name in options})
+    os.environ.update(variables)
 
 
 class Scenario:
@@ -31,6 +41,7 @@ class Scenario:
     rounds = (2, 4)
     links = (("server", "worker"), ("worker", "worker"))  #: The roles between which to cut.
     workers_wait_for_each_other = True
+    masks_losses = False  #: If so, only a node that is itself given up may see an error.
     has_scheduler = True  #: If not, the process in its slot is never struck.
     works_without_scheduler = False
 
@@ -74,21 +85,22 @@ class Scenario:
 
     def server(self, agent):
         def serve_until_stopped(server):
-            signal.signal(signal.SIGTERM, lambda *_: self.stop(server))
-            if agent.stopped.is_set():
-                self.stop(server)
+            def stop(*_):
+                server.drain() if agent.draining else server.close()
+
+            signal.signal(signal.SIGTERM, stop)
             try:
+                if agent.stopped.is_set():
+                    stop()
                 self.serve(agent, server)
+                assert agent.stopped.is_set(), "the server's loop ended by itself"
             except pushmesh.Closed:
-                assert agent.stopped.is_set()
+                if agent.draining or not agent.stopped.is_set():
+                    raise
             finally:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
         agent.be_member(serve_until_stopped)
-
-    def stop(self, server):
-        """Runs in a signal handler."""
-        server.drain()
 
     def serve(self, agent, server):
         """The library's own threads add sums and serve tables."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import pushmesh
 from pushmesh.experts import Dispatcher, serve
 from scenarios.base import FAULTS, Scenario
 
@@ -19,10 +20,11 @@ def experts_on(rank):
 
 
 class Main(Scenario):
-    faults = FAULTS | {"drain": 4, "add": 8}
+    faults = FAULTS | {"drain": 4, "kill_draining": 1, "add": 8}
     rounds = (3, 5)
     links = (("server", "worker"),)
     workers_wait_for_each_other = False
+    masks_losses = True
     works_without_scheduler = True
 
     def __init__(self, rng):
@@ -38,22 +40,28 @@ class Main(Scenario):
         serve(server, experts_on(server.rank))
 
     def work(self, agent, worker):
-        """Whole numbers in float32 add up exactly, in any order."""
         hedging = {} if self.seed % 2 else {"hedge_after": None}
         dispatcher = Dispatcher(worker, server_timeout=agent.options["timeout"], **hedging)
         rng = np.random.default_rng(agent.random.getrandbits(32))
         while agent.next_step():
-            calls = []
-            for _ in range(MICRO_BATCHES):
-                count, layer = rng.choice([1, 8, 8, 600]), rng.integers(LAYERS)
-                rows = rng.integers(1000, size=(count, WIDTH)).astype(np.float32)
-                choices = rng.random((count, EXPERTS)).argsort()[:, :2]
-                weights = rng.integers(1, 9, size=choices.shape)
-                outputs = expert(layer, choices[..., None])(rows[:, None])
-                expected = (outputs * weights[..., None]).sum(1)
-                calls.append((dispatcher.dispatch_async(rows, choices, weights, layer), expected))
-            for call, expected in calls:
-                assert np.array_equal(call.wait(), expected), "the experts' outputs are wrong"
-            placement = dispatcher.placement
-            assert all(placement[rank] == experts_on(rank).keys() for rank in placement), placement
-            agent.progress(sorted(placement))
+            try:
+                agent.progress(self._step(dispatcher, rng))
+            except pushmesh.PeerLost as error:
+                agent.survive(error)
+
+    def _step(self, dispatcher, rng):
+        """Whole numbers in float32 add up exactly, in any order."""
+        calls = []
+        for _ in range(MICRO_BATCHES):
+            count, layer = rng.choice([1, 8, 8, 600]), rng.integers(LAYERS)
+            rows = rng.integers(1000, size=(count, WIDTH)).astype(np.float32)
+            choices = rng.random((count, EXPERTS)).argsort()[:, :2]
+            weights = rng.integers(1, 9, size=choices.shape)
+            outputs = expert(layer, choices[..., None])(rows[:, None])
+            expected = (outputs * weights[..., None]).sum(1)
+            calls.append((dispatcher.dispatch_async(rows, choices, weights, layer), expected))
+        for call, expected in calls:
+            assert np.array_equal(call.wait(), expected), "the experts' outputs are wrong"
+        placement = dispatcher.placement
+        assert all(placement[rank] == experts_on(rank).keys() for rank in placement), placement
+        return sorted(placement)

@@ -9,9 +9,9 @@ STEPS_BETWEEN_REGROUPS = 4
 class Regrouping(Scenario):
     faults = FAULTS | {"drain": 1}
 
-    def __init__(self, rng):
+    def __init__(self, rng, *sizes):
         servers = rng.choice([0, 0, 1, 2])
-        super().__init__(rng, rng.randint(2, 4), 5, servers, servers and 3)
+        super().__init__(rng, *sizes or (rng.randint(2, 4), 5, servers, servers and 3))
 
     def program(self, agent, worker):
         """A context of an object that can `resume(members)` after a regroup, and `step()`."""
@@ -30,7 +30,7 @@ class Regrouping(Scenario):
                 for _ in range(STEPS_BETWEEN_REGROUPS):
                     if not agent.next_step():
                         return
-                    program.step()
-                    agent.progress(tuple(members.ranks))
+                    ranks, more = tuple(members.ranks), program.step()
+                    agent.progress(ranks if more is None else (ranks, more))
             except pushmesh.PeerLost as error:
                 agent.survive(error)

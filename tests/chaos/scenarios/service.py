@@ -11,7 +11,7 @@ from workload import LARGE, MEMORIES, SMALL, WIDTH
 
 
 class Main(Scenario):
-    faults = FAULTS | {"drain": 4, "leave": 3, "add": 8}
+    faults = FAULTS | {"drain": 4, "kill_draining": 1, "leave": 3, "add": 8}
     rounds = (3, 5)
     workers_wait_for_each_other = False
     works_without_scheduler = True
