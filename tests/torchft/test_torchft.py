@@ -48,7 +48,6 @@ def replica(number, folder, is_victim=False, comes_back=False):
         load_state_dict=load,
         state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=2,
-        use_async_quorum=False,
         rank=0,
         world_size=1,
         store_addr="127.0.0.1",
@@ -67,13 +66,16 @@ def replica(number, folder, is_victim=False, comes_back=False):
     steps_of_three = 0
     while steps_of_three < 3:
         stepper.zero_grad()
-        step, size = manager.current_step(), manager.num_participants()
+        size, counts = manager.num_participants(), manager.is_participating()  # Not while healing.
+        step = manager.current_step()
         if is_victim and step >= 2 and size == 3:
             model[0].weight.register_hook(lambda _: die())
         square_loss(wrapped, step, number).backward()
         stepper.step()
         if manager.current_step() > step:
-            board.store.set(f"step/{step}/{number}", "")
+            board.store.set(f"size/{step}", str(size))
+            if counts:
+                board.store.set(f"step/{step}/{number}", "")
             if size == 2 and board.store.check(["killed"]):
                 board.store.set("the others went on", str(step))
             steps_of_three += size == 3 and board.store.check(["the others went on"])
@@ -88,8 +90,9 @@ def replica(number, folder, is_victim=False, comes_back=False):
     reference_optimizer = sgd(reference := mlp())
     for step in range(manager.current_step()):
         members = [each for each in range(3) if board.store.check([f"step/{step}/{each}"])]
+        size = int(board.store.get(f"size/{step}"))
         reference_optimizer.zero_grad()
-        (sum(square_loss(reference, step, each) for each in members) / len(members)).backward()
+        (sum(square_loss(reference, step, each) for each in members) / size).backward()
         reference_optimizer.step()
     assert_same(model, reference)
 
