@@ -31,7 +31,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 RANKS = 4
 TARGET_SECONDS = 0.1
 WARM_STEPS = 20
-#: Of each call. A rank of Gloo's that waits for a living one may need all of it.
+#: Of each call. A rank of Gloo that waits for a living one needs all of it, even after `abort`.
 TIMEOUT = timedelta(seconds=5)
 PATIENCE = timedelta(minutes=5)
 HAS_RECONFIGURE = hasattr(dist, "_reconfigure")
@@ -195,6 +195,7 @@ def main() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", PUSHMESH_INTERFACE="lo")
     os.environ.update(PUSHMESH_LOG_LEVEL="error", TORCH_CPP_LOG_LEVEL="ERROR")
     print(f"From the kill of a rank to the next DDP step, in ms, with torch {torch.__version__}")
+    print(f"Calls time out after {TIMEOUT.seconds} s.")
     headings = ["a step", *(f"rank {rank}" for rank in range(RANKS)), "longest"]
     print(" " * 10 + "".join(f"{each:>10}" for each in headings))
     for route in arguments.routes:

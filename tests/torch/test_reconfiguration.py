@@ -20,7 +20,13 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pushmesh import Cancelled, Closed, InvalidArgument, Mismatch, PeerLost, Timeout
-from pushmesh.torch import ProcessGroupPushmesh, ReconfigureOptions, allreduce_hook, default_worker
+from pushmesh.torch import (
+    ProcessGroupPushmesh,
+    ReconfigureOptions,
+    _flight_recorder,
+    allreduce_hook,
+    default_worker,
+)
 from torch_jobs import DEADLINE, ROOT, die, run_command, run_job
 from torch_models import adam, mlp, square_loss, train
 from torch_reconfiguring import (
@@ -342,9 +348,11 @@ def test_members_on_two_hosts():
 
 
 def holdings():
+    _flight_recorder._entries.clear()  # It is bounded, but far from full.
     gc.collect()
     maps = Path("/proc/self/maps").read_text().splitlines()
     return {
+        "tens of objects": len(gc.get_objects()) // 10,
         "threads": len(os.listdir("/proc/self/task")),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "shared mappings": sum(line.split()[1].endswith("s") for line in maps),
