@@ -12,7 +12,7 @@ import links
 import pushmesh
 
 #: Seconds between steps. Nodes run flat out only around a fault, so that many trials fit on a core.
-IDLE = 0.06
+IDLE = 0.1
 
 #: Seconds between looks at the clock.
 WATCH = 0.25
@@ -27,6 +27,11 @@ class Agent:
         self.stopped = threading.Event()
         self.draining = False  #: Whether a server that is stopped drains, or just closes.
         self.mail = queue.SimpleQueue()  #: From its scenario's `react`, and None when stopped.
+        #: What the trial can call, on the thread that takes orders. A scenario may add more.
+        self.functions = {
+            each.__name__: each
+            for each in (links.connections, links.reset, links.silence, links.heal)
+        }
         self._parent = parent
         self._hurried = threading.Event()
         self._step_began = time.monotonic()
@@ -61,6 +66,10 @@ class Agent:
         pid = re.search(rf"{error.role} {error.rank} \([^)]*pid (\d+)\)", str(error))
         blamed = slot or (error.role, error.rank), pid and int(pid[1])
         self.tell("lost", (time.monotonic(), *blamed, str(error)))
+
+    def failed(self, error):
+        """Reports an error that only an abort or a time-out excuses."""
+        self.tell("lost", (time.monotonic(), None, None, repr(error)))
 
     def survive(self, error):
         """The same, but raises an error that says that this node was given up."""
@@ -121,5 +130,5 @@ class Agent:
                     os.kill(os.getpid(), signal.SIGTERM)
                 case ["mail", message]:
                     self.mail.put(message)
-                case ["links", function, *arguments]:
-                    self.tell("answer", getattr(links, function)(*arguments))
+                case ["call", function, *arguments]:
+                    self.tell("answer", self.functions[function](*arguments))

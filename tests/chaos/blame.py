@@ -13,6 +13,7 @@ class Blame:
         # Nodes that wait for each other also hear of losses on the links of others.
         self._passed_on = scenario.workers_wait_for_each_other
         self._gone, self._silenced, self._cut = {}, {}, {}
+        self._interrupted = False
 
     def gone(self, node):
         """It was killed, or is a worker that leaves others waiting."""
@@ -26,10 +27,15 @@ class Blame:
         for ends in (one, other), (other, one):
             self._cut.setdefault(ends, time.monotonic())
 
+    def interrupted(self):
+        """A worker aborts its group or lets the others time out, and all then leave that group."""
+        self._interrupted = True
+
     def forget(self):
         """The job has recovered, so any further error needs a new cause."""
         for record in self._gone, self._silenced, self._cut:
             record.clear()
+        self._interrupted = False
 
     def judge(self, witness, when, slot, pid, message):
         """Raises unless `witness` was right, at that time, to name that node."""
@@ -37,8 +43,10 @@ class Blame:
             [key for key, since in record.items() if since <= when]
             for record in (self._gone, self._silenced, self._cut)
         )
-        if witness in silenced:
+        if self._interrupted or (slot and witness in silenced):
             return
+        if not slot:
+            raise WrongBlameError(f"{witness} got an error that is no PeerLost: {message}")
         if slot[0] == "scheduler":
             # Of two workers that have lost their link, regroup() leaves one out.
             right = any(one is witness and other.role == "worker" for one, other in cuts)

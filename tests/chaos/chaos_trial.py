@@ -50,6 +50,7 @@ class Trial:
         self._blame = Blame(scenario)
         self._lost_links = set()
         self._long_pauses = []
+        self._longest_delay = 0  #: Of a step, which prolongs a brief fault.
         self._hurried = False
 
     def run(self, plan):
@@ -64,7 +65,7 @@ class Trial:
             self._dump_stacks()
             self._listen(2 * WATCH)
             if seconds := self._longest_starvation():
-                raise StarvedError(f"a node got no CPU for {seconds:.1f} s") from error
+                raise StarvedError(f"a process got no CPU for {seconds:.1f} s") from error
             raise
         finally:
             for node in self.nodes:
@@ -102,6 +103,14 @@ class Trial:
     def drain(self, slot):
         self._stop(self._holders[slot], draining=True)
 
+    def close(self, slot):
+        self._stop(self._holders[slot])
+        self._await_departures()
+
+    def interrupt(self, slot, how):
+        self._blame.interrupted()
+        self._holders[slot].call(how)
+
     def pause(self, slot, length):
         node = self._holders[slot]
         if length == "long":
@@ -120,7 +129,7 @@ class Trial:
         ends = self._holders[one], self._holders[other]
         connections = self._connections(*ends)
         self._break(*ends)
-        ends[0].links("reset", connections)
+        ends[0].call("reset", connections)
 
     def silence(self, one, other, length):
         ends = self._holders[one], self._holders[other]
@@ -129,18 +138,18 @@ class Trial:
             self._break(*ends)
             connections.add(("listener", self._port))  # Or the node would just dial again.
         for end in ends:
-            end.links("silence", connections)
+            end.call("silence", connections)
 
     def isolate(self, slot):
         victim = self._holders[slot]
         self._blame.silenced(victim)
-        connections = victim.links("connections") | {("listener", self._port)}
+        connections = victim.call("connections") | {("listener", self._port)}
         for node in self._living():
-            node.links("silence", connections)
+            node.call("silence", connections)
 
     def heal(self, *slots):
         for slot in slots:
-            self._holders[slot].links("heal")
+            self._holders[slot].call("heal")
 
     def hurry(self, seconds):
         """Has the nodes work flat out, so that the next step finds transfers under way."""
@@ -166,7 +175,7 @@ class Trial:
         shared = set()
 
         def unlinked():
-            shared.update(one.links("connections") & other.links("connections"))
+            shared.update(one.call("connections") & other.call("connections"))
             return not shared and f"{one} and {other} have no link to cut"
 
         self.wait_out(unlinked)
@@ -205,6 +214,7 @@ class Trial:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             self._read(left)
+        self._longest_delay = max(self._longest_delay, -left)
 
     def wait_out(self, obstacle):
         """`obstacle()` says what is still wrong, if anything is."""
@@ -269,7 +279,7 @@ class Trial:
         )
 
     def _longest_starvation(self):
-        """Of those that were long enough to get a node given up; else 0."""
+        """0 unless it was long enough to get a node given up."""
         seconds = [
             end - begin
             for node in self.nodes
@@ -278,7 +288,8 @@ class Trial:
                 each is node and begin - 2 * WATCH < at < end for each, at in self._long_pauses
             )
         ]
-        return max((each for each in seconds if each > PEER_TIMEOUT / 2), default=0)
+        longest = max([self._longest_delay, *seconds])
+        return longest if longest > PEER_TIMEOUT / 2 else 0
 
     def _dump_stacks(self):
         for node in self._living():

@@ -45,12 +45,12 @@ class Node:
         with contextlib.suppress(ConnectionError):  # Its last report will say why.
             self.process.tell(words)
 
-    def links(self, function, *arguments):
-        """Calls a function of links.py in the process."""
-        self.order("links", function, *arguments)
-        while not self._answers:
+    def call(self, function, *arguments):
+        """Calls one of its agent's `functions`, and returns the result."""
+        self.order("call", function, *arguments)
+        while self.alive and not self._answers:
             self.read()
-        return self._answers.pop()
+        return self._answers.pop() if self._answers else None
 
     def read(self):
         """Takes one report. Raises if the process has failed a check of its own, or crashed."""

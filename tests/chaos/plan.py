@@ -195,6 +195,14 @@ class Planner:
         others = [*self._untouched("worker", "server"), SCHEDULER]
         return Fault([("isolate", slot), ("wait", LONG)], [("heal", slot, *others)])
 
+    def _abort(self):
+        slot = not self._busy and self._take(self._untouched("worker"))
+        return slot and Fault([("interrupt", slot, "abort")])
+
+    def _time_out(self):
+        slot = not self._busy and self._take(self._untouched("worker"))
+        return slot and Fault([("interrupt", slot, "be_late")])
+
     def _reset(self):
         ends = self._link()
         return ends and Fault([("reset", *ends)])
@@ -228,6 +236,11 @@ class Planner:
         if fault := self._restart_scheduler():
             fault.begin += [*fault.end, ("wait", self._seconds(0, 0.4)), *fault.begin]
         return fault
+
+    def _close_scheduler(self):
+        """The members look for a successor only if there are workers."""
+        slot = not self._busy and self._untouched("worker") and self._take(self._scheduler())
+        return slot and Fault([("close", slot)], [("start", slot)], lasting=True)
 
     def _pause_scheduler(self):
         slot = self._take(self._scheduler())

@@ -5,9 +5,11 @@ twice. A seed fixes a trial's scenario, job and plan, but not the timing.
 """
 
 import argparse
+import bisect
 import collections
 import faulthandler
 import gc
+import itertools
 import os
 import random
 import signal
@@ -25,21 +27,24 @@ from sandbox import namespaces_work, sandbox
 #: The exit status of a trial that has to be repeated, and how often that may happen.
 STARVED, REPEATS = 75, 3
 
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="that of the first trial")
     parser.add_argument("--scenario", choices=scenarios.SHARES, help="instead of the seed's")
-    parser.add_argument("--jobs", type=int, default=5 * len(os.sched_getaffinity(0)))
+    parser.add_argument("--jobs", type=int, default=7 * len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=30, help="seconds that make a hang")
     parser.add_argument("--logs", type=Path, default=Path("build/chaos"))
     return parser.parse_args()
 
 
 def scenario_of(seed):
-    names, shares = zip(*scenarios.SHARES.items(), strict=True)
-    return random.Random(seed).choices(names, shares)[0]
+    """Multiples of the golden ratio spread evenly, so a few dozen seeds reach every scenario."""
+    ends = list(itertools.accumulate(scenarios.SHARES.values()))
+    return list(scenarios.SHARES)[bisect.bisect(ends, seed * GOLDEN_RATIO % 1 * ends[-1])]
 
 
 def run_trial(name, seed, patience, namespaces):

@@ -4,15 +4,15 @@ import importlib
 
 #: Each scenario's share of the trials. Those that need torch cost more, and get few.
 SHARES = {
-    "service": 30,
-    "collectives": 22,
+    "service": 26,
+    "collectives": 20,
     "experts": 10,
     "tables": 20,
-    "stepped_tables": 8,
-    "optimizer": 2.5,
+    "stepped_tables": 12,
+    "optimizer": 3,
     "ddp": 3,
-    "torchft": 2,
-    "horovod": 2.5,
+    "torchft": 3,
+    "horovod": 3,
 }
 
 

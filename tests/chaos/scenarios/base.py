@@ -24,6 +24,7 @@ FAULTS = {
     "silence_scheduler_link": 1,
     "restart_scheduler": 4,
     "restart_scheduler_twice": 1,
+    "close_scheduler": 1,
     "pause_scheduler": 0.5,
 }
 
@@ -55,6 +56,10 @@ class Scenario:
         self.slots = slots(max_workers, max(servers, max_servers))
         self.options = {"workers": workers, "max_workers": max_workers, "servers": servers}
         self.options["elastic"] = True
+        if self.has_scheduler and rng.random() < 0.25:
+            # With room for so many, new workers link to each other only when they need to.
+            self.options["max_workers"] = 20
+            self.links = set(self.links) - {("worker", "worker")}
         if max_servers > servers:
             self.options["max_servers"] = max_servers
         self.options["transport"] = rng.choice(["shm", "tcp"])

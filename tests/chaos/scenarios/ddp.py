@@ -16,7 +16,9 @@ class Program:
 
     def __init__(self, rank):
         self._rank = rank
-        dist.init_process_group("pushmesh", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(
+            "pushmesh", store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT
+        )
         self.group, self.model = dist.group.WORLD, Model()
         self.handle = self.group.get_reconfigure_handle()
         self._ddp = DistributedDataParallel(self.model, bucket_cap_mb=0.01)

@@ -4,6 +4,8 @@ A quorum is all workers that are running, once each of them has asked for one.
 """
 
 import itertools
+import threading
+import time
 from datetime import timedelta
 
 import torch
@@ -11,13 +13,14 @@ import torch.distributed as dist
 
 import pushmesh
 from plan import PEER_TIMEOUT
-from scenarios.base import Scenario
+from scenarios.base import FAULTS, Scenario
 
-#: A member that dies while a group is being made may keep the others waiting for this long.
+#: Of each call. A member that dies while a group is being made may keep the others waiting so long.
 TIMEOUT = timedelta(seconds=3 * PEER_TIMEOUT)
 
 
 class Quorums(Scenario):
+    faults = FAULTS | {"abort": 4, "time_out": 1}
     has_scheduler = False
 
     def __init__(self, rng):
@@ -25,7 +28,7 @@ class Quorums(Scenario):
         for name in "workers", "max_workers", "servers", "elastic":
             del self.options[name]
         self._numbers = itertools.count(1)
-        self._called = set()
+        self._members, self._called = set(), set()
 
     def program(self, agent):
         """A context of an object with `model`, `group`, `handle`, `configure` and `step`."""
@@ -36,13 +39,14 @@ class Quorums(Scenario):
         asking = [worker for worker in workers if "asks" in worker.notes]
         if asking and asking == workers:
             quorum = next(self._numbers), {each.rank: each.notes.pop("asks") for each in workers}
-            self._called -= set(workers)
+            self._members = set(workers)
+            self._called -= self._members
             for worker in workers:
                 worker.order("mail", quorum)
-        elif asking:
+        elif asking or not self._members.issuperset(workers):
             for worker in set(workers) - {*asking, *self._called}:
                 self._called.add(worker)
-                worker.order("mail", "others are asking")
+                worker.order("mail", "a new quorum is due")
 
     def scheduler(self, agent):
         agent.tell("joined")
@@ -50,16 +54,21 @@ class Quorums(Scenario):
 
     def worker(self, agent):
         with self.program(agent) as program:
+            late = threading.Event()
+            agent.functions |= {"abort": program.group.abort, "be_late": late.set}
             agent.tell("joined")
             while quorum := self._ask(agent, program.handle):
                 number, handles = quorum
                 ranks = tuple(handles)
                 try:
                     program.configure(number, ranks.index(agent.rank), list(handles.values()))
-                    self._train(agent, program, ranks)
+                    self._train(agent, program, ranks, late)
                 except pushmesh.PeerLost as error:
                     # Ranks are those of the group, whose first member has its scheduler.
                     agent.lost(error, slot=("worker", ranks[error.rank]))
+                except pushmesh.Error as error:
+                    agent.failed(error)
+            del agent.functions["abort"]
 
     def _ask(self, agent, handle):
         if agent.stopped.is_set():
@@ -69,10 +78,13 @@ class Quorums(Scenario):
             pass
         return message
 
-    def _train(self, agent, program, ranks):
+    def _train(self, agent, program, ranks, late):
         model, group = program.model, program.group
         _copy_latest(model, group, ranks.index(agent.rank), len(ranks))
         while agent.next_step():
+            if late.is_set():
+                late.clear()
+                time.sleep(TIMEOUT.total_seconds() + 1)
             before = model.weights()
             program.step()
             model.check_step(before, ranks)

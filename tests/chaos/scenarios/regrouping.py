@@ -3,7 +3,7 @@
 import pushmesh
 from scenarios.base import FAULTS, Scenario
 
-STEPS_BETWEEN_REGROUPS = 4
+STEPS_BETWEEN_REGROUPS = 3
 
 
 class Regrouping(Scenario):
