@@ -61,6 +61,7 @@ void SchedulerProtocol::join(const Connection& from, const Join& join, Time now)
   if (!supersede(join)) {
     return;
   }
+  dismiss_leftovers(join.team);
   if (const std::string problem = make_room(join); !problem.empty()) {
     refuse(from, join.member, problem);
     return;

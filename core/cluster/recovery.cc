@@ -30,6 +30,10 @@ void Recovery::hear(const Resume& resume) {
 void Recovery::excuse(NodeId id) { ranks_[shape_.index_of(id)].doubted = true; }
 
 bool Recovery::over(const Team& team, Duration now) const {
+  // Those that have come may all have been paused, and know nothing of their replacements.
+  if (shape_.elastic && now - began_ < doubted_time) {
+    return false;
+  }
   for (std::int32_t index = 0; index < std::ssize(ranks_); ++index) {
     const Rank& rank = ranks_[index];
     if (rank.known && now - began_ < (rank.doubted ? doubted_time : patience_) &&

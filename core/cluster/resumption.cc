@@ -12,6 +12,11 @@
 #include "cluster/scheduler_protocol.h"
 
 namespace pushmesh::control {
+namespace {
+
+constexpr const char* other_job = "it belongs to an earlier job at this address";
+
+}  // namespace
 
 void SchedulerProtocol::resume(const Connection& from, const Resume& resume, Time now) {
   const Join& join = resume.join;
@@ -36,6 +41,7 @@ void SchedulerProtocol::resume(const Connection& from, const Resume& resume, Tim
     unseat(Connection(placed->second));
   } else if (state.team.empty() && !state.recovery) {
     log_(LogLevel::info, "learning team \"{}\" from its members", join.team);
+    state.learnt = state.learnt || !state.team.assembled();
     state.team.restore(resume.roster);
     state.recovery.emplace(resume.roster, awake_, settings_.peer_timeout);
   }
@@ -56,20 +62,21 @@ void SchedulerProtocol::resume(const Connection& from, const Resume& resume, Tim
 
 /// Makes sure that the member's team exists and is no other job's, or says why it cannot.
 std::string SchedulerProtocol::make_way(const Resume& resume) {
-  constexpr const char* other_job = "it belongs to an earlier job at this address";
   const auto known = teams_.find(resume.join.team);
   if (known != teams_.end() && known->second.team.assembled()) {
     return known->second.team.is(resume.roster) ? "" : other_job;
   }
-  if (!may_be_successor_ || !abandoned_.empty()) {
+  const Roster& shape = resume.roster;
+  if (!may_be_successor_ || !abandoned_.empty() ||
+      settings_.workers.value_or(shape.founders()) != shape.founders() ||
+      settings_.servers.value_or(shape.founding_servers()) != shape.founding_servers()) {
     return other_job;
   }
   if (std::string problem = make_room(resume.join); !problem.empty()) {
     return problem;
   }
   Team& team = teams_.at(resume.join.team).team;
-  if (!team.empty() &&
-      !(resume.roster.elastic && (team.takes_newcomers() || resume.roster.service()))) {
+  if (!team.empty() && !(shape.elastic && (team.takes_newcomers() || shape.service()))) {
     return other_job;
   }
   for (const Connection& connection : team.connections()) {
@@ -77,6 +84,23 @@ std::string SchedulerProtocol::make_way(const Resume& resume) {
     unseat(connection);
   }
   return {};
+}
+
+/// A node that joins a learnt team which takes no newcomers shows that this scheduler was started
+/// for another job. The old one goes on without a scheduler.
+void SchedulerProtocol::dismiss_leftovers(const std::string& name) {
+  const auto found = teams_.find(name);
+  if (found == teams_.end() || !found->second.learnt || found->second.team.takes_newcomers() ||
+      outcome_ || last_run_ >= join_deadline_) {
+    return;
+  }
+  const Team& team = found->second.team;
+  for (const Connection& connection : team.connections()) {
+    refuse(connection, team.member(connection), other_job);
+    unseat(connection);
+  }
+  std::erase_if(failures_, [&](const Failure& failure) { return failure.team == name; });
+  teams_.erase(found);
 }
 
 /// Of two that claim a rank, the later arrival has replaced the other.

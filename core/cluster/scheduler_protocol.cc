@@ -1,6 +1,7 @@
 #include "cluster/scheduler_protocol.h"
 
 #include <algorithm>
+#include <iterator>
 
 namespace pushmesh::control {
 namespace {
@@ -227,6 +228,13 @@ void SchedulerProtocol::beat(Time now) {
   std::vector<Connection> silent;
   for (const auto& [connection, session] : sessions_) {
     (awake_ - session.heard > limit ? silent : alive).push_back(connection);
+  }
+  // If nobody is heard, it may be the scheduler that is cut off. All go together then, so that none
+  // is told of the others' loss, and all can resume.
+  if (!silent.empty() && std::ranges::all_of(alive, [&](const Connection& connection) {
+        return awake_ - sessions_.at(connection).heard > limit / 2;
+      })) {
+    std::ranges::move(std::exchange(alive, {}), std::back_inserter(silent));
   }
   for (const Connection& connection : silent) {
     depart(connection,

@@ -79,6 +79,7 @@ class SchedulerProtocol {
     /// Those that wait for assembly, recovery or the roll call before they are placed or refused.
     std::map<Connection, Join> contenders;
     std::optional<Recovery> recovery;  ///< While the team is being learnt from its members.
+    bool learnt = false;               ///< It assembled under an earlier scheduler.
     bool disbanding = false;           ///< A member has left of its own accord.
     Time roll_call_ends = never;
     std::vector<Departure> departures;  ///< This and the next are news that is yet to be told.
@@ -118,6 +119,7 @@ class SchedulerProtocol {
   // Members that come back, in resumption.cc.
   void resume(const Connection& from, const Resume& resume, Time now);
   [[nodiscard]] std::string make_way(const Resume& resume);
+  void dismiss_leftovers(const std::string& name);
   [[nodiscard]] bool take_rank(TeamState& state, const Member& member);
   void refuse_member(const Connection& to, const Member& member);
   void end_recovery(const std::string& name, TeamState& state);

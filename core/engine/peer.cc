@@ -113,7 +113,7 @@ void Peer::tick(Duration elapsed) {
       rendezvous_->tick(elapsed);
     }
   });
-  watch_liveness(elapsed);
+  watch_liveness(elapsed, context_.now() - context_.last_tick_);
 }
 
 void Peer::say_goodbye() {
@@ -239,20 +239,28 @@ void Peer::note_own_pause(Time now) {
   }
 }
 
-/// A link that is found broken right after a pause was closed by a peer that is well, if it said so
-/// or if the pause was too long for it. A link that is full has no room to say so.
+/// Says why a link is found broken right after this node was paused. Only the peer's word is proof:
+/// it may have been paused too, and have died. And one impatient peer does not speak for the job.
 void Peer::blame_own_pause() {
   constexpr Duration soon = std::chrono::seconds(1);
   const Time now = context_.read_clock();
   note_own_pause(now);
-  if (now <= own_pause_ended_ + soon && (gave_up_ || own_pause_ >= peer_patience())) {
+  if (now > own_pause_ended_ + soon) {
+    return;
+  }
+  const std::string pause =
+      fmt::format("this node did not run for {:.3g} s", to_seconds(own_pause_));
+  const bool last_worker = context_.self().role == Role::server && id_.role == Role::worker &&
+                           context_.members().workers_present() == 1;
+  if (gave_up_ && (last_worker || own_pause_ >= context_.settings().peer_timeout / 2)) {
     context_.note_contact(
         Contact::expelled,
         {Code::peer_lost,
-         fmt::format("this node did not run for {:.3g} s, so {} gave it up (peer_timeout); close "
-                     "it, and open another",
-                     to_seconds(own_pause_), name_),
+         fmt::format("{}, so {} gave it up (peer_timeout); close it, and open another", pause,
+                     name_),
          {Role::scheduler, 0}});
+  } else if (gave_up_ || own_pause_ >= peer_patience()) {
+    fault_text_ += fmt::format(", perhaps because {}", pause);
   }
 }
 

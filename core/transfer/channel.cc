@@ -199,9 +199,9 @@ void Channel::on_control(Control type, Reader& body) {
   }
 }
 
-void Channel::watch_liveness(Duration elapsed) {
+void Channel::watch_liveness(Duration elapsed, Duration passed) {
   unheard_for_ = std::exchange(heard_, false) ? Duration{} : unheard_for_ + elapsed;
-  unspoken_for_ = std::exchange(spoken_, false) ? Duration{} : unspoken_for_ + elapsed;
+  unspoken_for_ = std::exchange(spoken_, false) ? passed - elapsed : unspoken_for_ + passed;
   if (unheard_for_ >= patience_) {
     if (!congested()) {
       send(Service::channel, Control::given_up, 0, [](Writer& /*out*/) {});  // In case it wakes.

@@ -144,8 +144,9 @@ class Channel : protected LinkEvents, Immovable {
   void attach(std::unique_ptr<Link> link);
   /// Hands the link the frames that had to wait. Returns whether any went.
   bool send_backlog();
-  /// Sends a heartbeat, or gives the peer up, when that is due.
-  void watch_liveness(Duration elapsed);
+  /// Sends a heartbeat, or gives the peer up, when that is due. Of the time that has
+  /// `passed` since the last call, this process may have run only for `elapsed`.
+  void watch_liveness(Duration elapsed, Duration passed);
   void activate() {
     if (!active_) [[unlikely]] {
       join_active();

@@ -42,6 +42,7 @@ TEST_F(Resuming, ASuccessorGoesOnWithTheRanksAndTheCounters) {
   EXPECT_EQ(workers[0]->contact, Contact::interrupted);
   start_scheduler({});
   Node& third = come();
+  run(2s);
   EXPECT_EQ(workers[0]->contact, Contact::kept);
   ASSERT_EQ(third.id.rank, 3);
   EXPECT_EQ(third.roster->job, second.roster->job);
@@ -129,6 +130,7 @@ TEST_F(Resuming, OneThatWasGivenUpKeepsItsLinksWhereNobodyCanReplaceIt) {
 TEST_F(Resuming, ASchedulerThatWasCutOffFromAllTakesThemBack) {
   assemble({.workers = 2, .elastic = true});
   stop(*workers[0], true);
+  run(600ms);  // So that they fall silent at different heartbeats.
   stop(*workers[1], true);
   run(40s);
   stop(*workers[0], false);
@@ -178,6 +180,38 @@ TEST_F(Resuming, ALeftoverDoesNotTakeOverTheNextJobsScheduler) {
   start(Role::worker, {});
   run(300ms);
   EXPECT_TRUE(first.roster.has_value());
+}
+
+TEST_F(Resuming, LeftoversThatCameFirstMakeWayForTheNextJob) {
+  assemble({.workers = 1});
+  crash();
+  start_scheduler({.workers = 1});
+  run(300ms);
+  Node& founder = start(Role::worker, {});
+  run(300ms);
+  EXPECT_EQ(workers[0]->contact, Contact::ended);
+  EXPECT_NE(founder.roster.value().job, workers[0]->roster.value().job);
+
+  crash();
+  start_scheduler({.workers = 2});
+  run(300ms);
+  EXPECT_TRUE(says(founder.cut_off, Code::peer_lost, "an earlier job"));
+}
+
+TEST_F(Resuming, OneThatWasReplacedDoesNotWinByComingFirst) {
+  assemble({.workers = 1, .elastic = true, .rejoin_timeout = forever});
+  stop(*workers[0], true);
+  run(31s);
+  Node& replacement = come();
+  stop(replacement, true);
+  crash();
+  start_scheduler({});
+  stop(*workers[0], false);
+  run(500ms);
+  stop(replacement, false);
+  run(2s);
+  EXPECT_EQ(workers[0]->contact, Contact::expelled);
+  EXPECT_EQ(replacement.contact, Contact::kept);
 }
 
 TEST_F(Resuming, NobodyWaitsForASchedulerThatWorkerZeroHosted) {

@@ -2,12 +2,13 @@
 
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from pushmesh import Finished, InvalidArgument, Mismatch, PeerLost, Server, Timeout, Worker
-from python_jobs import DEADLINE, ECHO_SERVER, FATES, doomed_job, freeze, in_thread
+from python_jobs import DEADLINE, ECHO_SERVER, FATES, doomed_job, free_address, freeze, in_thread
 
 DRAINING_SERVER = """
 with pushmesh.Server() as server:
@@ -265,3 +266,48 @@ def test_a_paused_worker_raises_from_every_call(job):
     paused.signal(signal.SIGCONT)
     paused.proceed()
     assert paused.finish().count("role scheduler") == 4
+
+
+def test_one_impatient_worker_does_not_end_a_paused_server(plain_job):
+    job = plain_job(2, 1, elastic=True)
+    server = job.run(ECHO_SERVER)
+    starts = [job.start(Worker, peer_timeout=seconds) for seconds in (1, 10 * DEADLINE)]
+    impatient, patient = (job.enter_context(each.result(DEADLINE)) for each in starts)
+    server.expect("ready")
+    freeze(server)
+    await_servers(impatient, ())
+    server.signal(signal.SIGCONT)
+    server.expect("goes on")
+    assert echoes(patient, 0)
+
+
+def test_a_pause_of_the_whole_job_and_a_death_expel_nobody(job):
+    job = job(2, 0, scheduler=free_address(), host_scheduler=True, peer_timeout=1)
+    code = """
+        worker = pushmesh.Worker()
+        worker.barrier()
+        print("ready")
+        input()
+        try:
+            worker.barrier()
+        except pushmesh.PeerLost as error:
+            print("blames", error.role, error.rank, "and regroups with", worker.regroup().ranks)
+    """
+    survivor, victim = (job.run(code, rank=rank) for rank in range(2))
+    for program in (survivor, victim):
+        program.expect("ready")
+    for program in (survivor, victim):
+        freeze(program)
+    time.sleep(1.5)  # The pause itself.
+    victim.close()
+    survivor.signal(signal.SIGCONT)
+    survivor.proceed()
+    assert "blames worker 1 and regroups with (0,)" in survivor.finish()
+
+
+def test_a_drain_does_not_wait_for_workers_that_come_later(job):
+    job = job(0, 1, max_workers=1, drain_grace=10 * DEADLINE)
+    server = job.join(Server)
+    server.drain()
+    await_servers(job.join(Worker), ())
+    assert list(server) == []

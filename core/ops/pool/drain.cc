@@ -5,6 +5,13 @@
 #include "ops/pool/messages.h"
 
 namespace pushmesh::pool {
+namespace {
+
+void tell(Peer& worker) {
+  worker.send(Service::pool, Message::draining, 0, [](Writer& /*out*/) {});
+}
+
+}  // namespace
 
 Drain::Drain(Context& context)
     : context_(context), awaited_(static_cast<std::size_t>(context.roster().workers)) {
@@ -20,18 +27,14 @@ void Drain::begin() {
     throw Error(objection);
   }
   for (NodeId id{Role::worker, 0}; id.rank < context_.roster().workers; ++id.rank) {
-    tell(context_.peer(id));
+    if (Peer& worker = context_.peer(id); !worker.gone() && !awaited_[id.rank]) {
+      tell(worker);
+      awaited_[id.rank] = true;
+    }
   }
   began_ = context_.now();
   context_.note_draining(context_.peer(context_.self()));
   ++context_.activity().events;
-}
-
-void Drain::tell(Peer& worker) {
-  if (!worker.gone() && !awaited_[worker.id().rank]) {
-    worker.send(Service::pool, Message::draining, 0, [](Writer& /*out*/) {});
-    awaited_[worker.id().rank] = true;
-  }
 }
 
 bool Drain::complete() const {
@@ -64,6 +67,8 @@ void Drain::release(const Peer& worker) {
   ++context_.activity().events;
 }
 
+/// A newcomer hears of it with the link that its start-up waits for, so it never chooses this
+/// server. Waiting for each would keep a server of a busy service from ever finishing.
 void Drain::on_arrival(Peer& peer) {
   if (began_ != never && peer.id().role == Role::worker) {
     tell(peer);

@@ -23,7 +23,6 @@ class Drain final : public Protocol {
   void add_waits(Time now, monitor::Report& report) const override;
 
  private:
-  void tell(Peer& worker);
   void release(const Peer& worker);
 
   Context& context_;
