@@ -309,6 +309,17 @@ def test_horovodrun_fails_with_its_last_members():
     assert "[worker 1] 1\n" in output
 
 
+def test_horovodrun_does_not_wait_for_a_frozen_worker_that_the_others_have_given_up():
+    Path("worker.py").write_text(
+        "import os, signal\n"
+        "from horovod.common.driver_folder import DriverFolder\n"
+        "if os.environ['HOROVOD_RANK'] == '1':\n"
+        "    signal.raise_signal(signal.SIGSTOP)\n"
+        "DriverFolder(os.environ['HOROVOD_ELASTIC_FOLDER']).report_members(2, [0], 0)\n"
+    )
+    assert run("horovodrun -np 2 --min-np 1 python worker.py") == ""
+
+
 def test_horovodrun_waits_for_slots_and_then_fails():
     flags = "--host-discovery-script 'echo localhost:1' --elastic-timeout 1"
     assert "needs 2 slots, but this host has 1" in run(f"horovodrun -np 2 {flags} true", status=1)

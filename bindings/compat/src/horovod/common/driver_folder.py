@@ -9,19 +9,25 @@ from pathlib import Path
 class DriverFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
+        self._generation = 0
+        self._members: set[int] = set()
 
     def report_members(self, generation: int, ids: list[int], own_id: int) -> None:
-        """Every member does, since any may die first."""
+        """Every member does, since any may die first. A generation's reports add up."""
         draft = self.path / f"draft-{own_id}"
         draft.write_text(" ".join(map(str, ids)))
-        draft.replace(self.path / f"members-{generation}")
+        draft.replace(self.path / f"members-{generation}-{own_id}")
 
-    def members(self) -> list[int] | None:
-        """The ids in the latest report, if there is one. Only the driver may call it."""
-        reports = sorted(self.path.glob("members-*"), key=lambda p: int(p.name.split("-")[1]))
-        for outdated in reports[:-1]:
-            outdated.unlink()
-        return list(map(int, reports[-1].read_text().split())) if reports else None
+    def read_members(self) -> set[int]:
+        """The ids of the latest generation, or none before the first. It uses the reports up."""
+        for report in self.path.glob("members-*"):
+            generation = int(report.name.split("-")[1])
+            if generation > self._generation:
+                self._generation, self._members = generation, set()
+            if generation == self._generation:
+                self._members.update(map(int, report.read_text().split()))
+            report.unlink()
+        return self._members
 
     def ask_to_leave(self, worker_id: int) -> None:
         (self.path / f"leave-{worker_id}").touch()

@@ -70,16 +70,18 @@ class ElasticJob:
             sys.exit(0)
         told = self._exchange_announcements(needs_sync)
         if told[0].lacks_state:
+            if self._driver and self._generation == 0:  # It is too late, and the driver knows.
+                sys.exit(0)
             raise RuntimeError(
                 "no worker that has the training state is left: the job has ended, or has lost "
                 "them all. Start it again, from a checkpoint"
             )
         self._generation = 1 + max(each.generation for each in told)
-        if self._generation - 1 > self._reset_limit:
-            raise RuntimeError(f"the job has exceeded its reset limit of {self._reset_limit}")
         if self._driver:
             ids = [each.worker_id for each in told]
             self._driver.report_members(self._generation, ids, self._id)
+        if self._generation - 1 > self._reset_limit:
+            raise RuntimeError(f"the job has exceeded its reset limit of {self._reset_limit}")
         self._session.take_place({each.worker_rank: each.host for each in told})
         place = self._session.place
         self._rank, self.members = place.rank, [(each.host, each.pid) for each in told]
@@ -107,18 +109,20 @@ class ElasticJob:
             return
         timeout = elastic_timeout()
         op = self._worker.regroup_async(self._min_size, timeout=timeout)
-        shortage = f"the job needs at least {self._min_size} workers (--min-np)"
         while not op.done():
             with contextlib.suppress(pushmesh.Timeout):
                 op.wait(_CHECK_DRIVER_SECONDS)
             if not op.done() and self._driver and self._driver.is_finished():
-                raise RuntimeError(f"{shortage}, but one has finished, and no more will be started")
+                raise self._give_up("but one has finished, and no more will be started")
         try:
             op.wait()
         except pushmesh.Timeout as error:
-            raise RuntimeError(
-                f"{shortage}, and has waited {timeout} s for them (--elastic-timeout)"
-            ) from error
+            raise self._give_up(f"and has waited {timeout} s for them") from error
+
+    def _give_up(self, why: str) -> RuntimeError:
+        if self._driver:  # Or it would wait for a member that is frozen.
+            self._driver.report_members(self._generation + 1, [self._id], self._id)
+        return RuntimeError(f"the job needs at least {self._min_size} workers (--min-np), {why}")
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

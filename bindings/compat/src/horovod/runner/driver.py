@@ -99,7 +99,7 @@ class _Driver:
             try:
                 for slot in range(founders):
                     self._start(slot, founders)
-                return self._supervise(list(range(founders)))
+                return self._supervise(set(range(founders)))
             finally:
                 self._stop_all()
 
@@ -115,15 +115,15 @@ class _Driver:
             )
         return slots
 
-    def _supervise(self, founders: list[int]) -> int:
+    def _supervise(self, founders: set[int]) -> int:
         """The job ends with its last members: only they have the state."""
         while not self._signal:
             # First, so that the report is at least as new as the exits.
             exited = {id_: s for id_, w in self._running.items() if (s := w.status()) is not None}
-            reported = self._folder.members()
+            reported = self._folder.read_members()
             members = reported or founders
             for worker_id, status in exited.items():
-                self._note_exit(worker_id, status, worker_id in members, reported is not None)
+                self._note_exit(worker_id, status, worker_id in members, bool(reported))
             if not any(each in self._running for each in members):
                 last = (s for id_, s in self._statuses.items() if s and id_ in members)
                 return next(last, 0 if self._folder.is_finished() else 1)
@@ -158,8 +158,8 @@ class _Driver:
             return
         pause = self._pause_after_failure(worker.slot)
         self._empty_until[worker.slot] = time.monotonic() + pause
-        outlook = "without --blacklist-cooldown-range" if math.isinf(pause) else f"for {pause:g} s"
-        _say(f"worker {worker.slot} failed with status {status}; its slot stays empty {outlook}")
+        outlook = "" if math.isinf(pause) else f"; its slot stays empty for {pause:g} s"
+        _say(f"worker {worker.slot} failed with status {status}{outlook}")
 
     def _stand_in_for(self, slot: int) -> None:
         """Joins and leaves for a worker that may never have joined, so that the job assembles."""
@@ -173,7 +173,7 @@ class _Driver:
         self._failures[slot] += 1
         return min(least << (self._failures[slot] - 1), most)
 
-    def _fit_to_slots(self, members: list[int]) -> None:
+    def _fit_to_slots(self, members: set[int]) -> None:
         if self._folder.is_finished():
             return
         slots, now = self._slots(self._settings.min_size), time.monotonic()
