@@ -296,3 +296,32 @@ def test_a_regroup_discards_the_gradients_of_a_synchronous_table(with_optimizer)
         assert torch.from_dlpack(table.pull(range(3))).flatten().tolist() == [-0.5, -0.5, 0]
 
     run_elastic(body, 2, servers=1)
+
+
+def test_a_synchronous_table_is_trained_by_the_members_of_each_step():
+    shrunk = fork.Event()
+
+    def body(worker, is_newcomer):
+        def take_table_step():
+            layer(torch.tensor([worker.rank])).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        table = worker.table("rows", 1, update="sgd", lr=6, consistency="sync", mean=True)
+        layer = Embedding(table)
+        optimizer = EmbeddingOptimizer(layer)
+        if not is_newcomer:
+            take_table_step()
+            worker.barrier()
+            if worker.rank == 0:
+                die()
+            with pytest.raises(pushmesh.PeerLost):
+                take_table_step()
+            worker.regroup()
+            shrunk.set()
+            take_table_step()
+        worker.regroup(min_workers=3)
+        take_table_step()
+        assert torch.from_dlpack(table.pull(range(3))).flatten().tolist() == [-4, -7, -7]
+
+    run_elastic(body, 3, [(0, shrunk)], killed=[0], servers=1)
