@@ -89,7 +89,7 @@ def test_horovodrun_replaces_and_removes_workers():
     assert "[worker 1] reset to rank 0 of 2" in output
     assert "[worker 1] rank 0 of 2 passed" in output
     assert "[worker 0] rank 1 of 2 passed" in output
-    assert Path("logs/rank.0/stdout").read_text().count("reset to rank 0 of 3") == 1
+    assert Path("logs/rank.0/stdout").read_text().count("started") == 2
 
 
 def test_ranks_follow_seniority_in_every_collective():

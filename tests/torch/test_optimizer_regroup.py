@@ -40,6 +40,7 @@ def run_elastic(body, founders, newcomers=(), killed=(), servers=0, timeout=DEAD
     common |= {f"PUSHMESH_{name}TIMEOUT": DEADLINE for name in ("JOIN_", "PEER_")}
     common |= {"PUSHMESH_REJOIN_TIMEOUT": 0, "PUSHMESH_TIMEOUT": timeout}
     ranks = max([founders, *(rank + 1 for rank, _ in newcomers)])
+    all_ready = fork.Barrier(founders)
 
     def schedule():
         size = {"workers": founders, "max_workers": ranks, "servers": servers}
@@ -52,7 +53,10 @@ def run_elastic(body, founders, newcomers=(), killed=(), servers=0, timeout=DEAD
 
     def work(event):
         assert event is None or event.wait(DEADLINE)
-        body(default_worker(), event is not None)
+        worker = default_worker()
+        if event is None:
+            all_ready.wait(DEADLINE)
+        body(worker, event is not None)
 
     workers = [*((rank, None) for rank in range(founders)), *newcomers]
     bodies = [(partial(work, event), common | {"PUSHMESH_RANK": rank}) for rank, event in workers]
@@ -242,7 +246,7 @@ def test_a_root_that_is_no_member_is_refused():
 
 
 def test_the_ddp_hook_follows_the_members_or_raises():
-    shrunk = fork.Event()
+    stepped, shrunk = fork.Barrier(3), fork.Event()
 
     def body(worker, is_newcomer):
         def wrapped():
@@ -255,7 +259,7 @@ def test_the_ddp_hook_follows_the_members_or_raises():
         optimizer, ddp = sgd(model), wrapped()
         if not is_newcomer:
             take_step(ddp, optimizer, 0, [worker.rank])
-            worker.barrier()
+            stepped.wait(DEADLINE)
             if worker.rank == 2:
                 model[-1].bias.register_hook(lambda _: die())
             with pytest.raises(RuntimeError, match="worker 2"):
@@ -299,7 +303,7 @@ def test_a_regroup_discards_the_gradients_of_a_synchronous_table(with_optimizer)
 
 
 def test_a_synchronous_table_is_trained_by_the_members_of_each_step():
-    shrunk = fork.Event()
+    stepped, shrunk = fork.Barrier(3), fork.Event()
 
     def body(worker, is_newcomer):
         def take_table_step():
@@ -312,7 +316,7 @@ def test_a_synchronous_table_is_trained_by_the_members_of_each_step():
         optimizer = EmbeddingOptimizer(layer)
         if not is_newcomer:
             take_table_step()
-            worker.barrier()
+            stepped.wait(DEADLINE)
             if worker.rank == 0:
                 die()
             with pytest.raises(pushmesh.PeerLost):

@@ -10,6 +10,7 @@ from common import loss, same_parameters, sgd, twins
 
 import horovod.torch as hvd
 
+print("started")
 hvd.init()
 model, twin = twins()
 if hvd.rank() > 0:
