@@ -125,14 +125,19 @@ void Operation::check_gate() {
   proceed();
 }
 
+// Once this node has been given up, no earlier loss tells the application what to do.
 void Operation::note_failure(const Status& cause) {
   if (status_.ok()) {
-    context_.members().note_loss(cause);
+    Membership& members = context_.members();
+    const bool outdated = members.contact() == Contact::expelled &&
+                          cause.code() == Code::peer_lost &&
+                          cause.peer() != members.contact_status().peer();
+    const Status& why = outdated ? members.contact_status() : cause;
+    members.note_loss(why);
     try {
-      status_ = {cause.code(), fmt::format("{} failed: {}", title(), cause.message()),
-                 cause.peer()};
+      status_ = {why.code(), fmt::format("{} failed: {}", title(), why.message()), why.peer()};
     } catch (const std::bad_alloc&) {
-      status_ = cause;
+      status_ = why;
     }
   }
 }

@@ -268,6 +268,36 @@ def test_a_paused_worker_raises_from_every_call(job):
     assert paused.finish().count("role scheduler") == 4
 
 
+def test_a_worker_that_was_given_up_no_longer_blames_an_earlier_loss(plain_job):
+    job = plain_job(2, 1, elastic=True, peer_timeout=1)
+    paused = job.run(
+        """
+        worker = pushmesh.Worker()
+        table = worker.table("rows", 1)
+        print("ready")
+        for changed in (lambda: worker.watch_servers([0]), lambda: worker.watch_servers([])):
+            for call in (changed, table.stats, worker.push_pull):
+                try:
+                    call()
+                except pushmesh.PeerLost as error:
+                    print("role", error.role)
+            input()
+        """,
+        rank=1,
+    )
+    worker, server = job.join(Worker, Server)
+    paused.expect("ready")
+    server.close()
+    for _ in range(2):
+        paused.expect("role server")
+    freeze(paused)
+    assert worker.regroup().ranks == (0,)
+    paused.signal(signal.SIGCONT)
+    paused.proceed()
+    paused.proceed()
+    assert paused.finish().count("role scheduler") == 3
+
+
 def test_one_impatient_worker_does_not_end_a_paused_server(plain_job):
     job = plain_job(2, 1, elastic=True)
     server = job.run(ECHO_SERVER)
