@@ -107,10 +107,10 @@ bench: python-package
 	$(BUILD) $(RELEASE) --target bench_programs
 	"$(VENV)/python" tests/bench/compare.py --programs $(RELEASE)/bin --mpirun "$(MPI)/mpirun" $(BENCH)
 
-.PHONY: bench-failover
-bench: bench-failover
-bench-failover: python-package
-	"$(VENV)/python" tests/bench/failover.py
+.PHONY: bench-failover bench-copies
+bench: bench-failover bench-copies
+bench-failover bench-copies: bench-%: python-package
+	"$(VENV)/python" tests/bench/$*.py
 
 bench-store: python-package
 	"$(VENV)/python" tests/bench/store.py $(BENCH)
