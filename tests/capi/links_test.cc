@@ -163,16 +163,15 @@ TEST_P(LargeJob, AFrozenWorkerIsNamedWithoutALinkOrAScheduler) {
 }
 
 TEST_P(LargeJob, AWorkerThatClosesRightAfterASendIsHeardFirst) {
-  start(1);
+  start();
+  scheduler->close();  // Only a link can now tell a close from a death.
   const Ints value = {7};
-  auto pushing = worker(distant).push_pull_async({.push = {value}});
   auto sending = worker(distant).send_async(value, 0);
   worker(distant).close();
   Ints received(1);
-  EXPECT_FAILS(PeerLost, "has closed", worker(0).recv(received, distant, {.tag = 1}));
-  EXPECT_TRUE(linked(0, distant));
-  EXPECT_EQ(servers[0].transport(Role::worker, distant), GetParam());
-  EXPECT_FAILS(PeerLost, "has closed", worker(1).recv(received, distant));
+  const auto closed = throws<PeerLost>("", [&] { worker(0).recv(received, distant, {.tag = 1}); });
+  EXPECT_TRUE(std::string_view(closed.message()).ends_with("has closed")) << closed.message();
+  EXPECT_FAILS(PeerLost, "has closed or died", worker(1).recv(received, distant));
 }
 
 TEST_P(LargeJob, ExchangesAndTablesMakeTheirLinks) {
