@@ -29,7 +29,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_workers(body, founders, statuses, newcomers=(), **variables):
+def run_workers(body, founders, statuses, newcomers=(), newcomer=None, **variables):
     """Runs `body()` as a launcher would, and in a further process at each event of `newcomers`."""
     address, addresses = fork.Pipe()
 
@@ -56,7 +56,9 @@ def run_workers(body, founders, statuses, newcomers=(), **variables):
         assert address.poll(DEADLINE)
         at = address.recv()
         launches = [(None, {"RANK": rank, "WORLD_SIZE": founders}) for rank in range(founders)]
-        launches += [(event, {"RANK": 0, "WORLD_SIZE": 1}) for event in newcomers]
+        launches += [
+            (event, {"RANK": 0, "WORLD_SIZE": 1, **(newcomer or {})}) for event in newcomers
+        ]
         for arguments in launches:
             processes.append(fork.Process(target=work, args=arguments))
             processes[-1].start()
@@ -133,6 +135,96 @@ def test_ranks_follow_seniority_in_every_collective():
             hvd.broadcast(own, 3)
 
     run_workers(body, 3, [KILLED, 0, 0, 0], [shrunk])
+
+
+def test_a_newcomer_takes_no_local_rank_that_a_survivor_has():
+    shrunk, all_began = fork.Event(), fork.Barrier(2)
+
+    def body():
+        gpu = hvd.local_rank()
+
+        @hvd.elastic.run
+        def train(state):
+            assert hvd.local_rank() == gpu
+            if hvd.size() == 1:
+                shrunk.set()
+                commit_until_interrupted(state)
+            elif not shrunk.is_set():
+                all_began.wait(DEADLINE)
+                if hvd.rank() == 0:
+                    die()
+                hvd.barrier()
+            assert hvd.allgather_object(gpu) == [1, 0]
+
+        train(hvd.elastic.TorchState())
+
+    # As when the lower rank has been taken on another host.
+    run_workers(body, 2, [KILLED, 0, 0], [shrunk], newcomer={"PUSHMESH_RANK": 5})
+
+
+def warm_up():
+    weight = torch.ones(1, requires_grad=True)
+    hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+    weight.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("extra", "complaint"),
+    [
+        (hvd.barrier, None),
+        (lambda: hvd.broadcast_object(1), "move the call into that function"),
+        (warm_up, "move the call into that function"),
+        (lambda: hvd.broadcast_parameters(torch.nn.Linear(1, 1).state_dict(), 0), "does not hold"),
+    ],
+)
+def test_collectives_before_the_function_do_not_stall_a_job_that_grows(extra, complaint, capfd):
+    running = fork.Event()
+
+    def body():
+        model = torch.nn.Linear(1, 1)
+        torch.nn.init.constant_(model.weight, 7 - hvd.rank())
+        plain = torch.optim.SGD(model.parameters(), 1)
+        hvd.broadcast_parameters(model.named_parameters(), 0)
+        hvd.broadcast_optimizer_state(plain, 0)
+        extra()
+
+        @hvd.elastic.run
+        def train(state):
+            if not running.is_set():
+                running.set()
+                commit_until_interrupted(state)
+
+        train(hvd.elastic.TorchState(model, hvd.DistributedOptimizer(plain)))
+        assert model.weight.item() == 7
+
+    run_workers(body, 1, [0, 1 if complaint else 0], [running])
+    assert (complaint or "") in capfd.readouterr().err
+
+
+def test_a_newcomer_skips_no_broadcast_that_the_members_have_yet_to_make():
+    began = fork.Event()
+
+    def body():
+        began.set()
+        while hvd.size() == 1:
+            hvd.shutdown()
+            hvd.init()
+        weight = torch.tensor([7 - hvd.rank()])
+        hvd.broadcast_parameters([weight], 0)
+        assert weight.item() == 7
+
+    run_workers(body, 1, [0, 0], [began])
+
+
+def test_a_loss_in_the_first_sync_does_not_undo_a_loaded_checkpoint():
+    def body():
+        state = hvd.elastic.TorchState(epoch=0)
+        if hvd.rank() == 1:
+            die()
+        state.epoch = 7
+        assert hvd.elastic.run(lambda state: state.epoch)(state) == 7
+
+    run_workers(body, 2, [KILLED, 0])
 
 
 def test_a_newcomer_keeps_the_state_that_it_got_when_the_founder_dies():
@@ -217,6 +309,21 @@ def test_restore_undoes_everything_since_the_commit_however_often():
             assert step() == expected
 
     run_workers(body, 1, [0])
+
+
+def test_restore_forgets_that_a_scaler_has_unscaled():
+    model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    state = hvd.elastic.TorchState(model, optimizer, scaler=scaler)
+    expected = model.bias.item() - 1
+    for is_cut_short in (True, False):
+        optimizer.zero_grad()
+        scaler.scale(model.bias).backward()
+        scaler.unscale_(optimizer)
+        if is_cut_short:
+            state.restore()
+    scaler.step(optimizer)
+    assert model.bias.item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

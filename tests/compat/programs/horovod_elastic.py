@@ -11,6 +11,7 @@ from common import loss, same_parameters, sgd, twins
 import horovod.torch as hvd
 
 print("started")
+slot = int(os.environ["HOROVOD_LOCAL_RANK"])
 hvd.init()
 model, twin = twins()
 if hvd.rank() > 0:
@@ -46,7 +47,7 @@ def remove_a_slot():
 @hvd.elastic.run
 def train(state):
     assert hvd.allgather(torch.tensor([hvd.rank()])).tolist() == list(range(hvd.size()))
-    assert sorted(hvd.allgather_object(hvd.local_rank())) == list(range(hvd.size()))
+    assert hvd.local_rank() == slot
     assert os.environ["HOROVOD_RANK"] == str(hvd.rank())
     for event in (kill_rank_0, remove_a_slot):
         if event.__name__ not in state.stages:

@@ -1,6 +1,7 @@
 """The one worker of a BytePS or Horovod process."""
 
 import atexit
+import itertools
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ def _recorded(kind: str) -> Callable[..., pushmesh.Op[Any]]:
     start: Callable[..., pushmesh.Op[Any]] = getattr(pushmesh.Worker, f"{kind}_async")
 
     def call(self: "Member", *args: object, **keywords: Any) -> pushmesh.Op[Any]:  # noqa: ANN401
+        self.check_not_refused()
         timeline, began = self.timeline, pushmesh.clock_ns()
         op = start(self, *args, **keywords)
         if timeline is not None:
@@ -30,15 +32,21 @@ def _recorded(kind: str) -> Callable[..., pushmesh.Op[Any]]:
 
 
 class Member(pushmesh.Worker):
-    """A worker whose collectives can be recorded."""
+    """A worker whose collectives can be recorded, or refused."""
 
     timeline: Timeline | None = None
+    #: Why the other workers would never match a collective that began now.
+    refusal = ""
 
     allgather_async = _recorded("allgather")
     allreduce_async = _recorded("allreduce")
     alltoall_async = _recorded("alltoall")
     broadcast_async = _recorded("broadcast")
     reduce_scatter_async = _recorded("reduce_scatter")
+
+    def check_not_refused(self) -> None:
+        if self.refusal:
+            raise RuntimeError(self.refusal)
 
     def record_to(self, timeline: Timeline | None) -> None:
         earlier, self.timeline = self.timeline, timeline
@@ -58,17 +66,22 @@ class Place(NamedTuple):
     homogeneous: bool
 
 
-def _place(hosts: dict[int, str], rank: int) -> Place:
-    """Local ranks follow the workers' own ranks, so a replacement gets the GPU that became free."""
-    by_host: dict[str, list[int]] = {host: [] for host in hosts.values()}
-    for other in sorted(hosts):
-        by_host[hosts[other]].append(other)
+def _place(hosts: dict[int, str], kept: dict[int, int], rank: int) -> Place:
+    """A worker that has no local rank in `kept` takes the lowest that is free on its host."""
+    local_ranks = dict(kept)
+    by_host: dict[str, set[int]] = {host: set() for host in hosts.values()}
+    for other, local_rank in kept.items():
+        by_host[hosts[other]].add(local_rank)
+    for other in sorted(hosts.keys() - kept.keys()):
+        taken = by_host[hosts[other]]
+        local_ranks[other] = next(each for each in itertools.count() if each not in taken)
+        taken.add(local_ranks[other])
     local = by_host[hosts[rank]]
-    across = [ranks for ranks in by_host.values() if len(ranks) > local.index(rank)]
-    homogeneous = all(len(ranks) == len(local) for ranks in by_host.values())
-    on_host = local.index(rank), len(local)
+    across = [host for host, taken in by_host.items() if local_ranks[rank] in taken]
+    homogeneous = all(len(taken) == len(local) for taken in by_host.values())
+    on_host = local_ranks[rank], len(local)
     in_job = list(hosts).index(rank), len(hosts)
-    return Place(*in_job, *on_host, across.index(local), len(across), homogeneous)
+    return Place(*in_job, *on_host, across.index(hosts[rank]), len(across), homogeneous)
 
 
 class Session:
@@ -125,12 +138,15 @@ class Session:
         told = allgather_object((socket.gethostname(), spare), name="init", worker=worker)
         if launched and told[0][1]:
             self._next_job = {"scheduler": told[0][1], "host_scheduler": True}
-        self.take_place({rank: host for rank, (host, _) in enumerate(told)})
+        self.take_place({rank: host for rank, (host, _) in enumerate(told)}, {})
 
-    def take_place(self, hosts: dict[int, str]) -> None:
-        """Takes the host of each worker's own rank, in the order of the program's ranks."""
+    def take_place(self, hosts: dict[int, str], local_ranks: dict[int, int]) -> None:
+        """Takes each worker's host, in the order of the program's ranks, and local ranks to keep.
+
+        The keys are the workers' own ranks.
+        """
         self.started = True
-        self._place = _place(hosts, self.worker.rank)
+        self._place = _place(hosts, local_ranks, self.worker.rank)
         self.worker_ranks = ranks = list(hosts)
         self.world = None if ranks == sorted(ranks) else self.worker.group(ranks)
         handles.forget_all()

@@ -45,7 +45,7 @@ def broadcast_parameters(
     What `root` has initialized of a lazy module is initialized everywhere. The rest gets one value
     when a DistributedOptimizer or a CrossBarrier first finds it initialized.
     """
-    named = _name_tensors(parameters)
+    named = name_tensors(parameters)
     worker = worker_or_default(worker)
     root = senior(worker) if root is None else root
     # Broadcasts under different names would wait for each other until the time-out.
@@ -115,7 +115,7 @@ def _ranks(worker: Worker, group: Group | None) -> Sequence[int]:
     return group.ranks if group else worker.member_ranks
 
 
-def _name_tensors(parameters: object) -> list[tuple[str, torch.Tensor]]:
+def name_tensors(parameters: object) -> list[tuple[str, torch.Tensor]]:
     if isinstance(parameters, torch.nn.Module):
         return list(chain(parameters.named_parameters(), parameters.named_buffers()))
     if isinstance(parameters, Mapping):

@@ -21,6 +21,10 @@ from .options import elastic_timeout
 _LAUNCHER_RANKS = """OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE PMI_RANK PMI_SIZE RANK SLURM_PROCID
     WORLD_SIZE"""
 _CHECK_DRIVER_SECONDS = 5
+_TOO_EARLY = (
+    "this worker has joined a running job, whose members have passed this collective and wait in "
+    "the function of hvd.elastic.run: move the call into that function"
+)
 
 
 class _Announcement(NamedTuple):
@@ -34,6 +38,8 @@ class _Announcement(NamedTuple):
     worker_id: int
     generation: int
     needs_sync: bool
+    local_rank: int | None
+    in_function: bool
 
 
 def is_recoverable(error: pushmesh.Error) -> bool:
@@ -58,7 +64,10 @@ class ElasticJob:
         self.has_state = _is_founder(self._worker)
         #: Which processes the members are.
         self.members: list[tuple[str, int]] = []
+        self._in_function = False
         self._rank = self._worker.num_workers
+        # It never changes, since the program has chosen its GPU by it.
+        self._local_rank = self._worker.rank if self._driver else None
         self._generation = 0
         self._leaving = False
         self._watch: NewcomerWatch | None = None
@@ -68,6 +77,7 @@ class ElasticJob:
         if self._leaving:
             self._session.stop()
             sys.exit(0)
+        self._worker.refusal = ""
         told = self._exchange_announcements(needs_sync)
         if told[0].lacks_state:
             if self._driver and self._generation == 0:  # It is too late, and the driver knows.
@@ -82,20 +92,27 @@ class ElasticJob:
             self._driver.report_members(self._generation, ids, self._id)
         if self._generation - 1 > self._reset_limit:
             raise RuntimeError(f"the job has exceeded its reset limit of {self._reset_limit}")
-        self._session.take_place({each.worker_rank: each.host for each in told})
+        self._session.take_place(
+            {each.worker_rank: each.host for each in told},
+            {each.worker_rank: each.local_rank for each in told if each.local_rank is not None},
+        )
         place = self._session.place
-        self._rank, self.members = place.rank, [(each.host, each.pid) for each in told]
+        self._rank, self._local_rank = place.rank, place.local_rank
+        self.members = [(each.host, each.pid) for each in told]
+        if told[0].in_function and not (self._in_function or self.has_state):
+            self._worker.refusal = _TOO_EARLY
         for name in ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"):
             os.environ[f"HOROVOD_{name.upper()}"] = str(getattr(place, name))
         return any(each.needs_sync or each.lacks_state for each in told)
 
     def _exchange_announcements(self, needs_sync: bool) -> list[_Announcement]:
         own = (not self.has_state, self._rank, self._worker.rank, socket.gethostname())
+        process = os.getpid(), self._id, self._generation
         while True:
             self._wait_for_members()
             try:
                 announcement = _Announcement(
-                    *own, os.getpid(), self._id, self._generation, needs_sync
+                    *own, *process, needs_sync, self._local_rank, self._in_function
                 )
                 return sorted(allgather_object(announcement, name="ranks", worker=self._worker))
             except pushmesh.Error as error:
@@ -123,6 +140,15 @@ class ElasticJob:
         if self._driver:  # Or it would wait for a member that is frozen.
             self._driver.report_members(self._generation + 1, [self._id], self._id)
         return RuntimeError(f"the job needs at least {self._min_size} workers (--min-np), {why}")
+
+    @contextlib.contextmanager
+    def running_function(self) -> Iterator[None]:
+        """A newcomer that has got this far has caught up with the members."""
+        before, self._in_function, self._worker.refusal = self._in_function, True, ""
+        try:
+            yield
+        finally:
+            self._in_function = before
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -63,6 +63,12 @@ _optimizers: WeakKeyDictionary[Gradients, ProcessSet] = WeakKeyDictionary()
 
 
 def group_of(process_set: ProcessSet) -> pushmesh.Group | None:
+    """For a collective that is to begin now."""
+    session.worker.check_not_refused()
+    return _registered_group(process_set)
+
+
+def _registered_group(process_set: ProcessSet) -> pushmesh.Group | None:
     own = rank()
     if process_set.process_set_id is None:
         raise ValueError(f"{process_set} is not registered; pass it to hvd.add_process_set()")
@@ -79,7 +85,7 @@ def follow_resets(gradients: Gradients, process_set: ProcessSet) -> None:
 def training_group(process_set: ProcessSet) -> pushmesh.Group | None:
     """A rank outside the set trains by itself."""
     worker = session.worker
-    return group_of(process_set) if process_set.included() else worker.group([worker.rank])
+    return _registered_group(process_set) if process_set.included() else worker.group([worker.rank])
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:

@@ -8,10 +8,12 @@ from torch.nn.parameter import is_lazy
 
 import pushmesh.torch
 from pushmesh.torch._layouts import zero_gradient
+from pushmesh.torch._state import name_tensors
 from pushmesh_compat.training import broadcast_pickled
 
 from .basics import ProcessSet, global_process_set, group_of, session
 from .roll_call import RollCall
+from .skipped_broadcasts import skips_optimizer, skips_tensors
 
 
 def broadcast_parameters(
@@ -20,9 +22,12 @@ def broadcast_parameters(
     process_set: ProcessSet = global_process_set,
 ) -> None:
     """Copies the root's tensors: a `state_dict()`, `named_parameters()` or `parameters()`."""
+    named = name_tensors(params)
+    if skips_tensors(named):
+        return
     group, root = group_of(process_set), session.worker_rank(root_rank)
     RollCall("parameters", process_set).wait()
-    pushmesh.torch.broadcast_parameters(params, root, worker=session.worker, group=group)
+    pushmesh.torch.broadcast_parameters(named, root, worker=session.worker, group=group)
 
 
 def broadcast_optimizer_state(
@@ -36,6 +41,8 @@ def broadcast_optimizer_state(
     As in Horovod, an optimizer that has no state yet gets gradients of zero. `model` says which of
     SGD's are sparse.
     """
+    if skips_optimizer(optimizer):
+        return
     worker, group, root = session.worker, group_of(process_set), session.worker_rank(root_rank)
     RollCall("optimizer state", process_set).wait()
     pushmesh.torch.broadcast_optimizer_state(optimizer, root, worker=worker, group=group)

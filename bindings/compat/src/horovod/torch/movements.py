@@ -167,7 +167,8 @@ def alltoall(
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    session.worker.barrier(group=group_of(process_set))
+    if not session.worker.refusal:  # Or the members passed it before this worker joined them.
+        session.worker.barrier(group=group_of(process_set))
 
 
 def join(device: int = -1) -> int:

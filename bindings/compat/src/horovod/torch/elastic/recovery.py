@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from horovod.common.elastic import State
 from horovod.common.elastic_job import ElasticJob, is_recoverable
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
-from horovod.torch import basics
+from horovod.torch import basics, skipped_broadcasts
 
 S = TypeVar("S", bound=State)
 T = TypeVar("T")
@@ -22,7 +22,8 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     """Makes `func(state, ...)` survive changes of workers, if the job is elastic.
 
     The state is synchronized from rank 0 before each call. After a failure it is first restored to
-    its last commit. Call no collective before the function: a newcomer would wait in it alone.
+    its last commit. Before the function, a newcomer skips barriers and broadcasts of the state,
+    and is refused any other collective.
     """
 
     @functools.wraps(func)
@@ -31,7 +32,8 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
             raise TypeError(f"the first argument must be a hvd.elastic.State, not {state!r:.80}")
         call = functools.partial(func, state, *args, **kwargs)
         if job := basics.elastic_job():
-            return _Recovery(job, state).run(call)
+            with job.running_function():
+                return _Recovery(job, state).run(call)
         state.sync()
         return call()
 
@@ -45,6 +47,8 @@ class _Recovery:
         self._repeats = 0
 
     def run(self, call: Callable[[], T]) -> T:
+        if self._job.has_state:  # Or a loss in the first sync would undo a loaded checkpoint.
+            self._state.save()
         was_reset, needs_sync = False, True
         while True:
             try:
@@ -69,6 +73,7 @@ class _Recovery:
             state.on_reset()
         if needs_sync:
             state.sync()
+            skipped_broadcasts.check_made_up()
             # Or a newcomer that became rank 0 before the next commit would restore its first state.
             state.save()
             self._job.has_state = True

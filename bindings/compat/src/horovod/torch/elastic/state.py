@@ -70,6 +70,14 @@ class OptimizerStateHandler(StateDictHandler):
         broadcast_optimizer_state(self.value, 0)
 
 
+class ScalerStateHandler(StateDictHandler):
+    def restore(self) -> None:
+        super().restore()
+        # Its state_dict lacks how far the step has come, and it refuses to unscale twice in one.
+        if self.value.is_enabled():
+            self.value._per_optimizer_states.clear()
+
+
 class SamplerStateHandler(StateDictHandler):
     pass
 
@@ -81,7 +89,7 @@ _registry: Registry = [
     (torch.optim.Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
     (torch.optim.lr_scheduler.LRScheduler, StateDictHandler),
-    (torch.amp.GradScaler, StateDictHandler),
+    (torch.amp.GradScaler, ScalerStateHandler),
 ]
 
 
