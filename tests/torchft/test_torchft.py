@@ -14,39 +14,27 @@ from torchft.coordination import LighthouseServer
 from pushmesh import Cancelled, Closed, InvalidArgument, PeerLost, Timeout
 from pushmesh.torch.torchft import ProcessGroupPushmesh
 from torch_jobs import DEADLINE, die, on_workers, run_processes
-from torch_models import assert_same, mlp, sgd, square_loss
+from torch_models import assert_same, mlp, sgd, square_loss, train
 from torch_reconfiguring import SHORT, Board
 
 PATIENCE = timedelta(seconds=DEADLINE)
 
 
-def lighthouse(folder):
+def lighthouse(folder, replicas=3):
     server = LighthouseServer(
         "127.0.0.1:0", min_replicas=2, join_timeout_ms=1000 * DEADLINE, heartbeat_timeout_ms=3000
     )
     port = server.address().rpartition(":")[2]
     (board := Board(folder)).store.set("lighthouse", f"http://127.0.0.1:{port}")
-    board.store.wait([f"done/{each}" for each in range(3)])
+    board.store.wait([f"done/{each}" for each in range(replicas)])
     server.shutdown()
 
 
-def replica(number, folder, is_victim=False, comes_back=False):
-    """Logs whose gradients are in each step, and compares the result with a single process's."""
-    board = Board(folder)
-    if comes_back:
-        board.store.wait(["the others went on"])
-    model = mlp(seed=1 if comes_back else 0)
-    optimizer, group = sgd(model), ProcessGroupPushmesh(PATIENCE)
+def start_manager(number, board, group, **options):
+    """Also returns its store, which must be kept."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-
-    def load(state):
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-
     manager = torchft.Manager(
         group,
-        load_state_dict=load,
-        state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=2,
         rank=0,
         world_size=1,
@@ -57,6 +45,29 @@ def replica(number, folder, is_victim=False, comes_back=False):
         hostname="127.0.0.1",
         timeout=PATIENCE,
         quorum_timeout=PATIENCE,
+        **options,
+    )
+    return manager, store
+
+
+def replica(number, folder, is_victim=False, comes_back=False):
+    """Logs whose gradients are in each step, and compares the result with a single process's."""
+    board = Board(folder)
+    if comes_back:
+        board.store.wait(["the others went on"])
+    model = mlp(seed=1 if comes_back else 0)
+    optimizer, group = sgd(model), ProcessGroupPushmesh(PATIENCE)
+
+    def load(state):
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    manager, _store = start_manager(
+        number,
+        board,
+        group,
+        load_state_dict=load,
+        state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         checkpoint_transport=PGTransport(group, PATIENCE, torch.device("cpu")),
     )
     wrapped = torchft.DistributedDataParallel(manager, model, bucket_cap_mb=0.001)
@@ -106,6 +117,37 @@ def test_a_replica_group_is_killed_comes_back_and_heals(tmp_path):
         functools.partial(lighthouse, tmp_path),
     ]
     run_processes([(body, {}) for body in bodies], killed=[0])
+
+
+def test_a_replica_group_is_killed_while_its_quorum_forms(tmp_path):
+    """It is rank 1 of the first quorum, which needs two. A spare then takes its place."""
+
+    def member(number):
+        board, model = Board(tmp_path), mlp()
+        group = ProcessGroupPushmesh(PATIENCE if number else timedelta(seconds=SHORT))
+        if number == 1:
+            group.configure = lambda *_: die()
+        if number == 2:
+            board.store.wait(["failed"])
+        state = {"load_state_dict": model.load_state_dict, "state_dict": model.state_dict}
+        manager, _store = start_manager(number, board, group, init_sync=False, **state)
+        wrapped = torchft.DistributedDataParallel(manager, model, bucket_cap_mb=0.001)
+        stepper = torchft.Optimizer(manager, sgd(model))
+        if number != 2:
+            train(wrapped, stepper, [number], steps=1)
+            lost = manager.errored().original_exception
+            assert manager.current_step() == 0
+            assert isinstance(lost, dist.DistError) or lost.rank == 1  # The store may be slow too.
+            group.set_timeout(PATIENCE)
+            board.store.set("failed", "")
+        train(wrapped, stepper, [number], steps=1)
+        assert_same(model, train(reference := mlp(), sgd(reference), [0, 2], steps=1))
+        board.meet("done", number // 2, range(2))
+        manager.shutdown()
+
+    bodies = [functools.partial(member, number) for number in range(3)]
+    bodies.append(functools.partial(lighthouse, tmp_path, replicas=2))
+    run_processes([(body, {}) for body in bodies], killed=[1])
 
 
 @on_workers(2)

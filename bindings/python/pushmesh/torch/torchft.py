@@ -1,5 +1,6 @@
 """A process group for torchft's Manager. This module alone needs torchft."""
 
+import logging
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,12 +9,19 @@ import torch
 import torch.distributed as dist
 from torchft.process_group import ProcessGroupWrapper
 
-from .._errors import Cancelled, Closed, Error, InvalidArgument
+from .._errors import Cancelled, Closed, Error, InvalidArgument, PeerLost, Timeout
 from .._types import Option
 from . import _process_group
 from ._work import Tensors, Work
 
 __all__ = ["ProcessGroupPushmesh"]
+
+_log = logging.getLogger("pushmesh")
+
+
+def _called_by_manager() -> bool:
+    """Such a call must not raise: torchft's DDP hook cannot go on after that."""
+    return sys._getframe(2).f_globals.get("__name__") == "torchft.manager"
 
 
 class ProcessGroupPushmesh(ProcessGroupWrapper):
@@ -31,6 +39,16 @@ class ProcessGroupPushmesh(ProcessGroupWrapper):
         super().__init__(timeout)
         self._options = options
         self._error: Exception | None = None
+
+    def configure(self, *args: object, **named: object) -> None:
+        """A member that is lost meanwhile costs the Manager a step. For other callers it raises."""
+        try:
+            super().configure(*args, **named)
+        except (PeerLost, Timeout, dist.DistError) as error:
+            if not _called_by_manager():
+                raise
+            _log.warning("the quorum did not form, so this step will not be committed: %s", error)
+            self._error = error
 
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
         self._error = None
@@ -54,9 +72,9 @@ class ProcessGroupPushmesh(ProcessGroupWrapper):
     def allreduce(self, tensors: list[torch.Tensor], opts: object) -> dist.Work:
         """The Manager learns of a failure from `errored`, before it commits, as on NCCL.
 
-        torchft's DDP hook cannot go on after a wait that raises. Any other caller's wait does.
+        Any other caller's wait raises it.
         """
-        if sys._getframe(1).f_globals.get("__name__") != "torchft.manager":
+        if not _called_by_manager():
             return super().allreduce(tensors, opts)
         if self._error is None:
             try:
