@@ -192,9 +192,36 @@ def test_a_frozen_rank_is_left_behind(rank, tmp_path):
         os.kill(frozen, signal.SIGKILL)
 
 
+@reconfiguring(3, "pushmesh", killed=[1])
+def test_a_loss_in_the_first_pass_of_a_static_graph(rank, tmp_path):
+    """Afterwards, a parameter that no pass uses would raise the old PeerLost in every step."""
+    handles, modules = (board := Board(tmp_path)).handles(rank, 3), [mlp(), mlp()]
+    modules[1].unused = torch.nn.Parameter(torch.ones(1, dtype=torch.float64))
+    whole, partial = (DistributedDataParallel(each, static_graph=True) for each in modules)
+    losses = [square_loss(model, 0, rank) for model in (whole, partial)]
+    board.meet("ready", rank, range(3))
+    if rank == 1:
+        die()
+    for loss in losses:
+        with pytest.raises(PeerLost):
+            loss.backward()
+    reconfigure(1, handles[::2])
+    assert_mean_gradients(whole, rank, [0, 2])
+    with pytest.raises(Mismatch, match="new DistributedDataParallel"):
+        square_loss(partial, 0, rank).backward()
+    partial = DistributedDataParallel(modules[1], static_graph=True)
+    expected = train(reference := mlp(), adam(reference), [0, 2], steps=3)
+    train(partial, adam(partial), [rank], steps=3)
+    torch.testing.assert_close(modules[1][0].weight, expected[0].weight)
+
+
+@pytest.mark.parametrize("hook", [None, allreduce_hook])
 @reconfiguring(1, "pushmesh")
-def test_a_forward_pass_from_before_is_refused(rank, tmp_path):
-    loss = square_loss(model := DistributedDataParallel(mlp()), 0, rank)
+def test_a_forward_pass_from_before_is_refused(rank, hook, tmp_path):
+    model = DistributedDataParallel(mlp())
+    if hook:
+        model.register_comm_hook(None, hook)
+    loss = square_loss(model, 0, rank)
     reconfigure(1, Board(tmp_path).handles(rank, 1))
     with pytest.raises(InvalidArgument, match="forward pass ran before"):
         loss.backward()

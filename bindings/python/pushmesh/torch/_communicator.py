@@ -117,11 +117,15 @@ class Communicator:
             _profile(call, name)
         return call
 
-    def _new_collective(self, name: str, inputs: Tensors, outputs: Tensors, opts: Options) -> Call:
-        if self.awaits_forward and opts.asyncOp and torch._C._current_graph_task_id() >= 0:
+    def refuse_stale_backward(self) -> None:
+        if self.awaits_forward and torch._C._current_graph_task_id() >= 0:
             raise InvalidArgument(
                 "DDP's forward pass ran before its process group was reconfigured: run it again"
             )
+
+    def _new_collective(self, name: str, inputs: Tensors, outputs: Tensors, opts: Options) -> Call:
+        if self.awaits_forward and opts.asyncOp:
+            self.refuse_stale_backward()
         call = self._new_call(name, outputs)
         call.timeout = self._timeout_of(opts)
         call.blocking = not opts.asyncOp and (not outputs or outputs[0].is_cpu)

@@ -5,6 +5,7 @@ failed. The other is the order of the gradients in its buckets, which it changes
 step, so that a newcomer's gradients would be added to those of other parameters.
 """
 
+import enum
 import secrets
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from _pushmesh_torch import wrap
 
+from .._errors import Mismatch
 from ._communicator import Communicator
 from ._eager import eager
 
@@ -23,6 +25,15 @@ Original = Callable[..., Any]
 
 #: Stands for the layout of the buckets that DDP's constructor makes.
 _FIRST_LAYOUT = 0
+
+
+class _FirstPass(enum.IntEnum):
+    """A static graph's first backward pass, in which the members learn which parameters are used.
+
+    A reducer tries that only once. If it failed, any unused parameter raises its error again.
+    """
+
+    TO_COME, DONE, FAILED = range(3)
 
 
 class _Reduction:
@@ -34,6 +45,7 @@ class _Reduction:
         self.communicator: Callable[[], Communicator | None] = lambda: None
         #: Reducers with the same number have the same buckets.
         self.layout = _FIRST_LAYOUT
+        self.first_pass = _FirstPass.TO_COME
 
     def rebuild(self, original: Callable[[], bool], communicator: Communicator) -> bool:
         if not original():
@@ -50,6 +62,8 @@ class _Reduction:
     ) -> None:
         """Every member does this in its first forward pass, whether its model is old or new."""
         model._update_process_group(model.process_group)
+        if model.static_graph:
+            self._check_first_passes(model, communicator)
         if len(set(_gather(communicator, self.layout))) > 1:
             model.reducer._push_all_rebuilt_params()
             self.rebuild(original, communicator)
@@ -57,6 +71,18 @@ class _Reduction:
         model.require_forward_param_sync = True
         self.communicator = weakref.ref(communicator)
         communicator.awaits_forward = False
+
+    def _check_first_passes(
+        self, model: DistributedDataParallel, communicator: Communicator
+    ) -> None:
+        if self.first_pass is _FirstPass.FAILED and model.reducer._get_local_used_map().all():
+            self.first_pass = _FirstPass.DONE  # It will never ask what the others use.
+        passes = set(_gather(communicator, self.first_pass))
+        if len(passes) > 1 or _FirstPass.FAILED in passes:
+            raise Mismatch(
+                "with static_graph, DDP cannot go on unless all members have finished its first "
+                "backward pass: every member must wrap its model in a new DistributedDataParallel"
+            )
 
 
 def _gather(communicator: Communicator, number: int) -> list[int]:
@@ -103,5 +129,16 @@ def _rebuild_buckets(original: Original, reducer: dist.Reducer) -> bool:
     return reduction.rebuild(rebuild, communicator)
 
 
+@eager
+def _delay_all_reduce(original: Original, reducer: dist.Reducer) -> None:
+    """All the sums of a static graph's first backward pass."""
+    if reduction := _reductions.get(reducer):
+        reduction.first_pass = _FirstPass.FAILED
+    original(reducer)
+    if reduction:
+        reduction.first_pass = _FirstPass.DONE
+
+
 wrap(DistributedDataParallel, "_ddp_init_helper", _ddp_init_helper)
 eager(wrap(dist.Reducer, "_rebuild_buckets", _rebuild_buckets))
+eager(wrap(dist.Reducer, "_delay_all_reduce", _delay_all_reduce))

@@ -11,6 +11,7 @@ from .._errors import Mismatch
 from .._group import Group
 from .._op import Op
 from .._worker import Worker
+from ._communicator import Communicator
 from ._job import worker_or_default
 from ._regroups import has_regrouped
 from ._sums import Compression, make_recipe, start_sum
@@ -41,6 +42,8 @@ def allreduce_hook(
     """Averages a bucket of gradients: `model.register_comm_hook(None, allreduce_hook)`."""
     state = state or HookState()
     worker, name = worker_or_default(state.worker), f"DDP bucket {bucket.index()}"
+    if isinstance(world := getattr(dist.group.WORLD, "communicator", None), Communicator):
+        world.refuse_stale_backward()
     started = start_sum(
         worker,
         bucket.buffer(),
