@@ -71,8 +71,11 @@ Node::~Node() { close(); }
 
 void Node::create_protocols() {
   Context& context = engine_.context();
-  collectives_ = std::make_unique<collective::Collectives>(
-      context, [this](const control::Regroup& request) { startup_->regroup(request); });
+  collectives_ =
+      std::make_unique<collective::Collectives>(context, [this](const control::Regroup& request) {
+        store_client_->on_regrouping();
+        startup_->regroup(request);
+      });
   if (role_ == Role::worker) {
     client_ = std::make_unique<exchange::Client>(context);
     store_client_ = std::make_unique<store::Client>(context);

@@ -161,6 +161,13 @@ def test_python_store(blocks, launched):
     assert Path("snapshots/epoch-1/manifest").exists()
 
 
+def test_two_copies(blocks, launched, capsys):
+    [code] = blocks
+    worker, *_ = launched(1, 2).join(Worker, Server, Server)
+    execute(code, worker=worker, ids=[7, 1 << 40], gradients=np.ones((2, 64), np.float32))
+    assert capsys.readouterr().out == "2\n"
+
+
 def test_embedding_optimizer(blocks, launched):
     [code] = blocks
     serving = launched(1, 1).start(Server)

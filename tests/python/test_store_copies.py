@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from pushmesh import InvalidArgument, Mismatch, PeerLost, Server, Worker
+from pushmesh import InvalidArgument, Mismatch, PeerLost, Server, Timeout, Worker
 from python_jobs import DEADLINE, freeze, in_thread, wait_until
 from python_services import Service
 
@@ -186,6 +186,41 @@ def test_of_two_servers_that_drain_at_once_one_waits_for_a_replacement(plain_job
     assert values(table) == {1}
 
 
+def test_a_drain_that_a_new_table_holds_up_says_so(plain_job):
+    job = plain_job(1, 2, elastic=True, drain_grace=0.01)
+    code = """
+    with pushmesh.Server() as server:
+        request = server.receive()
+        server.drain()
+        print("draining")
+        input()
+        request.respond([])
+        for request in server:
+            pass
+    """
+    draining = job.run(code, rank=1)
+    worker, _ = job.join(Worker, Server)
+    asking = worker.push_pull_async([], [], server=1)
+    draining.expect("draining")
+    worker.table("single", 2)
+    draining.proceed()
+    asking.wait()
+    assert '"single"' in draining.expect("server 1 cannot finish draining")
+    worker.drop_table("single")
+    draining.finish()
+
+
+def test_the_server_that_lacks_the_memory_for_a_copy_is_named(service):
+    job = service(1, 2)
+    table = job.workers[0].table("t", 2048, copies=2)
+    table.push(KEYS, np.ones((len(KEYS), 2048), np.float32))
+    job.kill(0)
+    job.job.options["memory_limit"] = 8 << 20
+    job.start_server(0)
+    job.servers[1].expect('the table "t" has one copy at present, since server 0 refused')
+    assert (values(table), table.stats().copies) == ({1}, 1)
+
+
 def test_servers_of_spare_ranks_hold_no_tables(plain_job):
     job = plain_job(0, 2, max_workers=2, max_servers=3)
     job.join(Server, Server)
@@ -223,3 +258,40 @@ def test_the_members_of_a_regroup_are_a_tables_workers(service, consistency):
     survivor.regroup()
     step([survivor])
     assert values(survivor.table("t")) == {5}
+
+
+@pytest.mark.parametrize("consistency", ["sync", "bounded"])
+def test_a_push_does_not_wait_for_a_worker_that_is_regrouping(service, consistency):
+    job = service(2, 2)
+    ahead, behind = job.workers
+    table = ahead.table("t", consistency=consistency, **ADDS)
+    pushing = table.push_async(KEYS, ONES)
+    job.kill(0)
+    regrouping = behind.regroup_async()
+    if consistency == "sync":
+        with pytest.raises(PeerLost, match=r"worker 1 has called regroup\(\)") as raised:
+            pushing.wait()
+        assert (raised.value.role, raised.value.rank) == ("server", 0)
+    else:
+        pushing.wait()
+    ahead.regroup()
+    regrouping.wait()
+    together(partial(each.push, KEYS, ONES) for each in (table, behind.table("t")))
+    assert values(table) == {2 if consistency == "sync" else 3}
+
+
+def test_pushes_that_were_submitted_before_a_regroup_make_their_steps(plain_job):
+    *workers, _, _ = plain_job(2, 2).join(Worker, Worker, Server, Server)
+    first, second = (each.table("t", consistency="sync", **ADDS) for each in workers)
+    pending = [first.push_pull_async(KEYS, ONES) for _ in range(3)]
+    with pytest.raises(Timeout):
+        workers[0].regroup(timeout=0.01)
+    early = first.push_async(KEYS, ONES)
+    for _ in range(3):
+        second.push(KEYS, ONES)
+    assert [np.from_dlpack(op.wait()).max() for op in pending] == [2, 4, 6]
+    with pytest.raises(InvalidArgument, match=r"last regroup\(\) has not succeeded"):
+        early.wait()
+    together(each.regroup for each in workers)
+    together(partial(each.push, KEYS, ONES) for each in (first, second))
+    assert values(first) == {8}

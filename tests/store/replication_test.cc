@@ -81,6 +81,12 @@ struct Node {
     return call;
   }
 
+  Operation& regroup(std::int32_t min_workers) {
+    Operation& call = process->actor->collectives->epochs().regroup(min_workers, {});
+    client->on_regrouping();
+    return call;
+  }
+
   [[nodiscard]] Context& context() const { return process->actor->context; }
   [[nodiscard]] std::int32_t rank() const { return context().self().rank; }
 
@@ -569,6 +575,53 @@ TEST(TwoCopies, ASaveOrARestoreOutlastsAServer) {
   });
 }
 
+TEST(Replacing, AJobWithNoTablesCanDeclareOneAfterAllItsNodesWereReplaced) {
+  for (std::uint32_t seed = 0; seed < seed_count(4) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    const auto servers = static_cast<std::int32_t>(2 + seed % 2);
+    Job job(seed, 1, servers);
+    job.kill(job.worker());
+    job.replace(Role::worker);
+    for (std::int32_t rank = 0; rank < servers; ++rank) {
+      job.kill(job.server(rank));
+      job.replace(Role::server);
+      job.run(200);
+    }
+    job.open(job.worker(), "t", two_copies(PUSHMESH_UPDATE_ADD, PUSHMESH_CONSISTENCY_ASYNC, false));
+    EXPECT_EQ(job.copies("t"), 2);
+  }
+}
+
+TEST(Regrouping, AStepThatLacksARegroupingWorkersPushFailsOnEveryServer) {
+  for (std::uint32_t seed = 0; seed < seed_count(16) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Job job(seed, 2, 2 + static_cast<std::int32_t>(seed % 2));
+    const auto push = [&](std::int32_t rank) -> Operation& {
+      return *job.keep(job.worker(rank).access("t", Values(16 * width, 1), true)).operation;
+    };
+    const auto regroup = [&](std::int32_t rank) -> Operation& {
+      return job.keep(job.worker(rank).regroup(2));
+    };
+    for (std::int32_t rank = 0; rank < 2; ++rank) {
+      job.open(job.worker(rank), "t",
+               two_copies(PUSHMESH_UPDATE_ADD, PUSHMESH_CONSISTENCY_SYNC, false));
+    }
+    const std::array matched{&push(0), &push(0), &push(1), &push(1)};
+    Operation& unmatched = push(0);
+    Operation& regrouping = regroup(1);
+    job.run(job.world().draw(60));
+    job.kill(job.server(static_cast<std::int32_t>(job.world().draw(2))));
+    EXPECT_THAT(job.wait(unmatched).message(), testing::HasSubstr("worker 1 has called regroup()"));
+    ASSERT_TRUE(job.wait(regroup(0)).ok() && job.wait(regrouping).ok());
+    job.step();
+    for (Operation* each : {matched[0], matched[1], matched[2], matched[3], &push(0), &push(1)}) {
+      EXPECT_TRUE(job.wait(*each).ok()) << each->status().message();
+    }
+    const Values& rows = job.pull("t").rows;
+    EXPECT_THAT(Values(rows.begin(), rows.begin() + 16 * width), testing::Each(6));
+  }
+}
+
 TEST(Regrouping, SurvivorsAndNewcomersGoOnWithSynchronousAndBoundedTables) {
   for (std::uint32_t seed = 0; seed < seed_count(16) && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
@@ -589,9 +642,7 @@ TEST(Regrouping, SurvivorsAndNewcomersGoOnWithSynchronousAndBoundedTables) {
       return *job.keep(node.access("t", Values(16 * width, 1), false)).operation;
     };
     const auto regroup = [&](std::int32_t count) {
-      return [&job, count](Node& node) -> Operation& {
-        return job.keep(node.process->actor->collectives->epochs().regroup(count, {}));
-      };
+      return [&job, count](Node& node) -> Operation& { return job.keep(node.regroup(count)); };
     };
     for (std::int32_t rank = 0; rank < 3; ++rank) {
       job.open(job.worker(rank), "t", table);

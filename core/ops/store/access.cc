@@ -222,8 +222,7 @@ class Access final : public TableOp {
                                          : "push_pull",
                 {table.get(), pull.tensor != nullptr, push.tensor != nullptr}),
         table_(std::move(table)),
-        kind_(kind),
-        cohort_(client.router().cohort().id) {
+        kind_(kind) {
     table_->check_usable();
     row_bytes_ = RowLayout(table_->declaration()).value_bytes;
     if (push.tensor != nullptr) {
@@ -283,9 +282,6 @@ class Access final : public TableOp {
 
   void send() {
     table_->check_usable();
-    if (tally().synchronous && cohort_ != client().router().cohort().id) {
-      fail(Code::peer_lost, "regroup() changed the table's workers before this push was sent");
-    }
     const std::shared_ptr<const Route> pushed = push_ ? push_->route(client().parts()) : nullptr;
     if (pull_) {
       pulled_ = same_keys_ ? pushed : pull_->route(client().parts());
@@ -343,7 +339,6 @@ class Access final : public TableOp {
 
   std::shared_ptr<Handle> table_;
   Kind kind_;
-  std::uint32_t cohort_;
   double learning_rate_ = 0;
   std::uint64_t row_bytes_;
   bool same_keys_;

@@ -71,7 +71,7 @@ void Catalog::erase(const std::string& name) {
   partition_.replicator().on_erased(hash_of(name));
 }
 
-void Catalog::on_restored() {
+void Catalog::on_complete() {
   complete_ = true;
   partition_.replicator().on_standing();
 }

@@ -43,8 +43,8 @@ class Catalog : Immovable {
   [[nodiscard]] bool complete() const { return complete_; }
   /// Throws peer_lost if the job may have had this table, and no node knows of it any more.
   void check_accounted_for(const std::string& name) const;
-  /// From now on the job's tables are the snapshot's, and those that are here.
-  void on_restored();
+  /// From now on the job's tables are those that are here, as after a restore.
+  void on_complete();
 
   [[nodiscard]] Standing standing() const { return {complete_, origins_}; }
   /// Takes the tables of a backup that becomes the primary.

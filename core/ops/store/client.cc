@@ -23,6 +23,7 @@ TableOp::TableOp(Client& client, const char* verb, Use use)
     : Operation(client.context(), verb),
       client_(client),
       use_(use),
+      cohort_(client.cohort_),
       kept_(use.table != nullptr && use.table->is_open() && use.table->declaration().copies > 1),
       asked_(client.parts()) {
   context().check_open();
@@ -247,7 +248,7 @@ void Client::send_queued() {
   const Guard sending(sending_);
   bool refused = false;
   // When the node is closing, the operations are about to be cancelled.
-  while (!queued_.empty() && !context().closed()) {
+  while (!context().closed() && enter_cohort() && !queued_.empty()) {
     TableOp& op = *queued_.front();
     if (op.stage_ != TableOp::Stage::loading || op.revisit_due() || !router_.ready()) {
       break;
@@ -275,6 +276,18 @@ void Client::send_queued() {
   if (refused) {
     router_.doubt_losses();
   }
+}
+
+bool Client::enter_cohort() {
+  const std::shared_ptr<const Cohort>& next = queued_.empty() ? cohort_ : queued_.front()->cohort_;
+  if (next->id <= router_.cohort()->id) {
+    return true;
+  }
+  if (std::ranges::any_of(reads_, [](const auto& each) { return !each.second.behind.empty(); })) {
+    return false;
+  }
+  router_.enter(next, !handles_.listings().empty());
+  return true;
 }
 
 bool Client::defer(TableOp& op) {
@@ -314,6 +327,12 @@ Status Client::outcome_of(std::int32_t part, const Message& reply) const {
     return reply.refusal;
   }
   Status given = status_of(reply);
+  if (given.peer() == context().self()) {
+    // A worker has regrouped because it lost its link to this one.
+    const std::int32_t lost = context().members().culprit([](std::int32_t) { return true; });
+    return lost < 0 ? Status(given.code(), given.message())
+                    : context().members().absence_status(lost);
+  }
   if (given.peer().role != Role::none) {
     return given;
   }
@@ -404,11 +423,25 @@ void Client::on_newcomer(Peer& server) {
                      encode_listings({router_.next_change()}, handles_.listings()));
 }
 
-// The steps that others are waiting in fail only once the parts know that this worker has moved on.
-void Client::on_regroup() {
-  if (router_.on_regroup() && !handles_.listings().empty()) {
-    router_.announce_cohort();
+void Client::on_regrouping() {
+  if (epoch_ != 0 && !cohort_->interim()) {
+    cohort_ = std::make_shared<Cohort>(Cohort{
+        2 * epoch_ + 1, cohort_->members, context().members().loss_behind(context().self().rank)});
+    send_queued();
   }
+}
+
+void Client::on_regroup() {
+  const EpochMembers& epoch = context().members().epoch_members();
+  if (std::exchange(epoch_, epoch.epoch) == epoch.epoch) {
+    return;
+  }
+  Cohort next{2 * epoch_};
+  for (const std::int32_t rank : epoch.ranks) {
+    next.members.push_back(worker_id(rank));
+  }
+  cohort_ = std::make_shared<Cohort>(std::move(next));
+  send_queued();
 }
 
 }  // namespace pushmesh::store

@@ -128,8 +128,9 @@ class TableOp : public Operation, Task {
 
   Client& client_;
   Use use_;
-  bool kept_;             ///< Its requests go to the next primary too.
-  bool reading_ = false;  ///< It counts among its table's Reads.
+  std::shared_ptr<const Cohort> cohort_;  ///< The worker's when it was submitted.
+  bool kept_;                             ///< Its requests go to the next primary too.
+  bool reading_ = false;                  ///< It counts among its table's Reads.
   std::uint32_t id_ = 0;
   std::int32_t priority_ = 0;
   Stage stage_ = Stage::waiting;
@@ -143,12 +144,18 @@ class TableOp : public Operation, Task {
 class Client final : public Rpc, Router::Listener {
  public:
   explicit Client(Context& context)
-      : Rpc(context), router_(*this, *this), loss_agreement_(*this, router_) {}
+      : Rpc(context),
+        router_(*this, *this),
+        loss_agreement_(*this, router_),
+        cohort_(router_.cohort()),
+        epoch_(context.members().epoch()) {}
 
   Handles& handles() { return handles_; }
   [[nodiscard]] const Router& router() const { return router_; }
 
-  /// The scheduler has answered a regroup.
+  /// This worker asks the scheduler for a regroup, perhaps not for the first time.
+  void on_regrouping();
+  /// The scheduler has answered.
   void on_regroup();
 
  private:
@@ -183,6 +190,9 @@ class Client final : public Rpc, Router::Listener {
   void on_located() override { send_queued(); }
 
   void send_queued();
+  /// Moves the router on to the cohort of the next operation. Returns false while some of an
+  /// earlier one have yet to be sent.
+  bool enter_cohort();
   /// Returns whether `op` has to wait for earlier reads, and is among those that do.
   bool defer(TableOp& op);
   void withdraw(TableOp& op);
@@ -200,6 +210,8 @@ class Client final : public Rpc, Router::Listener {
   Handles handles_;
   Router router_;
   LossAgreement loss_agreement_;
+  std::shared_ptr<const Cohort> cohort_;  ///< Of the operations that are submitted now.
+  std::uint32_t epoch_;
 };
 
 // What a worker can ask of the store. Each function throws, having sent nothing, if an argument is

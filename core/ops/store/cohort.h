@@ -8,6 +8,7 @@
 
 #include "base/node_id.h"
 #include "base/settings.h"
+#include "base/status.h"
 #include "wire/codec.h"
 
 namespace pushmesh::store {
@@ -38,9 +39,12 @@ inline WorkerId read_worker_id(Reader& in) {
           static_cast<std::uint32_t>(in.varint(UINT32_MAX))};
 }
 
-/// The members of a run of epochs that all have the same. Servers take no part in a regroup, so
-/// each worker tells them where in its requests a cohort begins. A step is made of one cohort's
-/// pushes, and so every server finds the same steps, whenever it hears of arrivals and departures.
+/// The members of an epoch. Servers take no part in a regroup, so each worker tells them where in
+/// its requests a cohort begins. A step is made of one cohort's pushes, and so every server finds
+/// the same steps, whenever it hears of arrivals and departures.
+///
+/// A worker that waits in a regroup is in an *interim* cohort, with the members of the last. That
+/// ends the others' waits for its pushes, or they would never get to the regroup.
 struct Cohort {
   static Cohort founders(std::int32_t count) {
     Cohort cohort;
@@ -54,8 +58,12 @@ struct Cohort {
     return std::ranges::binary_search(members, worker);
   }
 
-  std::uint32_t id = 0;  ///< The first of those epochs; 0 for the workers that started the job.
+  [[nodiscard]] bool interim() const { return id % 2 != 0; }
+
+  /// Twice the epoch, plus 1 if it is interim; 0 for the workers that started the job.
+  std::uint32_t id = 0;
   std::vector<WorkerId> members;  ///< Ascending.
+  Status cause;                   ///< Of an interim one: the loss that made the worker regroup.
 };
 
 }  // namespace pushmesh::store

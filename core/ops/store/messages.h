@@ -42,7 +42,7 @@
 //   kind         from    says
 //   hello        worker  To a server that is new: its next change, and the tables that it knows.
 //   resume       worker  All its changes before `change` have been sent, and the later ones are of
-//                        this Cohort: its id, and each member's rank and arrival.
+//                        this Cohort: its id, its cause, and each member's rank and arrival.
 //   survey       worker  Its generation, the server to blame, its origins. See LossAgreement.
 //   losses       server  That generation, whether the list is complete, the tables that are lost.
 //   settle       worker  The same, from all the answers.
@@ -56,6 +56,7 @@
 //                        origin in `change`.
 //   moved        server  The primary has changed, or a request was dropped for that reason.
 //   alone        server  It has lost its backup, whose arrival is `change`.
+//   pristine     server  To a server that is new: the job had no tables when it came.
 //
 // A primary sends its backup a log, and the backup sends the last three:
 //
@@ -130,6 +131,7 @@ enum class Kind : std::uint8_t {
   // From either.
   leaving,
   staying,
+  pristine,
 };
 
 /// Tells the primaries of a part apart.

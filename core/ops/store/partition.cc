@@ -145,6 +145,7 @@ void Partition::read_cohort(Request& resume) const {
   }
   Reader in(resume.payload.bytes());
   Cohort cohort{static_cast<std::uint32_t>(in.varint(UINT32_MAX))};
+  cohort.cause = read_status(in);
   for (std::int32_t last = -1; in.left() != 0; last = cohort.members.back().rank) {
     const WorkerId member = cohort.members.emplace_back(read_worker_id(in));
     if (member.rank <= last || member.rank >= workers()) {
@@ -152,7 +153,9 @@ void Partition::read_cohort(Request& resume) const {
     }
   }
   const auto same = std::ranges::find(cohorts_, cohort.id, &Cohort::id);
-  resume.cohort = same != cohorts_.end() ? *same : std::make_shared<Cohort>(std::move(cohort));
+  resume.cohort = same != cohorts_.end() && !cohort.interim()
+                      ? *same
+                      : std::make_shared<Cohort>(std::move(cohort));
 }
 
 void Partition::pass_on(Request request) {
@@ -195,11 +198,20 @@ void Partition::on_newcomer(Peer& peer) {
     cohorts_[rank] = founders_;
     advance_tables();
   } else if (&peer == &other() && primary_) {
+    if (catalog_.complete() && catalog_.tables().empty()) {
+      post(peer, {.kind = Kind::pristine});
+    }
     replicator_.start();
     replicator_.advance();
   } else if (&peer == &other()) {
     probes_.push_back({nullptr, {.kind = Kind::probe, .change = rpc_.arrival(peer.id())}});
     answer_probes();
+  }
+}
+
+void Partition::on_pristine() {
+  if (primary_ && term_ == Term{.origin = rpc_.arrival(context().self())}) {
+    catalog_.on_complete();
   }
 }
 

@@ -35,6 +35,8 @@ class Partition : Immovable {
   void on_gone(Peer& peer);
   void on_newcomer(Peer& peer);
   void on_tick();
+  /// Another server says that the job had no tables when this one came.
+  void on_pristine();
 
   /// Why this server cannot leave, or ok.
   [[nodiscard]] Status objection_to_drain() const;
@@ -70,7 +72,7 @@ class Partition : Immovable {
   /// Whether it has closed, and nothing more of it will reach a table.
   [[nodiscard]] bool closed(WorkerId worker) const;
   /// That of the next request of the worker with this rank.
-  [[nodiscard]] std::uint32_t cohort_of(std::int32_t rank) const { return cohorts_[rank]->id; }
+  [[nodiscard]] const Cohort& cohort_of(std::int32_t rank) const { return *cohorts_[rank]; }
 
   // These do nothing if the peer is gone, whoever has its rank now.
   void send(Peer& to, Head head, const Payload& payload);

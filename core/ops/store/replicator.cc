@@ -197,10 +197,10 @@ void Replicator::send_rows(const Table& table, Copy& copy) {
   copy.stage = last ? Copy::Stage::whole : Copy::Stage::sending;
 }
 
-void Replicator::decline(const Table& table, const Status& why) {
+void Replicator::decline(const Table& table, NodeId server, const Status& why) {
   Context& context = partition_.context();
-  context.log()(LogLevel::warning, "{} has no second copy of the table \"{}\" at present: {}",
-                to_string(context.self()), table.name(), why.message());
+  context.log()(LogLevel::warning, "the table \"{}\" has one copy at present, since {} refused: {}",
+                table.name(), to_string(server), why.message());
   copies_[table.id()] = {.stage = Copy::Stage::declined, .retry = context.now() + retry_interval};
   describe(table, false);
 }
@@ -220,7 +220,7 @@ void Replicator::advance() {
     }
     if (copy.stage == Copy::Stage::sending && table.at_rest() && confirmed_ >= last_rows_) {
       if (const Status sent = attempt([&] { send_rows(table, copy); }); !sent.ok()) {
-        decline(table, sent);
+        decline(table, partition_.context().self(), sent);
       }
     }
     const bool unfinished = copy.stage <= Copy::Stage::sending;
@@ -259,7 +259,7 @@ void Replicator::on_message(const Message& message) {
     release();
   } else if (head.kind == Kind::declined) {
     if (const Table* table = partition_.catalog().find(head.table); table && logs(*table)) {
-      decline(*table, partition_.rpc().status_of(message));
+      decline(*table, backup_->id(), partition_.rpc().status_of(message));
       advance();
     }
   } else if (head.kind == Kind::departed && head.id < departed_.size()) {

@@ -77,7 +77,8 @@ class Replicator : Immovable {
   void enrol(const Table& table, bool urgent);
   void describe(const Table& table, bool with_rows);
   void send_rows(const Table& table, Copy& copy);
-  void decline(const Table& table, const Status& why);
+  /// `server` is the one that has failed to make the copy.
+  void decline(const Table& table, NodeId server, const Status& why);
   void append(Head head, const Payload& payload);
   /// Whether the log has the table's changes.
   [[nodiscard]] bool logs(const Table& table) const;

@@ -10,7 +10,6 @@ Router::Router(Rpc& rpc, Listener& listener)
       listener_(listener),
       routes_(rpc.parts()),
       cohort_(std::make_shared<Cohort>(Cohort::founders(rpc.context().roster().founders()))),
-      epoch_(rpc.context().members().epoch()),
       next_change_(rpc.worker_id(rpc.context().self().rank).first_change()) {
   for (std::int32_t part = 0; part < rpc.parts(); ++part) {
     routes_[part].primary = &rpc.server(part);
@@ -91,36 +90,27 @@ void Router::transmit(std::int32_t part, Head head, const Payload& payload, std:
 
 void Router::resume(std::int32_t part, std::uint64_t change, const Cohort& cohort) {
   routes_[part].cohort = cohort.id;
-  post(part, {.kind = Kind::resume, .change = change},
-       encode(max_varint_size + cohort.members.size() * worker_id_bound, [&](Writer& out) {
+  const std::size_t bound =
+      max_varint_size + status_bound(cohort.cause) + cohort.members.size() * worker_id_bound;
+  post(part, {.kind = Kind::resume, .change = change}, encode(bound, [&](Writer& out) {
          out.varint(cohort.id);
+         write_status(out, cohort.cause);
          for (const WorkerId worker : cohort.members) {
            write_worker_id(out, worker);
          }
        }));
 }
 
-bool Router::on_regroup() {
-  const EpochMembers& epoch = rpc_.context().members().epoch_members();
-  if (std::exchange(epoch_, epoch.epoch) == epoch.epoch) {
-    return false;
-  }
-  Cohort next{epoch.epoch};
-  for (const std::int32_t rank : epoch.ranks) {
-    next.members.push_back(rpc_.worker_id(rank));
-  }
-  if (next.members == cohort_->members) {
-    return false;
-  }
-  cohort_ = std::make_shared<Cohort>(std::move(next));
-  return true;
-}
-
-void Router::announce_cohort() {
+void Router::enter(std::shared_ptr<const Cohort> cohort, bool has_tables) {
+  cohort_ = std::move(cohort);
   for (std::int32_t part = 0; part < rpc_.parts(); ++part) {
-    resume(part, next_change_, *cohort_);
+    if (has_tables || primary(part).linked()) {
+      resume(part, next_change_, *cohort_);
+    }
   }
-  std::ignore = ready();
+  if (has_tables) {
+    std::ignore = ready();
+  }
 }
 
 void Router::on_delivery(Peer& from, Message message) {

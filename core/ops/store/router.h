@@ -63,11 +63,11 @@ class Router : Immovable {
   void count_change() { ++next_change_; }
   [[nodiscard]] std::uint64_t next_change() const { return next_change_; }
 
-  [[nodiscard]] const Cohort& cohort() const { return *cohort_; }
-  /// Returns whether an epoch has begun that has other members than the last.
-  bool on_regroup();
-  /// Tells all parts the cohort now, and not only with the next request.
-  void announce_cohort();
+  /// That of the requests that are sent now.
+  [[nodiscard]] const std::shared_ptr<const Cohort>& cohort() const { return cohort_; }
+  /// Tells the parts at once, since others may be waiting for this worker's push. It makes no new
+  /// links for that unless the worker `has_tables`.
+  void enter(std::shared_ptr<const Cohort> cohort, bool has_tables);
 
   void on_delivery(Peer& from, Message message);
   /// `in_use` if the worker has operations under way.
@@ -121,7 +121,6 @@ class Router : Immovable {
   Listener& listener_;
   std::vector<Route> routes_;  ///< By part.
   std::shared_ptr<const Cohort> cohort_;
-  std::uint32_t epoch_;
   std::uint64_t next_change_;
   std::uint32_t searches_ = 0;
 };

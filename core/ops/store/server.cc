@@ -13,7 +13,16 @@ Server::Server(Context& context, const Enter& enter) : Rpc(context) {
 
 void Server::stop() { std::ranges::for_each(partitions_, &Partition::stop); }
 
-void Server::on_tick() { std::ranges::for_each(partitions_, &Partition::on_tick); }
+void Server::on_tick() {
+  std::ranges::for_each(partitions_, &Partition::on_tick);
+  if (context().peer(context().self()).draining()) {
+    const Status objection = objection_to_drain();
+    if (!std::exchange(drain_held_, !objection.ok()) && drain_held_) {
+      context().log()(LogLevel::warning, "{} cannot finish draining while {}",
+                      to_string(context().self()), objection.message());
+    }
+  }
+}
 
 bool Server::busy_with(const Peer& /*worker*/) const {
   return !std::ranges::all_of(partitions_, &Partition::may_leave);
@@ -37,6 +46,10 @@ Partition& Server::partition(std::int32_t part) {
 }
 
 void Server::on_delivery(Peer& from, Message message) {
+  if (message.head.kind == Kind::pristine && from.id().role == Role::server) {
+    partition(context().self().rank).on_pristine();
+    return;
+  }
   Partition& addressee = partition(message.head.part);
   addressee.on_delivery(from, std::move(message));
 }

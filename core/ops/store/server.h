@@ -35,6 +35,7 @@ class Server final : public Rpc {
 
   SumClock clock_;
   std::list<Partition> partitions_;
+  bool drain_held_ = false;  ///< That has been logged.
 };
 
 }  // namespace pushmesh::store

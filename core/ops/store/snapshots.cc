@@ -433,7 +433,7 @@ void Snapshots::publish(Session& session) {
     tables.push_back({saved.name, partition_.catalog().find(saved.name)->declaration()});
   }
   session.stage = Session::Stage::done;
-  partition_.catalog().on_restored();
+  partition_.catalog().on_complete();
   notify(session, {.kind = Kind::restored}, encode_listings({}, tables));
 }
 

@@ -224,6 +224,13 @@ void Table::accept(Request request) {
                         "to a synchronous or bounded table"});
       return;
     }
+    if (synchronous() && request.cohort->interim()) {
+      partition_.reply(*request.from, {.id = head.id},
+                       {Code::invalid_argument,
+                        "this worker's last regroup() has not succeeded; wait for it, or call it "
+                        "again"});
+      return;
+    }
     if (request.cohort->id > cohort()) {
       cohort_ = request.cohort;
     }
@@ -449,9 +456,9 @@ std::vector<WorkerId> Table::laggards(const Request& push) {
   return awaited;
 }
 
-bool Table::has_moved_on(WorkerId worker, std::uint32_t cohort) const {
+const Cohort& Table::next_cohort(WorkerId worker) const {
   const std::list<Request>& queue = queues_[worker.rank];
-  return (queue.empty() ? partition_.cohort_of(worker.rank) : queue.front().cohort->id) > cohort;
+  return queue.empty() ? partition_.cohort_of(worker.rank) : *queue.front().cohort;
 }
 
 Status Table::absence(WorkerId worker, std::uint32_t cohort) const {
@@ -461,12 +468,14 @@ Status Table::absence(WorkerId worker, std::uint32_t cohort) const {
       return gone;
     }
   }
-  if (has_moved_on(worker, cohort)) {
-    return {Code::peer_lost,
-            to_string(worker.node()) + " has called regroup() without its push for this step",
-            worker.node()};
+  if (!has_moved_on(worker, cohort)) {
+    return {};
   }
-  return {};
+  const std::string name = to_string(worker.node());
+  const char* deed = "has called regroup() without its push for this step";
+  const Status& cause = next_cohort(worker).cause;
+  return cause.ok() ? Status(Code::peer_lost, fmt::format("{} {}", name, deed), worker.node())
+                    : consequence_of(cause, name, deed);
 }
 
 // One that has gone is the reason why others have regrouped.

@@ -197,8 +197,12 @@ class Table : public std::enable_shared_from_this<Table>, Immovable {
 
   /// The workers that a push at the head of its queue is waiting for.
   std::vector<WorkerId> laggards(const Request& push);
-  /// Whether the next request of the worker's rank is of a later cohort than `cohort`.
-  [[nodiscard]] bool has_moved_on(WorkerId worker, std::uint32_t cohort) const;
+  /// That of the next request of the worker's rank.
+  [[nodiscard]] const Cohort& next_cohort(WorkerId worker) const;
+  /// Whether that is later than `cohort`.
+  [[nodiscard]] bool has_moved_on(WorkerId worker, std::uint32_t cohort) const {
+    return next_cohort(worker).id > cohort;
+  }
   /// Why `worker` will never push again as a member of `cohort`, or ok.
   [[nodiscard]] Status absence(WorkerId worker, std::uint32_t cohort) const;
   /// The same for any of `workers`.
