@@ -46,9 +46,9 @@ struct SchedulerClient::State {
           protocol.tick(Clock::now());
         }
       } catch (...) {
-        const Status why = current_failure();
-        log(LogLevel::info, "cannot reach the scheduler: {}", why.message());
         if (!stop.raised()) {
+          const Status why = current_failure();
+          log(LogLevel::info, "cannot reach the scheduler: {}", why.message());
           protocol.dial_failed(why);
         }
         if (!protocol.finished()) {

@@ -162,9 +162,12 @@ std::string SchedulerProtocol::missing_from(const std::string& team) const {
   if (!state.team.assembled()) {
     return state.team.missing();
   }
-  const std::vector<NodeId> awaited =
-      state.recovery ? state.recovery->missing(state.team) : std::vector<NodeId>();
-  return awaited.empty() ? "" : fmt::format("waits for {} to come back", to_string(awaited));
+  if (!state.recovery) {
+    return {};
+  }
+  const std::vector<NodeId> awaited = state.recovery->missing(state.team);
+  return fmt::format("waits for {} to come back",
+                     awaited.empty() ? "any other members" : to_string(awaited));
 }
 
 /// Nodes speak only when spoken to, so their silence counts only while the scheduler runs.

@@ -251,6 +251,9 @@ class Trial:
         report = outcome_of(pushmesh.job_report, 0, **self._address)
         if isinstance(report, pushmesh.Error):
             raise HangError(f"status failed: {report}")
+        if waits := [team["missing"] for team in report["teams"] if team["missing"]]:
+            self._listen(0.1)
+            return f"the scheduler {waits[0]}"
         listed = {
             (node["role"], node["rank"], node["pid"], node["state"])
             for team in report["teams"]

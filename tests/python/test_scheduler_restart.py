@@ -91,6 +91,16 @@ def test_regroup_waits_for_a_scheduler_only_so_long(plain_job):
     assert caught.value.role == "scheduler"
 
 
+def test_a_server_outlasts_the_loss_of_its_scheduler_and_its_last_worker(plain_job):
+    job = plain_job(1, 1, scheduler=free_address(), elastic=True, rejoin_timeout=DEADLINE)
+    scheduler = start_scheduler(job)
+    job.run(ECHO_SERVER)
+    with job.join(Worker):
+        stop(scheduler)
+    start_scheduler(job)
+    assert job.join(Worker).push_pull(meta=b"still").meta == b"still"
+
+
 def test_a_waiting_newcomer_does_not_start_a_second_service(plain_job):
     job = plain_job(0, 1, scheduler=free_address(), max_workers=1)
     scheduler = start_scheduler(job)

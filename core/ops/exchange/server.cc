@@ -239,12 +239,9 @@ std::vector<NodeId> Server::recall_offers(const Matches& matches) {
   if (drained_ && drained_()) {
     fail(Code::finished, "this server has drained");
   }
-  // With neither workers nor a scheduler, only a service is taken to be still wanted.
-  const Membership& members = context_.members();
-  const bool service = context_.roster().service();
-  if (members.workers_present() == 0 &&
-      (!members.admits() || (members.cut_off() && !service) ||
-       context_.now() >= after(deserted_at_, context_.settings().rejoin_time(service)))) {
+  const Duration patience = context_.settings().rejoin_time(context_.roster().service());
+  if (context_.members().workers_present() == 0 &&
+      (!context_.members().admits() || context_.now() >= after(deserted_at_, patience))) {
     if (!last_loss_.ok()) {
       throw Error(std::exchange(last_loss_, {}));
     }
