@@ -1,5 +1,6 @@
 """Groups that change their members."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -367,6 +368,25 @@ def test_a_compiled_backward_pass_divides_by_the_new_size(rank, tmp_path):
         reconfigure(uuid, [handles[each] for each in members])
         with torch._dynamo.compiled_autograd._enable(compiler):
             assert_mean_gradients(model, rank, members)
+
+
+@reconfiguring(2, "pushmesh")
+def test_nobody_dials_for_the_scheduler_of_a_rank_0_that_has_left(rank, tmp_path):
+    """Members that do are slow to hang up, which holds up rank 0's reconfiguration."""
+
+    def dials():
+        with contextlib.suppress(OSError):  # A thread may end meanwhile.
+            names = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+            return "pushmesh-member\n" in names
+        return True
+
+    assert dials()
+    (board := Board(tmp_path)).meet("ready", rank, range(2))
+    if rank == 0:
+        dist.group.WORLD.abort()
+    while dials():  # The job has a deadline.
+        threading.Event().wait(0.01)
+    board.meet("done", rank, range(2))
 
 
 def test_members_on_two_hosts():

@@ -16,6 +16,7 @@ import json
 import os
 import secrets
 import socket
+import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -68,7 +69,16 @@ def first_worker(scheduler: Scheduler, options: Options) -> Worker:
     except BaseException:
         scheduler.close()
         raise
-    worker._before_close.append(scheduler.close)
+
+    def close() -> None:
+        # The worker goes first. Otherwise the members would take the job for one that goes on, and
+        # dial for another scheduler, and this one's close would wait 0.1 s for them to hang up.
+        with scheduler:
+            if closing := reference():
+                closing.close()
+
+    reference = weakref.ref(worker)
+    worker._before_close.append(close)
     return worker
 
 
