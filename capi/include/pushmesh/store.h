@@ -57,8 +57,8 @@ enum pushmesh_update {
 
 /**
  * How the pushes of different workers make steps. A table's workers are those that started the job,
- * and after pushmesh_worker_regroup() the members. If that changes them, pushes are counted anew,
- * and a synchronous step that lacks some fails with PUSHMESH_PEER_LOST.
+ * and after pushmesh_worker_regroup() the members. Each regroup counts pushes anew, and a
+ * synchronous step that lacks some fails with PUSHMESH_PEER_LOST.
  */
 enum pushmesh_consistency {
   /** Each push is a step, taken on arrival. */
