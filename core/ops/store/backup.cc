@@ -36,20 +36,29 @@ void Backup::report_departure(std::int32_t rank) {
 }
 
 void Backup::on_entry(Message entry) {
-  entries_.push_back(std::move(entry));
   advance();
+  const bool may_wait = is_change(entry.head.kind) && idle();
+  entries_.push_back(std::move(entry));
+  may_wait ? confirm_first() : advance();
 }
 
 // An entry is confirmed before it is replayed, so that the worker does not wait for that. It is as
 // safe here as in the rows, since a takeover waits until all have been replayed.
-void Backup::advance() {
-  while (!busy_ && !retired_ && !entries_.empty()) {
-    Message entry = std::move(entries_.front());
-    entries_.pop_front();
+void Backup::confirm_first() {
+  if (!std::exchange(first_confirmed_, true)) {
     ++position_;
-    if (!is_change(entry.head.kind) || entry.head.applied != 0) {
+    if (const Head& head = entries_.front().head; !is_change(head.kind) || head.applied != 0) {
       tell({.kind = Kind::confirm, .change = position_});
     }
+  }
+}
+
+void Backup::advance() {
+  while (!busy_ && !retired_ && !entries_.empty()) {
+    confirm_first();
+    Message entry = std::move(entries_.front());
+    entries_.pop_front();
+    first_confirmed_ = false;
     if (const Status outcome = attempt([&] { replay(std::move(entry)); }); !outcome.ok()) {
       synced_ = false;
       retire();

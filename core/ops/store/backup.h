@@ -25,7 +25,10 @@ class Backup : public std::enable_shared_from_this<Backup>, Immovable {
   [[nodiscard]] std::uint32_t primary_arrival() const { return primary_arrival_; }
   [[nodiscard]] Term term() const { return term_; }
 
+  /// A change is confirmed, but may wait for advance() or the next entry to be replayed.
   void on_entry(Message entry);
+  /// Replays what has come.
+  void advance();
   /// Tells the primary that this server has lost the worker of that rank.
   void report_departure(std::int32_t rank);
 
@@ -46,7 +49,7 @@ class Backup : public std::enable_shared_from_this<Backup>, Immovable {
     bool whole = false;
   };
 
-  void advance();
+  void confirm_first();
   void replay(Message entry);
   void describe(const Message& entry);
   void add_rows(Replica& replica, Message entry);
@@ -62,6 +65,7 @@ class Backup : public std::enable_shared_from_this<Backup>, Immovable {
   std::uint32_t primary_arrival_;
   Term term_;
   std::deque<Message> entries_;
+  bool first_confirmed_ = false;
   std::uint64_t position_ = 0;
   std::vector<Message> step_;  ///< The changes that wait for the last of their step.
   std::map<std::uint64_t, Replica> replicas_;

@@ -273,7 +273,14 @@ void Partition::on_replication(Peer& server, Message message) {
   }
 }
 
+void Partition::advance_backup() {
+  if (backup_) {
+    backup_->advance();
+  }
+}
+
 void Partition::answer_probes() {
+  advance_backup();
   if (backup_ && !backup_->idle()) {
     return;
   }
@@ -376,6 +383,7 @@ bool Partition::may_leave() const {
 
 // Of two that drain at once, the one with the lower rank stays until it has been relieved.
 void Partition::on_leaving(Peer& server) {
+  advance_backup();
   if (staying_ != &server && (!draining() || context().self().rank < server.id().rank)) {
     leaving_ = &server;
     post(server, {.kind = Kind::staying});
@@ -389,6 +397,7 @@ void Partition::advance_tables() {
 }
 
 void Partition::on_tick() {
+  advance_backup();
   for (const auto& [id, table] : catalog_.tables()) {
     table->report();
   }

@@ -37,6 +37,9 @@ class Partition : Immovable {
   void on_tick();
   /// Another server says that the job had no tables when this one came.
   void on_pristine();
+  /// Replays the change that the backup has confirmed and put off, if there is one.
+  void advance_backup();
+  [[nodiscard]] bool holds_replies() const { return replicator_.holds_replies(); }
 
   /// Why this server cannot leave, or ok.
   [[nodiscard]] Status objection_to_drain() const;

@@ -37,6 +37,7 @@ class Replicator : Immovable {
   void record(const Table& table, std::span<Request* const> changes, const Status& outcome);
 
   void reply(Peer& worker, const Head& head, Payload payload);
+  [[nodiscard]] bool holds_replies() const { return !held_.empty(); }
 
   /// Sends the rows that are due, of the tables that are not busy.
   void advance();

@@ -52,6 +52,11 @@ void Server::on_delivery(Peer& from, Message message) {
   }
   Partition& addressee = partition(message.head.part);
   addressee.on_delivery(from, std::move(message));
+  // One push makes this server both a primary and a backup. Its reply needs a confirmation that is
+  // about to come, and would wait for all of a replay that began now.
+  if (std::ranges::none_of(partitions_, &Partition::holds_replies)) {
+    std::ranges::for_each(partitions_, &Partition::advance_backup);
+  }
 }
 
 void Server::on_gone(Peer& peer) {
