@@ -8,8 +8,8 @@
 
 namespace pushmesh {
 
-Status::Status(Code code, std::string message, NodeId peer)
-    : failure_(std::make_shared<const Failure>(Failure{code, std::move(message), peer})) {}
+Status::Status(Code code, std::string message, NodeId peer, NodeId witness)
+    : failure_(std::make_shared<const Failure>(Failure{code, std::move(message), peer, witness})) {}
 
 void fail_system(std::string_view action, int error_number) {
   const std::string reason = std::generic_category().message(error_number);

@@ -33,11 +33,13 @@ enum class Code : std::uint8_t {
 class Status {
  public:
   Status() = default;
-  Status(Code code, std::string message, NodeId peer = {});
+  Status(Code code, std::string message, NodeId peer = {}, NodeId witness = {});
 
   [[nodiscard]] bool ok() const { return failure_ == nullptr; }
   [[nodiscard]] Code code() const { return ok() ? Code::ok : failure_->code; }
   [[nodiscard]] NodeId peer() const { return ok() ? NodeId{} : failure_->peer; }
+  /// The node that lost its link to peer(), if that is the failure and it is known.
+  [[nodiscard]] NodeId witness() const { return ok() ? NodeId{} : failure_->witness; }
   [[nodiscard]] const char* message() const { return ok() ? "" : failure_->message.c_str(); }
 
  private:
@@ -45,6 +47,7 @@ class Status {
     Code code;
     std::string message;
     NodeId peer;
+    NodeId witness;
   };
   std::shared_ptr<const Failure> failure_;
 };

@@ -24,20 +24,22 @@ Status consequence_of(const Status& loss, std::string_view node, std::string_vie
   // A loss may be passed along a chain of nodes, and each adds to its end.
   constexpr std::size_t longest = 1024;
   return {Code::peer_lost, fmt::format("{}; {} {}", clip(loss.message(), longest), node, deed),
-          loss.peer()};
+          loss.peer(), loss.witness()};
 }
 
 void write_status(Writer& out, const Status& status) {
   out.fixed(static_cast<std::uint8_t>(status.code()));
   if (!status.ok()) {
-    out.varint(static_cast<std::uint8_t>(status.peer().role));
-    out.varint(static_cast<std::uint64_t>(status.peer().rank) + 1);
+    for (const NodeId node : {status.peer(), status.witness()}) {
+      out.varint(static_cast<std::uint8_t>(node.role));
+      out.varint(static_cast<std::uint64_t>(node.rank) + 1);
+    }
     out.sized(as_bytes(status.message()));
   }
 }
 
 std::size_t status_bound(const Status& status) {
-  return 4 * max_varint_size + std::string_view(status.message()).size();
+  return 6 * max_varint_size + std::string_view(status.message()).size();
 }
 
 Status read_status(Reader& in) {
@@ -48,20 +50,29 @@ Status read_status(Reader& in) {
   if (code > Code::internal) {
     fail_malformed("a status has an unknown code");
   }
-  const NodeId culprit{static_cast<Role>(in.varint(PUSHMESH_ROLE_SERVER)),
-                       static_cast<std::int32_t>(in.varint(INT32_MAX)) - 1};
-  return {code, std::string(in.text()), culprit};
+  const auto read_node = [&] {
+    return NodeId{static_cast<Role>(in.varint(PUSHMESH_ROLE_SERVER)),
+                  static_cast<std::int32_t>(in.varint(INT32_MAX)) - 1};
+  };
+  const NodeId culprit = read_node();
+  const NodeId witness = read_node();
+  return {code, std::string(in.text()), culprit, witness};
+}
+
+Status loss_as_seen_by(NodeId self, const Status& loss, NodeId sender) {
+  if (loss.peer() != self) {
+    return loss;
+  }
+  const bool witnessed = loss.witness().role != Role::none && loss.witness() != self;
+  return {Code::peer_lost, loss.message(), witnessed ? loss.witness() : sender, self};
 }
 
 Status read_loss(Reader& in, NodeId sender, NodeId self) {
-  Status loss = read_status(in);
+  const Status loss = read_status(in);
   if (!loss.ok() && loss.code() != Code::peer_lost) {
     fail_malformed("what was passed on as a loss is none");
   }
-  if (loss.peer() == self) {
-    return {Code::peer_lost, loss.message(), sender};
-  }
-  return loss;
+  return loss_as_seen_by(self, loss, sender);
 }
 
 void Membership::assemble(Roster roster, NodeId self) {

@@ -47,14 +47,17 @@ class FirstLoss {
 /// "`loss`; `node` `deed`", which blames the node that `loss` blames.
 Status consequence_of(const Status& loss, std::string_view node, std::string_view deed);
 
-/// A status in a message: its code (u8), and unless that is 0, the culprit's role and rank + 1
-/// (varints) and the text (sized).
+/// A status in a message: its code (u8), and unless that is 0, the role and rank + 1
+/// (varints) of the culprit and of the witness, and the text (sized).
 void write_status(Writer& out, const Status& status);
 std::size_t status_bound(const Status& status);
 Status read_status(Reader& in);
 
-/// Reads the FirstLoss::cause() of `sender`. One that blames `self` is turned on the sender, since
-/// a node never takes itself for lost.
+/// A node never takes itself for lost. So a loss that blames `self` is turned on the other end of
+/// the broken link, or on the `sender` who has passed it on if that end is unknown.
+Status loss_as_seen_by(NodeId self, const Status& loss, NodeId sender);
+
+/// Reads the FirstLoss::cause() of `sender`, as `self` sees it.
 Status read_loss(Reader& in, NodeId sender, NodeId self);
 
 /// This node's one view of who is in its job: who has each rank, who has gone, and which workers

@@ -280,9 +280,11 @@ void Peer::settle_close_status() {
     message += fmt::format(" or died, and the scheduler is gone: {}", fault_text_);
   }
   NodeId culprit = id_;
+  NodeId witness = context_.self();
   if (!passed_on_.ok()) {
     message = consequence_of(passed_on_, name_, "has closed since").message();
     culprit = passed_on_.peer();
+    witness = passed_on_.witness();
   }
   if (const Membership& members = context_.members(); members.contact() == Contact::expelled) {
     message = members.contact_status().message();
@@ -298,7 +300,7 @@ void Peer::settle_close_status() {
     message += warning;
     context_.operations().amend_failures(warning);
   }
-  close_status_ = Status(Code::peer_lost, std::move(message), culprit);
+  close_status_ = Status(Code::peer_lost, std::move(message), culprit, witness);
   phase_ = Phase::gone;
   drop_messages();
   if (rendezvous_) {

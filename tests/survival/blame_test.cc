@@ -192,6 +192,40 @@ TEST(Blame, EverySurvivorNamesTheNodeThatWasKilled) {
   }
 }
 
+// Worker 2 gives worker 0 up, which hears of that only through worker 1.
+TEST(Blame, ANodeThatIsToldOfItsOwnLossNamesTheOtherEndOfTheLink) {
+  bool cut = false;
+  std::deque<SimulatedNetwork> networks;
+  const auto connect = [&](NodeId a, NodeId b) -> LinkPair {
+    SimulatedNetwork& network = networks.emplace_back(1);
+    auto [first, second] = network.connect();
+    return {std::move(first), std::move(second), [&network, &cut, spared = a.rank + b.rank != 2] {
+              while ((spared || !cut) && network.step()) {
+              }
+              return true;
+            }};
+  };
+  Memory memory;
+  const Sample sample(memory, Place::ordinary, Contents(8), "int32");
+  Team team(3, 0, connect, Settings{.timeout = forever, .log_level = LogLevel::off});
+  const auto blamed_by = [&](int rank, int source) {
+    return team.wait(team.keep(team.worker(rank).p2p(Kind::recv, sample.tensor(), source)))
+        .peer()
+        .rank;
+  };
+  const auto regroup = [&](int rank) {
+    team.keep(team.worker(rank).collectives->epochs().regroup(0, {}));
+  };
+  cut = true;
+  team.worker(2).context.peer({Role::worker, 0}).disconnect("it fell silent");
+  EXPECT_EQ(blamed_by(2, 0), 0);
+  regroup(2);
+  EXPECT_EQ(blamed_by(1, 2), 0);
+  regroup(1);
+  EXPECT_EQ(blamed_by(0, 1), 2);
+  EXPECT_FALSE(team.worker(0).context.peer({Role::worker, 2}).gone());
+}
+
 /// Worker 1 has been told that worker 2 is lost.
 class PastLoss : public TeamTest {
  protected:

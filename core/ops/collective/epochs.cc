@@ -127,9 +127,7 @@ void Epochs::on_link(Peer& peer) {
 
 void Epochs::on_regrouping(std::int32_t rank, std::uint32_t epoch, const Status& loss) {
   if (epoch == members_.epoch() && members_.in_epoch(rank) && !members_.at(rank).linked()) {
-    note_regrouping(rank, loss.peer() == context_.self()
-                              ? Status(Code::peer_lost, loss.message(), {Role::worker, rank})
-                              : loss);
+    note_regrouping(rank, loss_as_seen_by(context_.self(), loss, {Role::worker, rank}));
   }
 }
 
