@@ -12,10 +12,15 @@ namespace {
 /// Time for the driver to find that a connection is gone. No answer is awaited.
 constexpr Duration roll_call_time = std::chrono::milliseconds(2);
 
-constexpr const char* late_for_node = "the job did not assemble within this node's join_timeout: ";
+constexpr const char* late_for_node = "the job did not assemble within this node's join_timeout";
 
 std::string missing_in(const std::string& name, const Team& team) {
-  return name.empty() ? team.missing() : fmt::format("in team \"{}\", {}", name, team.missing());
+  const std::string text = team.missing().text;
+  return name.empty() ? text : fmt::format("in team \"{}\", {}", name, text);
+}
+
+Unassembled unassembled(std::string_view cause, const std::string& name, const Team& team) {
+  return {fmt::format("{}: {}", cause, missing_in(name, team)), team.missing().first};
 }
 
 std::string of_another_job(const Join& join, const std::string& job_name) {
@@ -75,7 +80,7 @@ void SchedulerProtocol::join(const Connection& from, const Join& join, Time now)
   if (state.recovery || state.team.expect_later(join)) {
     state.contenders.insert_or_assign(from, join);
     evict_misfits(state.team);
-    if (join.last_call || !abandoned_.empty()) {
+    if (join.last_call || !abandoned_.ok()) {
       decide(join.team, state);
     }
   } else if (!state.team.assembled() && state.team.objection(join).empty()) {
@@ -153,8 +158,8 @@ std::string SchedulerProtocol::make_room(const Join& join) {
 
 void SchedulerProtocol::slot(const Connection& from, const Join& join) {
   TeamState& state = teams_.at(join.team);
-  if (!abandoned_.empty() && !state.team.assembled()) {
-    send(from, Refusal{Code::peer_lost, abandoned_});
+  if (!abandoned_.ok() && !state.team.assembled()) {
+    send(from, Unassembled::of(abandoned_));
     return;
   }
   if (const std::string problem = shortage(join.size, team_count_); !problem.empty()) {
@@ -237,16 +242,16 @@ void SchedulerProtocol::hear_contenders(const std::string& name, TeamState& stat
     } else if (!state.recovery && !state.team.expect_later(join)) {
       const std::string problem = state.team.objection(join);
       problem.empty() ? slot(connection, join) : refuse(connection, join.member, problem);
-    } else if (!state.recovery && !abandoned_.empty()) {
-      send(connection, Refusal{Code::peer_lost, abandoned_});
+    } else if (!state.recovery && !abandoned_.ok()) {
+      send(connection, Unassembled::of(abandoned_));
     } else if (!join.last_call || state.team.complete()) {
       state.contenders.emplace(connection, join);
+    } else if (state.recovery) {
+      send(connection, Refusal{Code::peer_lost,
+                               "this node's join_timeout passed while the scheduler was "
+                               "learning the running job from its members"});
     } else {
-      send(connection,
-           Refusal{Code::peer_lost, state.recovery
-                                        ? "this node's join_timeout passed while the scheduler was "
-                                          "learning the running job from its members"
-                                        : late_for_node + missing_in(name, state.team)});
+      send(connection, unassembled(late_for_node, name, state.team));
     }
   }
 }
@@ -266,21 +271,23 @@ void SchedulerProtocol::give_up(const Connection& connection) {
     decide(name, teams_.at(name));
   }
   if (!team.assembled() && sessions_.contains(connection)) {
-    send(connection, Refusal{Code::peer_lost, late_for_node + missing_in(name, team)});
+    send(connection, unassembled(late_for_node, name, team));
     team.excuse(connection);
     unseat(connection);
   }
 }
 
 /// Refuses all nodes that still wait, and returns what is missing after `cause`.
-std::string SchedulerProtocol::abandon_assembly(const std::string& cause) {
+Status SchedulerProtocol::abandon_assembly(const std::string& cause) {
   std::string missing;
+  NodeId first;
   members_due_ = Time::min();
   for (auto& [name, state] : teams_) {
     decide(name, state);
     if (!state.team.assembled()) {
-      const std::string here = missing_in(name, state.team);
-      append_item(missing, here, "; ");
+      Unassembled news = unassembled(cause, name, state.team);
+      append_item(missing, missing_in(name, state.team), "; ");
+      first = news.missing;
       std::vector<Connection> waiting = state.team.connections();
       for (const Connection& connection : waiting) {
         unseat(connection);
@@ -288,18 +295,18 @@ std::string SchedulerProtocol::abandon_assembly(const std::string& cause) {
       for (const auto& [connection, join] : std::exchange(state.contenders, {})) {
         waiting.push_back(connection);
       }
-      deliveries_.push_back(
-          {std::move(waiting), Refusal{Code::peer_lost, fmt::format("{}: {}", cause, here)}});
+      deliveries_.push_back({std::move(waiting), std::move(news)});
     }
   }
   if (const auto absent = team_count_ - std::ssize(teams_); absent > 0) {
     append_item(missing,
                 team_count_ == 1
-                    ? Team({settings_.workers, settings_.servers}).missing()
+                    ? Team({settings_.workers, settings_.servers}).missing().text
                     : fmt::format("nobody came of {} of the {} teams", absent, team_count_),
                 "; ");
   }
-  abandoned_ = fmt::format("{}: {}", cause, missing);
+  abandoned_ = {Code::peer_lost, fmt::format("{}: {}", cause, missing),
+                team_count_ == 1 ? first : NodeId{}};
   return abandoned_;
 }
 

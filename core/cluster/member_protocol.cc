@@ -80,6 +80,8 @@ void MemberProtocol::receive(Message message) {
   } else if (phase_ == Phase::joining) {
     if (auto* const roster = std::get_if<Roster>(&message)) {
       accept(std::move(*roster));
+    } else if (const auto* const news = std::get_if<Unassembled>(&message)) {
+      abort({Code::peer_lost, news->reason, news->missing});
     }
   } else if (const auto* const farewell = std::get_if<Farewell>(&message)) {
     dismissed_ = true;
@@ -317,7 +319,8 @@ void MemberProtocol::report(const Regrouping& news) {
     const bool known = shape_.has_rank(loss.culprit) || loss.culprit == NodeId{Role::scheduler, 0};
     const Status why = loss.text.empty()
                            ? Status()
-                           : Status(Code::peer_lost, loss.text, known ? loss.culprit : NodeId{});
+                           : Status(Code::peer_lost, loss.text, known ? loss.culprit : NodeId{},
+                                    shape_.has_rank(loss.witness) ? loss.witness : NodeId{});
     for (const std::int32_t rank : ranks) {
       if (is_peer({Role::worker, rank})) {
         events_.regrouping(rank, news.epoch, why);

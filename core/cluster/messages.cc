@@ -31,6 +31,7 @@ auto fields(Departure& m) { return std::tie(m.id, m.loss, m.culprit); }
 auto fields(Leave& m) { return std::tie(m.culprit); }
 auto fields(Hello& m) { return std::tie(m.version); }
 auto fields(Refusal& m) { return std::tie(m.code, m.reason); }
+auto fields(Unassembled& m) { return std::tie(m.reason, m.missing); }
 auto fields(Challenge& m) { return std::tie(m.nonce, m.scheduler_id); }
 auto fields(Join& m) {
   return std::tie(m.nonce, m.member, m.team, m.teams, m.size, m.attempt, m.last_call, m.elasticity,
@@ -48,7 +49,7 @@ auto fields(Resume& m) {
 auto fields(Resumed& m) { return std::tie(m.roster, m.epoch, m.arrivals); }
 auto fields(Departures& m) { return std::tie(m.members); }
 auto fields(Arrival& m) { return std::tie(m.member); }
-auto fields(Loss& m) { return std::tie(m.text, m.culprit); }
+auto fields(Loss& m) { return std::tie(m.text, m.culprit, m.witness); }
 auto fields(Regroup& m) { return std::tie(m.epoch, m.min_workers, m.lost, m.loss); }
 auto fields(Regrouping::Cause& m) { return std::tie(m.loss, m.ranks); }
 auto fields(Regrouping& m) { return std::tie(m.epoch, m.causes); }
@@ -257,10 +258,13 @@ bool valid(const Resumed& resumed) {
 
 bool valid(const Arrival& arrival) { return valid(arrival.member.placement); }
 
+bool valid(NodeId id) { return id.role <= Role::scheduler && within(id.rank, -1); }
+
 bool valid(const Loss& loss) {
-  return loss.text.size() <= Loss::max_text && loss.culprit.role <= Role::scheduler &&
-         within(loss.culprit.rank, -1);
+  return loss.text.size() <= Loss::max_text && valid(loss.culprit) && valid(loss.witness);
 }
+
+bool valid(const Unassembled& news) { return valid(news.missing); }
 
 bool valid(const Regroup& request) { return valid(request.loss); }
 
@@ -303,7 +307,7 @@ Loss Loss::of(const Status& status) {
   if (status.code() != Code::peer_lost) {
     return {};
   }
-  return {std::string(clip(status.message(), max_text)), status.peer()};
+  return {std::string(clip(status.message(), max_text)), status.peer(), status.witness()};
 }
 
 EpochRecord EpochRecord::of(const EpochMembers& members, std::int32_t workers,

@@ -107,6 +107,7 @@ struct Loss {
 
   std::string text;  ///< Empty if there was none.
   NodeId culprit;
+  NodeId witness;
 
   /// Empty unless `status` is a peer_lost, whose message is clipped to fit.
   static Loss of(const Status& status);
@@ -208,10 +209,18 @@ struct Findings {
   monitor::Blob survey;
 };
 
+/// In place of the Roster, for a node that has waited for others in vain.
+struct Unassembled {
+  std::string reason;
+  NodeId missing;  ///< The first of those who are, if any is known.
+
+  static Unassembled of(const Status& why) { return {why.message(), why.peer()}; }
+};
+
 /// A message's index is its code on the wire, so new ones go at the end.
 using Message = std::variant<Hello, Refusal, Challenge, Join, Roster, Heartbeat, Departures, Leave,
                              Farewell, Arrival, Regroup, EpochMembers, Inquiry, Question, Answer,
-                             Findings, Regrouping, Resume, Resumed>;
+                             Findings, Regrouping, Resume, Resumed, Unassembled>;
 
 std::string encode(const Message& message);
 

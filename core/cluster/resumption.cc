@@ -67,7 +67,7 @@ std::string SchedulerProtocol::make_way(const Resume& resume) {
     return known->second.team.is(resume.roster) ? "" : other_job;
   }
   const Roster& shape = resume.roster;
-  if (!may_be_successor_ || !abandoned_.empty() ||
+  if (!may_be_successor_ || !abandoned_.ok() ||
       settings_.workers.value_or(shape.founders()) != shape.founders() ||
       settings_.servers.value_or(shape.founding_servers()) != shape.founding_servers()) {
     return other_job;

@@ -95,11 +95,9 @@ void SchedulerProtocol::tick(Time now) {
     }
   }
   if (now >= join_deadline_ && assembling()) {
-    failures_.push_back(
-        {.status = {Code::peer_lost,
-                    abandon_assembly(fmt::format(
-                        "the job did not assemble within the scheduler's join_timeout of {} s",
-                        to_seconds(settings_.join_timeout)))}});
+    failures_.push_back({.status = abandon_assembly(fmt::format(
+                             "the job did not assemble within the scheduler's join_timeout of {} s",
+                             to_seconds(settings_.join_timeout)))});
   }
   if (!outcome_ && sessions_.empty() && !assembling() && now >= rejoin_deadline_) {
     outcome_ = failures_.empty() ? Status() : failures_.front().status;
@@ -160,7 +158,7 @@ std::optional<monitor::NodeInfo> SchedulerProtocol::sight(const Connection& conn
 std::string SchedulerProtocol::missing_from(const std::string& team) const {
   const TeamState& state = teams_.at(team);
   if (!state.team.assembled()) {
-    return state.team.missing();
+    return state.team.missing().text;
   }
   if (!state.recovery) {
     return {};
@@ -263,9 +261,9 @@ void SchedulerProtocol::tell_news(TeamState& state, Time now) {
 }
 
 bool SchedulerProtocol::assembling() const {
-  return abandoned_.empty() && std::ranges::count_if(teams_, [](const auto& entry) {
-                                 return entry.second.team.assembled();
-                               }) < team_count_;
+  return abandoned_.ok() && std::ranges::count_if(teams_, [](const auto& entry) {
+                              return entry.second.team.assembled();
+                            }) < team_count_;
 }
 
 /// A job that is ending must not wait for a scheduler, nor meet that of the next job.

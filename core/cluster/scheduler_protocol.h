@@ -114,7 +114,7 @@ class SchedulerProtocol {
   void refuse(const Connection& to, const Member& member, const std::string& reason,
               Code code = Code::mismatch);
   void give_up(const Connection& connection);
-  std::string abandon_assembly(const std::string& cause);
+  Status abandon_assembly(const std::string& cause);
 
   // Members that come back, in resumption.cc.
   void resume(const Connection& from, const Resume& resume, Time now);
@@ -160,7 +160,7 @@ class SchedulerProtocol {
   std::map<Connection, Session> sessions_;
   std::unordered_map<std::uint64_t, Connection> incarnations_;
   std::vector<Delivery> deliveries_;
-  std::string abandoned_;          ///< Why no more teams can assemble.
+  Status abandoned_;               ///< Why no more teams can assemble.
   std::vector<Failure> failures_;  ///< Oldest first, without the losses that were made good.
   Time rejoin_deadline_ = Time::min();
   std::optional<Status> outcome_;

@@ -190,7 +190,7 @@ Roster Team::assemble(std::uint64_t job) {
   return roster();
 }
 
-std::string Team::missing_among(const std::vector<Claim>& claims, Size size) {
+Team::Missing Team::missing_among(const std::vector<Claim>& claims, Size size) {
   std::set<NodeId> ranked;
   std::map<Role, std::int32_t> unranked;
   for (const Claim& claim : claims) {
@@ -221,10 +221,10 @@ std::string Team::missing_among(const std::vector<Claim>& claims, Size size) {
         any ? "nobody said how many workers there are (set PUSHMESH_WORKERS)" : "no worker came",
         ", and ");
   }
-  return text;
+  return {std::move(text), absent.empty() ? NodeId{} : absent.front()};
 }
 
-std::string Team::missing() const {
+Team::Missing Team::missing() const {
   std::vector<Claim> present;
   present.reserve(slots_.size());
   for (const auto& [connection, slot] : slots_) {
@@ -232,9 +232,9 @@ std::string Team::missing() const {
   }
   std::vector<Claim> seen = present;
   seen.insert(seen.end(), excused_.begin(), excused_.end());
-  const std::string never_came = missing_among(seen, size_);
+  const Missing never_came = missing_among(seen, size_);
   // If everyone came, then not at the same time.
-  return never_came.empty() ? missing_among(present, size_) : never_came;
+  return never_came.text.empty() ? missing_among(present, size_) : never_came;
 }
 
 const Connection* Team::holder(NodeId id) const {

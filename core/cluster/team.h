@@ -59,8 +59,11 @@ class Team {
   /// starts an epoch.
   Roster assemble(std::uint64_t job);
 
-  /// "worker 2 and server 0 are missing".
-  [[nodiscard]] std::string missing() const;
+  struct Missing {
+    std::string text;  ///< "worker 2 and server 0 are missing".
+    NodeId first;
+  };
+  [[nodiscard]] Missing missing() const;
 
   // After assembly.
 
@@ -132,7 +135,7 @@ class Team {
   [[nodiscard]] std::string objection_to_newcomer(const Join& join) const;
   [[nodiscard]] std::int32_t free_local_rank(const Member& newcomer) const;
   [[nodiscard]] std::vector<Connection> by_arrival() const;
-  static std::string missing_among(const std::vector<Claim>& claims, Size size);
+  static Missing missing_among(const std::vector<Claim>& claims, Size size);
 
   Size told_;
   Size size_;              ///< What the scheduler or any placed node states.

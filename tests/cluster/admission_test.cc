@@ -131,6 +131,7 @@ TEST_F(Admission, EveryoneNamesTheSameMissingRanks) {
   for (const auto& status :
        {first.failure, second.failure, third.failure, outcome().value(), worker().failure}) {
     EXPECT_TRUE(says(status, Code::peer_lost, ": workers 2-3 and server 1 are missing"));
+    EXPECT_EQ(status.peer(), (NodeId{Role::worker, 2}));
   }
 }
 

@@ -46,7 +46,8 @@ std::vector<Message> samples() {
           Findings{{128}},
           Regrouping{2, {{{"lost", {Role::server, 0}}, {0, 2}}, {{}, {1}}}},
           resume(),
-          Resumed{{7, 2, 1, 0, {member()}}, {2, 0, 0, {true}}}};
+          Resumed{{7, 2, 1, 0, {member()}}, {2, 0, 0, {true}}},
+          Unassembled{"why", {Role::worker, 2}}};
 }
 
 TEST(Messages, SurviveARoundTrip) {

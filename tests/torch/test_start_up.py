@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -163,6 +164,20 @@ def test_rank_0_that_never_comes_is_named():
     def body():
         with pytest.raises(pushmesh.PeerLost, match="worker 0 did not answer"):
             ProcessGroupPushmesh(dist.HashStore(), 1, 2, timedelta(milliseconds=50))
+
+    run_processes([(body, {})])
+
+
+def test_all_who_came_name_the_rank_that_did_not():
+    def body():
+        store = dist.HashStore()
+        with ThreadPoolExecutor() as pool:
+            last = pool.submit(ProcessGroupPushmesh, store, 2, 3, timedelta(seconds=DEADLINE))
+            while not (store.num_keys() or last.done()):  # Until it has asked for rank 0.
+                os.sched_yield()
+            first = pool.submit(ProcessGroupPushmesh, store, 0, 3, timedelta(milliseconds=200))
+        for error in first.exception(), last.exception():
+            assert (type(error), error.role, error.rank) == (pushmesh.PeerLost, "worker", 1)
 
     run_processes([(body, {})])
 

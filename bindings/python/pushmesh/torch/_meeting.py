@@ -20,6 +20,7 @@ import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -47,7 +48,8 @@ def new_job(
         scheduler = _start_scheduler(store, name, size, options)
     except Exception as error:
         reason = f"rank 0 could not start the scheduler: {error}"
-        store.set(name, json.dumps({"error": reason, "lost": isinstance(error, PeerLost)}))
+        absent = error.rank if isinstance(error, PeerLost) else None
+        store.set(name, json.dumps({"error": reason, "lost": absent}))
         raise
     try:
         store.set(name, json.dumps({"scheduler": scheduler.address, "job_name": name}))
@@ -109,11 +111,15 @@ def _variable(name: str) -> str:
 def _ask_rank_0(store: dist.Store, rank: int, timeout: float | None) -> Options:
     name = _await_key(store, f"answer {store.add('asked', 1)}", timeout)
     store.set(f"{name}/{rank}", json.dumps([network_namespace(), store_host(store)]))
-    notice: dict[str, str] = json.loads(
+    notice: dict[str, Any] = json.loads(
         _await_key(store, name, timeout and timeout + _GRACE_SECONDS)
     )
     if "error" in notice:
-        raise (PeerLost if notice["lost"] else Unavailable)(notice["error"])
+        if notice["lost"] is None:
+            raise Unavailable(notice["error"])
+        error = PeerLost(notice["error"])
+        error.role, error.rank = "worker", notice["lost"]
+        raise error
     return notice
 
 
