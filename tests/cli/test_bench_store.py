@@ -42,7 +42,7 @@ def test_without_json_it_prints_a_table(cli):
     [
         ("--rows=0", 2, "at least one row"),
         ("-s0", 2, "one server"),
-        ("-s1 --copies=2", 1, "2 copies need as many servers"),
+        ("-s1 --copies=2", 2, "2 copies need as many servers"),
         ("--update=assign", 2, "adagrad"),
         ("--rows=100000G", 1, "GiB of memory"),
         ("--rows=100k --memory-limit=4M", 1, "memory_limit is 4194304"),

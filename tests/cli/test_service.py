@@ -116,11 +116,13 @@ def test_status_follows_a_scheduler_that_is_started_again(service, start, cli, e
     def team_if_whole():
         result = cli("status", server.popen.pid, "--seconds=0", "--json")
         team = json.loads(result.out)["teams"][0] if result.status == 0 else None
-        return team and all(node["state"] == "answering" for node in team["nodes"]) and team
+        if not team or team["missing"]:
+            return None
+        return all(node["state"] == "answering" for node in team["nodes"]) and team
 
     server.popen.send_signal(signal.SIGCONT)
     team = eventually(team_if_whole)
-    assert (len(team["nodes"]), team["missing"]) == (2, None)
+    assert len(team["nodes"]) == 2
 
 
 def test_run_starts_a_service_that_outsiders_join_and_that_ends_when_drained(start):
