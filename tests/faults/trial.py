@@ -18,7 +18,7 @@ import time
 import lab
 from forked import DEADLINE, SHORT_PEER_TIMEOUT, Job, assert_lost, libc
 from pushmesh import Timeout
-from workload import LARGE, MEMORIES, SMALL, Workload, operations, run, serve
+from workload import LARGE, MEMORIES, SMALL, Workload, is_given_up, operations, run, serve
 
 UNTOUCHED = 0x5EED
 
@@ -116,8 +116,8 @@ def main(fault, seed):
             assert nodes.pop(victim).wait() == -signal.SIGKILL
         elif fault == "freeze":
             nodes[victim].signal(signal.SIGCONT)
-            if victim[0] == "worker":
-                assert_lost(nodes[victim].hear()[1], *members)
+            if victim[0] == "worker" and not is_given_up(error := nodes[victim].hear()[1]):
+                assert_lost(error, *members)
         # Those that were lost end first, so that what they write late is seen.
         order = sorted(nodes, key=lambda member: (member not in lost, member[0] == "server"))
         for member in order:
@@ -127,7 +127,8 @@ def main(fault, seed):
             if member[0] == "worker":
                 nodes[member].tell("check")
             for error in nodes[member].result() or []:
-                assert_lost(error, *unreachable[member])
+                if not (member in lost and is_given_up(error)):
+                    assert_lost(error, *unreachable[member])
         job.scheduler.close()
         with contextlib.suppress(ChildProcessError):
             raise AssertionError(f"a process is left: {os.waitpid(-1, os.WNOHANG)}")

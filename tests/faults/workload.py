@@ -192,8 +192,13 @@ class Workload:
         return self._into(total, self._table.push_pull, keys, self._own(rows))
 
 
+def is_given_up(error):
+    lost = isinstance(error, pushmesh.PeerLost) and error.role == "scheduler"
+    return lost and "close it, and open another" in str(error)
+
+
 def serve(server, _parent=None):
-    """Answers until every worker has gone. Returns the errors that it met."""
+    """Answers until every worker has gone or it is given up. Returns the errors that it met."""
 
     def answer():
         with server.receive() as request:
@@ -202,4 +207,6 @@ def serve(server, _parent=None):
     errors = []
     while not isinstance(error := outcome_of(answer), pushmesh.Finished):
         errors += [error] if error else []
+        if is_given_up(error):
+            break
     return errors
