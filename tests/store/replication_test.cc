@@ -630,7 +630,7 @@ TEST(Regrouping, SurvivorsAndNewcomersGoOnWithSynchronousAndBoundedTables) {
     const Declaration table =
         two_copies(PUSHMESH_UPDATE_ADD,
                    synchronous ? PUSHMESH_CONSISTENCY_SYNC : PUSHMESH_CONSISTENCY_BOUNDED, false);
-    const auto at_once = [&](std::vector<std::int32_t> ranks, const auto& start) {
+    const auto at_once = [&](const std::vector<std::int32_t>& ranks, const auto& start) {
       std::vector<Operation*> operations;
       for (const std::int32_t rank : ranks) {
         operations.push_back(&start(job.worker(rank)));

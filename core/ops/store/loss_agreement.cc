@@ -19,15 +19,15 @@ Declaration read_stated_declaration(Reader& in) {
   return checked(declaration);
 }
 
-std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> numbers,
+std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> header,
                                        const std::vector<Listing>& tables) {
-  std::size_t bound = (numbers.size() + 1) * max_varint_size;
+  std::size_t bound = (header.size() + 1) * max_varint_size;
   for (const Listing& table : tables) {
     bound += table.name.size() + stated_declaration_size + 2 * max_varint_size +
              table.left.size() * worker_id_bound;
   }
   return encode(bound, [&](Writer& out) {
-    for (const std::uint64_t number : numbers) {
+    for (const std::uint64_t number : header) {
       out.varint(number);
     }
     out.varint(tables.size());

@@ -25,8 +25,8 @@ inline constexpr std::size_t stated_declaration_size = declaration_size + 8 + ma
 void write_stated_declaration(Writer& out, const Declaration& declaration);
 Declaration read_stated_declaration(Reader& in);
 
-/// `numbers`, and then `tables`.
-std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> numbers,
+/// The numbers of `header`, and then `tables`.
+std::vector<std::byte> encode_listings(std::initializer_list<std::uint64_t> header,
                                        const std::vector<Listing>& tables);
 std::vector<Listing> read_listings(Reader& in);
 

@@ -153,9 +153,11 @@ void Partition::read_cohort(Request& resume) const {
     }
   }
   const auto same = std::ranges::find(cohorts_, cohort.id, &Cohort::id);
-  resume.cohort = same != cohorts_.end() && !cohort.interim()
-                      ? *same
-                      : std::make_shared<Cohort>(std::move(cohort));
+  if (same != cohorts_.end() && !cohort.interim()) {
+    resume.cohort = *same;
+  } else {
+    resume.cohort = std::make_shared<Cohort>(std::move(cohort));
+  }
 }
 
 void Partition::pass_on(Request request) {

@@ -20,7 +20,8 @@ constexpr Duration retry_interval = std::chrono::seconds(10);
 Replicator::Replicator(Partition& partition) : partition_(partition) {}
 
 void Replicator::start(bool forced) {
-  if (!(started_ = started_ || forced)) {
+  started_ = started_ || forced;
+  if (!started_) {
     return;
   }
   on_backup_gone();
