@@ -1,4 +1,4 @@
-"""Checks the C and C++ sources against the layers of docs/architecture.md.
+"""Checks the C and C++ sources against the layers of docs/internals/architecture.md.
 
 It first runs the examples below, so that a rule that has stopped finding anything fails too.
 """

@@ -1,4 +1,4 @@
-"""Prints docs/options.md from the option table of the installed package: `make options-page`."""
+"""Prints docs/reference/options.md from the installed package's option table."""
 
 import pushmesh
 

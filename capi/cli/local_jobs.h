@@ -10,7 +10,7 @@
 
 namespace pushmesh::cli {
 
-/// What one scheduler or node says of its job. docs/wire-format.md has the fields.
+/// What one scheduler or node says of its job. docs/internals/wire-format.md has the fields.
 struct Advertisement {
   pid_t pid = 0;
   std::map<std::string, std::string> fields;

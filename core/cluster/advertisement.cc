@@ -1,4 +1,4 @@
-// docs/wire-format.md has the fields, and capi/cli/local_jobs.cc reads them.
+// docs/internals/wire-format.md has the fields, and capi/cli/local_jobs.cc reads them.
 #include "cluster/advertisement.h"
 
 #include <sys/mman.h>

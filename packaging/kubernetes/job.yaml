@@ -1,4 +1,4 @@
-# Four workers as an indexed Job, of which worker 0 runs the scheduler. See docs/cluster.md.
+# Four workers as an indexed Job, of which worker 0 runs the scheduler. See docs/guides/cluster.md.
 #
 #   kubectl create secret generic train-token --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl apply -f job.yaml

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command as the workers of a job. See docs/cluster.md.
+# Runs a command as the workers of a job. See docs/guides/cluster.md.
 #
 #   sbatch job.sh python train.py
 #   SERVERS=2 sbatch --nodes=6 job.sh python train.py    # the last two nodes sum for the others

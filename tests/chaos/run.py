@@ -1,4 +1,4 @@
-"""Runs seeded trials of kills, pauses and cut links. docs/contributing.md says what they check.
+"""Runs seeded trials of kills, pauses and cut links. See docs/internals/contributing.md.
 
 Every trial is a fork of this process, and every node a fork of its trial, so nothing is imported
 twice. A seed fixes a trial's scenario, job and plan, but not the timing.

@@ -112,3 +112,16 @@ def scaffold():
         Path(name).write_text(first + "".join(fragment + rest for fragment, rest in pairs))
 
     return write
+
+
+@pytest.fixture
+def launched(job, monkeypatch):
+    """Makes a job that `Worker()` joins, as under a launcher."""
+
+    def launch(*size, **options):
+        made = job(*size, **options)
+        for name, value in made.options.items():
+            monkeypatch.setenv(f"PUSHMESH_{name.upper()}", str(value))
+        return made
+
+    return launch

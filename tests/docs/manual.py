@@ -1,4 +1,4 @@
-"""Reads the README and the pages under docs/. docs/contributing.md explains the blocks' marks."""
+"""Reads the README and the manual. docs/internals/contributing.md explains the marks."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def blocks_of(page):
         marks = dict(word.partition("=")[::2] for word in words)
         if re.fullmatch(r"ctest .*\n", node.content):
             marks.setdefault("unrun", "it runs other tests")
-        yield Block(f"{page.name}:{node.map[0] + 1}", language, marks, node.content)
+        yield Block(f"{page.relative_to(ROOT)}:{node.map[0] + 1}", language, marks, node.content)
 
 
 def links_of(page):

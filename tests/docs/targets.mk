@@ -10,4 +10,4 @@ test-docs: compat-package nixl-package java-package rust-tools
 
 options-page: python-package
 	"$(VENV)/python" packaging/options_page.py >build/options.md
-	mv build/options.md docs/options.md
+	mv build/options.md docs/reference/options.md

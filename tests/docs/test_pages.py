@@ -13,7 +13,7 @@ from manual import BLOCKS, PAGES, ROOT, anchors_of, links_of, nodes
 
 SOURCE_PATH = re.compile(r"(?<![\w/])(?:bindings|capi|core|examples|packaging|tests)/[\w./-]+")
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def each_block(condition):
@@ -55,7 +55,7 @@ def test_the_readme_lists_every_page():
 
 @each_block(lambda block: True)
 def test_a_block_has_one_mark(block, block_tests):
-    advice = "mark it test=NAME, from=FILE or unrun='REASON'; see docs/contributing.md"
+    advice = "mark it test=NAME, from=FILE or unrun='REASON'; see docs/internals/contributing.md"
     assert list(block.marks) in (["test"], ["from"], ["unrun"]), advice
     assert all(block.marks.values()), advice
     if "test" in block.marks:
@@ -83,9 +83,12 @@ def test_an_unrun_script_parses_and_names_what_exists(block, shell):
 
 def test_the_options_page_is_current(shell):
     fresh = shell('"$PYTHON" "$ROOT/packaging/options_page.py"', PYTHON=sys.executable, ROOT=ROOT)
-    assert (ROOT / "docs/options.md").read_text() == fresh, "run `make options-page`"
+    assert (ROOT / "docs/reference/options.md").read_text() == fresh, "run `make options-page`"
 
 
 def test_the_wire_format_is_that_of_this_protocol():
     version = pushmesh.system_report()["protocol"]
-    assert f"This is protocol version {version}." in (ROOT / "docs/wire-format.md").read_text()
+    assert (
+        f"This is protocol version {version}."
+        in (ROOT / "docs/internals/wire-format.md").read_text()
+    )

@@ -1,4 +1,4 @@
-"""Finds each quotation of docs/troubleshooting.md in the error that its mistake brings.
+"""Finds each quotation of docs/guides/troubleshooting.md in the error that its mistake brings.
 
 Where that takes a card, a minute or another release, one string of the source must have the words.
 """
@@ -123,7 +123,9 @@ def literals():
 
 def quotations():
     """The text in quotation marks that fills the first cell of a row."""
-    cells = (row.children[0].children[0] for row in nodes(ROOT / "docs/troubleshooting.md", "tr"))
+    cells = (
+        row.children[0].children[0] for row in nodes(ROOT / "docs/guides/troubleshooting.md", "tr")
+    )
     return [match[1] for cell in cells if (match := re.fullmatch('"(.*)"', cell.content))]
 
 

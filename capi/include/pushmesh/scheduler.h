@@ -43,12 +43,12 @@ void pushmesh_scheduler_release(pushmesh_scheduler* scheduler);
 
 /**
  * Watches a running job for `seconds`, from 0 to 86,400, and describes it as `pushmesh status`
- * does: as JSON (docs/monitoring.md), or for people if `as_text` is not 0. The options `scheduler`
- * and `token` name the job, of which the caller need not be a part. Unless `timeline` is NULL or
- * empty, that time's operations are written to this file, for Perfetto. A node that does not answer
- * adds a second at most. The caller frees `report` with pushmesh_string_release(). Errors:
- * PUSHMESH_PEER_LOST if the scheduler is silent for 5 s or goes, PUSHMESH_MISMATCH for a wrong
- * token, PUSHMESH_UNAVAILABLE, PUSHMESH_INVALID_ARGUMENT.
+ * does: as JSON (docs/reference/monitoring.md), or for people if `as_text` is not 0. The options
+ * `scheduler` and `token` name the job, of which the caller need not be a part. Unless `timeline`
+ * is NULL or empty, that time's operations are written to this file, for Perfetto. A node that does
+ * not answer adds a second at most. The caller frees `report` with pushmesh_string_release().
+ * Errors: PUSHMESH_PEER_LOST if the scheduler is silent for 5 s or goes, PUSHMESH_MISMATCH for a
+ * wrong token, PUSHMESH_UNAVAILABLE, PUSHMESH_INVALID_ARGUMENT.
  */
 pushmesh_status pushmesh_job_report(const pushmesh_config* config, double seconds,
                                     const char* timeline, int32_t as_text, char** report,

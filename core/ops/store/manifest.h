@@ -1,4 +1,4 @@
-// What a snapshot holds. docs/store.md specifies the format. Nothing here does I/O.
+// What a snapshot holds. docs/reference/store.md specifies the format. Nothing here does I/O.
 #pragma once
 
 #include <sodium.h>

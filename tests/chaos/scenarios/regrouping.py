@@ -1,4 +1,4 @@
-"""The loop of docs/recovery.md: regroup after a loss, and now and then for newcomers."""
+"""The loop of docs/reference/recovery.md: regroup after a loss, and now and then for newcomers."""
 
 import pushmesh
 from scenarios.base import FAULTS, Scenario

@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers whose experts are on servers; see docs/experts.md. It needs NumPy."""
+"""Mixture-of-experts layers whose experts are on servers; see docs/reference/experts.md."""
 
 from ._dispatcher import Call, Dispatcher
 from ._server import serve
