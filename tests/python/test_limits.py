@@ -1,4 +1,4 @@
-"""The limits of docs/reference/security.md: each is reached, and then passed."""
+"""The limits of docs/reference/limits.md: each is reached, and then passed."""
 
 import contextlib
 import signal
