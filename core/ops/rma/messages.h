@@ -1,9 +1,9 @@
 // The messages of Service::rma. A link has one *initiator*, the end that dialled, and one *target*.
 // Numbers are varints, and text and notifications are sized.
 //
-//   hello       initiator > target  its name, host name, process id and Placement::host. It is
-//   first. request     initiator > target  the transfer's id, Flags, priority (signed), the two
-//   numbers of
+//   hello       initiator > target  its name, host name, process id and Placement::host. It is the
+//                                   first message.
+//   request     initiator > target  the transfer's id, Flags, priority (signed), the two numbers of
 //                                   its Packing, a count of pieces, and for each the change of key
 //                                   (signed), the gap from the last one's end (signed) and its
 //                                   size. Then the notification, and the bytes of an eager write.
