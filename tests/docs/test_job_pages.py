@@ -5,9 +5,10 @@ import re
 import uuid
 from pathlib import Path
 
-from fragments import execute_together, on_this_host
+import pytest
+
+from fragments import on_this_host
 from manual import ROOT
-from pushmesh import Worker
 from python_jobs import free_address
 
 BRIEF_BENCHMARKS = """
@@ -28,12 +29,28 @@ with pushmesh.Worker() as worker:
 """
 
 
-def test_concepts(blocks, job):
-    [code] = blocks
-    workers = job(2, 0).join(Worker, Worker)
-    for names in execute_together(*[(code, {"worker": worker}) for worker in workers]):
-        assert (names["gradient"] == 2).all()
-        assert names["loss"] == 0.25
+@pytest.fixture
+def _open_mpi(monkeypatch):
+    """An mpirun that starts any number of processes, also for root."""
+    monkeypatch.setenv("PATH", str(ROOT / "build/mpi/bin"), prepend=":")
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    monkeypatch.setenv("OMPI_MCA_rmaps_base_oversubscribe", "1")  # Open MPI 4
+    monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")  # Open MPI 5
+
+
+def test_concepts(blocks, shell):
+    program, command, output = blocks
+    Path("hello.py").write_text(program)
+    assert sorted(shell(command).splitlines()) == output.splitlines()
+    assert shell("python hello.py") == "rank 0 of 1: gradient 1.0, loss 0.25\n"
+
+
+@pytest.mark.usefixtures("_open_mpi")
+def test_cluster(blocks, shell):
+    program, command, output = blocks
+    Path("train.py").write_text(program)
+    assert output in shell(command)
 
 
 def test_run(blocks, shell):
@@ -53,17 +70,10 @@ def test_by_hand(blocks, shell):
     assert "listening at 127.0.0.1:" in output
 
 
-def test_mpirun_with_servers(blocks, shell, monkeypatch):
+@pytest.mark.usefixtures("_open_mpi")
+def test_mpirun_with_servers(blocks, shell):
     [script] = blocks
-    monkeypatch.setenv("PATH", str(ROOT / "build/mpi/bin"), prepend=":")
-    output = shell(
-        script,
-        OMPI_ALLOW_RUN_AS_ROOT=1,
-        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1,
-        OMPI_MCA_rmaps_base_oversubscribe=1,  # Open MPI 4
-        PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe",  # Open MPI 5
-    )
-    assert output.count("ffn1") == 4
+    assert shell(script).count("ffn1") == 4
 
 
 def test_token(blocks, shell):
