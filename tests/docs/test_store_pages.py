@@ -9,6 +9,14 @@ from pushmesh import Server, Worker
 from python_jobs import DEADLINE
 
 
+def test_embeddings_guide(blocks, shell):
+    clicks, train, trained, lookup, look_up, found = blocks
+    Path("clicks.py").write_text(clicks)
+    Path("lookup.py").write_text(lookup)
+    assert shell(train).count(trained) == 1
+    assert shell(look_up).count(found) == 1
+
+
 def test_store(blocks, shell):
     [script] = blocks
     assert shell(script).count("steps 0 to 100: 2000 rows") == 1

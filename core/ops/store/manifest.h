@@ -1,4 +1,4 @@
-// What a snapshot holds. docs/reference/store.md specifies the format. Nothing here does I/O.
+// What a snapshot holds, as docs/internals/snapshot-format.md specifies. Nothing here does I/O.
 #pragma once
 
 #include <sodium.h>
