@@ -1,4 +1,4 @@
-# The packages, which docs/guides/install.md describes, and the baseline of the C ABI.
+# The packages, which docs/internals/packaging.md describes, and the baseline of the C ABI.
 
 VERSION := $(file < VERSION)
 PORTABLE := build/portable

@@ -32,7 +32,7 @@ cat >pom.xml <<POM
 </project>
 POM
 
-# As docs/reference/java.md says. The coordinates come from the POM inside the jar.
+# As docs/guides/install.md says. The coordinates come from the POM inside the jar.
 rm -rf "$repository/io/pushmesh"
 maven=(mvn -B -q "-Dmaven.repo.local=$repository")
 (cd tmp && "${maven[@]}" org.apache.maven.plugins:maven-install-plugin:3.2.0:install-file "-Dfile=$jar")

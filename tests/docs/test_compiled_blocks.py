@@ -18,8 +18,15 @@ def java(monkeypatch):
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 
 
+def test_install_c(blocks, shell):
+    [script] = blocks
+    output = shell(script, CLONE=ROOT, PREFIX=PREFIX)
+    assert output.count("4 squared is 16") == 2
+    assert "1 2 3 11 squared are 1 4 9 121" in output
+
+
 def test_c_and_cpp(blocks, scaffold, shell):
-    pkg_config, cmake_lists, program, *fragments = blocks
+    program, pkg_config, cmake_lists, *fragments = blocks
     Path("app.c").write_text(program)
     Path("CMakeLists.txt").write_text(cmake_lists)
     scaffold("app.cc", fragments)
@@ -49,9 +56,11 @@ def test_java_dependency(blocks):
 
 
 @pytest.mark.usefixtures("java")
-def test_java_examples(blocks, shell):
+def test_install_java(blocks, shell, monkeypatch):
     [script] = blocks
-    output = shell(script)
+    monkeypatch.delenv("CLASSPATH")
+    Path("dist").symlink_to(ROOT / "build/java/target")
+    output = shell(script, CLONE=Path.cwd(), VERSION=VERSION)
     assert "[10.0, 11.0, 12.0] squared is [100.0, 121.0, 144.0]" in output
     assert output.count("has the mean [0.5, 1.0, 15.0]") == 2
 

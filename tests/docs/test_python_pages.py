@@ -1,18 +1,31 @@
-"""The blocks of the Python reference."""
+"""The blocks of the Python reference, and the commands that run the Python examples."""
 
 import asyncio
 import contextlib
+from pathlib import Path
 
 import numpy as np
 
 from fragments import execute, execute_together
+from manual import BLOCKS, ROOT
 from pushmesh import Server, Worker
 from python_jobs import DEADLINE, in_thread
 
 
-def test_python_examples(blocks, shell):
+def test_python_exchange(blocks, shell):
     [script] = blocks
-    output = shell(script)
+    [program] = (
+        b.code
+        for b in BLOCKS
+        if b.place.startswith("docs/reference/python.md:") and "from" in b.marks
+    )
+    Path("exchange.py").write_text(program)
+    assert "[10 11 12 13] squared is [100 121 144 169]" in shell(script)
+
+
+def test_install_python(blocks, shell):
+    [script] = blocks
+    output = shell(script, CLONE=ROOT)
     assert "[10 11 12 13] squared is [100 121 144 169]" in output
     assert output.count("accuracy 100.0%") == 3
 

@@ -59,7 +59,10 @@ class Member(Node):
     def barrier(
         self, scope: Scope | None = None, *, timeout: float | None = None, name: str | None = None
     ) -> None:
-        """Waits until every node of `scope`, by default this node's role, has entered a barrier."""
+        """Waits until every node of `scope`, by default this node's role, has entered a barrier.
+
+        The scopes are "workers", "servers" and "all".
+        """
         options = (_native.OP_WILL_WAIT, 0, timeout, 0, name, None, None)
         _native.node_barrier(self._handle, self._scope_code(scope), options)
 

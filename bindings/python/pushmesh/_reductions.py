@@ -34,11 +34,12 @@ class Reductions(Membership):
 
         Args:
             tensor: Of one shape and dtype on every member.
-            op: "sum", "mean", "min", "max" or "product".
+            op: "sum", "mean" ("avg", "average"), "min", "max" or "product" ("prod"), in any case.
             out: Receives the result and is returned, while `tensor` stays as it is.
             prescale: Multiplies each floating input.
             postscale: Multiplies a floating result.
-            compression: "float16" or "bfloat16", in which float32 then travels between hosts.
+            compression: "float16" ("fp16", "f16", "half"), "bfloat16" ("bf16") or such a dtype, in
+                which float32 then travels between hosts.
             schedule: "auto", or "ring" to go round a ring of the workers.
             name: Calls match by name, in any order. Without one they match in order.
             priority: Higher overtakes lower.

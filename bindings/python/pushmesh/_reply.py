@@ -31,7 +31,11 @@ class Trace:
 
     @property
     def stages(self) -> dict[str, int]:
-        """The duration of each stage. None of them needs the two clocks to agree."""
+        """The duration of each stage. None of them needs the two clocks to agree.
+
+        In order, they are `python_req`, `req_send`, `req_recv`, `process`, `rsp_send`, `rsp_recv`
+        and `python_rsp`. `net_cost` is the time on the way, in both directions.
+        """
         t = self.timestamps
         return {
             "python_req": t[0] - self.called,
