@@ -7,9 +7,10 @@ HEAD = """\
 
 <!-- `make options-page` writes this page from core/base/option_table.cc. Edit that file. -->
 
-Workers, servers and the scheduler take the same options. `peer_timeout`, for example, is an
-argument of that name, the variable `PUSHMESH_PEER_TIMEOUT`, and the flag `--peer-timeout`.
-[configuration.md](configuration.md) says which of them wins, and how values are written.
+Workers, servers and the scheduler take the same options. You can set each one in three ways: as an
+argument, `Worker(peer_timeout=10)`; as a variable, `PUSHMESH_PEER_TIMEOUT=10`; or as a flag of the
+`pushmesh` command, `--peer-timeout 10`. [configuration.md](configuration.md) says which source wins
+and how to write values, and [concepts.md](../guides/concepts.md) defines the terms.
 
 | Option | Default | Meaning |
 |---|---|---|

@@ -14,7 +14,8 @@
 namespace pushmesh::monitor {
 
 /// Answers HTTP's GET /metrics, and nothing else, on a thread of its own. Connections, their input
-/// and their time are all bounded, and one that stalls holds up no other.
+/// and their time are all bounded, and one that stalls holds up no other. It is our own because
+/// prometheus-cpp or libmicrohttpd would bring a web server or a TLS library into every install.
 class Responder : Immovable {
  public:
   /// `listener` does not block. `render` gives the page, and may take a while.
