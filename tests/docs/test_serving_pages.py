@@ -3,21 +3,29 @@
 import re
 from pathlib import Path
 
-import numpy as np
+import pytest
 
 from fragments import execute
-from pushmesh import Server, Worker
-from python_jobs import DEADLINE, free_address, in_thread
+from python_jobs import free_address
 
 
-def test_exchange(blocks, job):
-    ask, answer = blocks
-    worker, server = job().join(Worker, Server)
-    serving = in_thread(execute, answer, server=server, f=np.negative)
-    y = execute(ask, worker=worker, x=np.arange(3), y=np.zeros(3, int))["y"]
-    worker.close()
-    assert serving.result(DEADLINE)["request"].meta == b"layer 3"
-    assert y.tolist() == [0, -1, -2]
+@pytest.mark.parametrize("variant", ["blocking", "overlapped", "prepared"])
+def test_attention_ffn(blocks, shell, variant):
+    program, command, printed, overlapped, prepared = blocks
+    forward = {
+        "blocking": "",
+        "overlapped": overlapped,
+        "prepared": prepared + "forward = lambda worker, x: prepare_forward(worker, 8, 16)(x)\n",
+    }[variant]
+    definitions, main = re.split(r"(?m)^(?=if os.environ)", program)
+    Path("split.py").write_text(definitions + forward + main)
+    assert sorted(shell(command).splitlines()) == printed.splitlines()
+
+
+def test_experts(blocks, shell):
+    program, command, printed = blocks
+    Path("layer.py").write_text(program)
+    assert shell(command) == printed
 
 
 def test_service(blocks, shell):
@@ -27,22 +35,33 @@ def test_service(blocks, shell):
     assert re.findall(r"server (.) answers \[2. 2.\]", output) == ["0", "0", "1"]
 
 
-def test_experts(blocks, shell):
-    program, command = blocks
-    Path("layer.py").write_text(program)
-    output = shell(command)
-    assert "[2.   2.   2.   2.  ]" in output
-    assert "[4.25 4.25 4.25 4.25]" in output
+def test_kv_cache(blocks, shell):
+    program, command, printed = blocks
+    Path("kv.py").write_text(program)
+    assert shell(command) == printed
 
 
-def test_endpoints(blocks):
+def test_publish_weights(blocks, capsys):
     [program] = blocks
-    assert execute(program)["mine"][:4, 0].tolist() == [40 * 1024, 7 * 1024, 8 * 1024, 0]
+    execute(program)
+    assert capsys.readouterr().out == "1 True\n2 True\n"
 
 
-def test_weights(blocks, scaffold, shell):
-    scaffold("weights.py", blocks)
-    assert "the reader has its slices" in shell("python weights.py", PUSHMESH_INTERFACE="lo")
+def test_weight_slices(blocks, monkeypatch):
+    import torch
+
+    from pushmesh.torch import WeightPublisher
+
+    [fragment] = blocks
+    monkeypatch.setenv("PUSHMESH_INTERFACE", "lo")
+    gate, up, down = torch.rand(6, 4), torch.rand(6, 4), torch.rand(4, 6)
+    shards = {"gate_up": torch.zeros(6, 4), "down": torch.zeros(4, 3)}
+    with WeightPublisher() as publisher:
+        publisher.publish({"gate.weight": gate, "up.weight": up, "down.weight": down})
+        given = {"address": publisher.address, "rank": 1, "size": 2, "tp_group": None}
+        execute(fragment, **given, **shards)["subscriber"].close()
+    assert torch.equal(shards["gate_up"], torch.cat([gate[3:], up[3:]]))
+    assert torch.equal(shards["down"], down[:, 3:])
 
 
 def test_nixl(blocks, monkeypatch):

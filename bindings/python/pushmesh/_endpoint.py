@@ -53,7 +53,8 @@ def _close(handle: "_native.Handle") -> None:
 class Endpoint(Node):
     """Lets peers read and write registered memory, and does so to theirs. It needs no job.
 
-    Peers see `name` in errors and notifications. `options` are those of a Worker.
+    Peers see `name` in errors and notifications. `options` are those of a Worker. An error that
+    concerns a peer has the `role` "endpoint".
     """
 
     def __init__(self, name: str = "", **options: Option) -> None:
@@ -118,7 +119,10 @@ class Endpoint(Node):
         return peer
 
     def notifications(self, timeout: float | None = 0.0) -> list[Notification]:
-        """Takes all that have come, oldest first. It waits up to `timeout` for the first."""
+        """Takes all that have come, oldest first.
+
+        It waits up to `timeout` for the first, or without limit if that is None.
+        """
         if timeout == 0:
             return _native.take_notifications(self._handle, 0, Notification)
         left = _native.seconds(timeout)

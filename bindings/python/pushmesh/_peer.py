@@ -19,7 +19,10 @@ Pages: TypeAlias = Ranges | Selection | Entries
 
 
 class Peer:
-    """A connection to another endpoint. It gives that one no access to this one's memory."""
+    """A connection to another endpoint. It gives that one no access to this one's memory.
+
+    Dropping this object disconnects, once its transfers have ended.
+    """
 
     def __init__(self, endpoint: "Endpoint", handle: "_native.Handle") -> None:
         self._endpoint = endpoint  # Collecting the endpoint would close it.
@@ -54,7 +57,7 @@ class Peer:
         """Copies the peer's pages `remote` into this endpoint's pages `local`.
 
         The two have the same number of bytes, in pages of any sizes. The peer is given `notify`
-        once all the bytes are in place, and only then.
+        once all the bytes are in place, and only then. `name` labels the transfer in errors.
         """
         if self._on_gpu or type(local) is Registration:
             local, stream = self._resolve(local, stream)

@@ -12,7 +12,8 @@ class Ranges(_native.RangesBase):
     count)`, in bytes. They may also be the rows of an array. Pages are numbered in their order.
 
     `ranges[indices]` is a Selection, by an integer, a slice, or a list or array of integers. A
-    negative index is an error, since block tables are padded with those.
+    negative index is an error, since block tables are padded with those. So are floats and
+    booleans. The Selection has its own copy of the indices.
     """
 
     __slots__ = ()

@@ -34,8 +34,9 @@ class WeightSubscriber:
 
     The ranks of `group`, by default those of the DTensors' meshes, fetch together and get the same
     version, unless `collective` is false. With `atomic`, no tensor changes until a version is
-    complete in host memory. Another reader is given up as a source after `patience` seconds of
-    silence. Other keywords are options.
+    complete in host memory; that copy is kept, and is what other readers read. Without `relay`,
+    they read nothing from this one. Another reader is given up as a source after `patience` seconds
+    of silence. Other keywords are options.
     """
 
     def __init__(
