@@ -1,13 +1,47 @@
 """The blocks about going on after a loss."""
 
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
 
 from fragments import execute
 from pushmesh import Worker
-from python_jobs import DEADLINE, free_address, in_thread
+from python_jobs import DEADLINE, ECHO_SERVER, free_address, in_thread
+
+
+def test_surviving_failures(blocks, shell):
+    program, script, printed = blocks
+    Path("survive.py").write_text(program)
+    output = shell(script)
+    assert [line for line in printed.splitlines() if line not in output] == [], output
+
+
+def test_retrying_a_request(blocks, job):
+    [code] = blocks
+    made = job(1, 2, elastic=True)
+    dying = "with pushmesh.Server() as s: s.receive(), os.kill(os.getpid(), signal.SIGKILL)"
+    doomed = made.run(dying, rank=1)
+    made.run(ECHO_SERVER, rank=0)
+    worker = made.join(Worker)
+    ask = execute(code)["ask"]
+    while 1 in worker.server_ranks:
+        y = np.zeros(2)
+        ask(worker, np.ones(2), y)
+        assert y.tolist() == [1, 1]
+    doomed.finish(-signal.SIGKILL)
+
+
+def test_surviving_table(blocks, job):
+    [code] = blocks
+    made = job(1, 2)
+    servers = [made.run(ECHO_SERVER, rank=rank) for rank in range(2)]
+    ids, gradients = np.arange(16), np.ones((16, 64), np.float32)
+    table = execute(code, worker=made.join(Worker), ids=ids, gradients=gradients)["table"]
+    servers[0].signal(signal.SIGKILL)
+    table.push(ids, gradients)
+    assert np.allclose(np.from_dlpack(table.pull(ids)), -0.2)
 
 
 def test_regrouping(blocks, job):

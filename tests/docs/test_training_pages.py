@@ -10,6 +10,30 @@ from fragments import execute, execute_together
 from pushmesh import Worker
 from python_jobs import DEADLINE, free_address, in_thread
 
+#: Where torch comes from conda-forge, its commands are not beside the interpreter.
+TORCHRUN = 'torchrun() { python -m torch.distributed.run "$@"; }\n'
+
+
+def test_pytorch_guide(blocks, shell):
+    program, script, printed = blocks
+    Path("train.py").write_text(program)
+    port = free_address().split(":")[1]
+    output = shell(TORCHRUN + script, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
+    assert [line for line in printed.splitlines() if line not in output] == []
+
+
+def test_migrating_horovod(blocks, shell):
+    program, script, printed = blocks
+    Path("train.py").write_text(program)
+    assert printed in shell(script, OMP_NUM_THREADS=1)
+
+
+def test_migrating_stepmesh(blocks, shell):
+    program, script = blocks
+    Path("double.py").write_text(program)
+    output = shell(script.replace("7100", free_address().split(":")[1]))
+    assert output == "tensor([2., 2., 2., 2.])\n"
+
 
 def test_collectives(blocks, job):
     [code] = blocks
@@ -20,7 +44,8 @@ def test_collectives(blocks, job):
 
 
 def test_pytorch(blocks, scaffold, shell):
-    scaffold("routes.py", blocks)
+    hook, cross_barrier, backend, optimizer = blocks
+    scaffold("routes.py", [backend, hook, optimizer, cross_barrier])
     assert shell("pushmesh run -w 2 -- python routes.py").count("all four routes agree") == 2
 
 
@@ -33,12 +58,10 @@ def test_side_group(blocks, scaffold, shell):
 
 def test_digits(blocks, shell):
     [script] = blocks
-    # Where torch comes from conda-forge, its commands are not beside the interpreter.
-    torchrun = 'torchrun() { python -m torch.distributed.run "$@"; }\n'
     port = free_address().split(":")[1]
     briefly = script.replace("digits.py", "digits.py --epochs 1")
     started = [
-        shell.start(torchrun + line, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
+        shell.start(TORCHRUN + line, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
         for line in briefly.splitlines()
     ]
     assert "".join(map(shell.finish, started)).count("unseen images") == 2

@@ -25,6 +25,13 @@ class CrossBarrier(Wrapper):
     `optimizer` must update each parameter independently of the others. Gradients cannot be read,
     so global-norm clipping and GradScaler raise InvalidArgument. The keywords are those of
     DistributedOptimizer, and names come from `model` unless they are given.
+
+    `step` still waits in two cases. A worker that left a trainable parameter unused waits until all
+    workers have ended their backward passes, to learn who used it. And a parameter that has a view,
+    such as one in an earlier `state_dict()`, is updated in `step`, so that the view is correct.
+
+    More than `backward_passes_per_step` passes through one parameter are an error. A lost peer
+    raises where a parameter is next used, and in every later `step` until a `Worker.regroup`.
     """
 
     _gradients: Updates

@@ -91,6 +91,37 @@ class DistributedOptimizer(Wrapper):
 
     A `Worker.regroup` discards the gradients so far. Later ones are reduced over the new members.
 
+    Which parameters take part:
+
+    - If only some workers use a parameter, the others contribute zeros. If no worker uses it, it
+      gets no gradient, so momentum and weight decay leave it alone.
+    - A parameter that is unfrozen, or added by `add_param_group`, takes part from then on.
+    - A worker that runs out of data calls `worker.join()`, and then contributes zeros. Sparse
+      gradients need `sparse_as_dense` for that.
+    - Backward passes communicate until `close`, or until a later optimizer wraps the same
+      parameters. A copy or a pickle of this object is the plain optimizer.
+
+    Accumulating gradients:
+
+    - Backward passes within `no_sync()` never communicate.
+    - `step` reduces gradients that you assigned, or that had fewer than `backward_passes_per_step`
+      passes. Call `synchronize` first if you want to clip them.
+    - Each pass beyond that number reduces again, which is an error unless `op` is a plain mean.
+
+    Special cases:
+
+    - Every worker gathers the entries of a sparse gradient, and a sparse parameter's gradient has
+      the parameter's layout. Without `sparse_as_dense`, a gradient that is sparse on some workers
+      and dense on others is a Mismatch.
+    - A gradient that is a conjugated, negated or expanded view, or that shares its memory with
+      another tensor, is replaced by a reduced copy.
+    - With L-BFGS, the closure's loss is averaged too.
+    - Lazy modules may be wrapped before their first forward pass. All workers then get the values
+      of the lowest rank that has initialized them, but the first gradients come from each worker's
+      own values. So seed the workers alike, or run a forward pass before `broadcast_parameters`.
+      A lazy normalization layer with running statistics must have its first forward pass in the
+      same step on all workers.
+
     Args:
         optimizer: Any optimizer. Its groups, state and hooks are shared.
         named_parameters: Names for errors, by which the workers' gradients are also matched.

@@ -44,6 +44,8 @@ def broadcast_parameters(
 
     What `root` has initialized of a lazy module is initialized everywhere. The rest gets one value
     when a DistributedOptimizer or a CrossBarrier first finds it initialized.
+
+    A sparse tensor must have the same number of entries on all workers.
     """
     named = name_tensors(parameters)
     worker = worker_or_default(worker)
