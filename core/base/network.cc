@@ -158,6 +158,8 @@ std::uint16_t remote_port(int socket) { return port_of(socket, getpeername); }
 
 std::string local_host(int socket) { return host_of(socket, getsockname); }
 
+std::string remote_host(int socket) { return host_of(socket, getpeername); }
+
 Descriptor start_connecting(const HostPort& target) {
   const std::optional<SocketAddress> address = socket_address(target);
   if (!address) {

@@ -43,8 +43,9 @@ std::string numeric_host(const sockaddr* address);
 std::uint16_t local_port(int socket);
 std::uint16_t remote_port(int socket);
 
-/// The address at this end of a connected socket.
+/// The address at this end of a connected socket, and at the other.
 std::string local_host(int socket);
+std::string remote_host(int socket);
 
 /// A non-blocking TCP socket on its way to a numeric address, or none if that has failed already.
 ///

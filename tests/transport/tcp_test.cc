@@ -1,5 +1,7 @@
 // What is particular to TCP, with the stream's bytes in the test's hands.
 #include <gmock/gmock.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -56,6 +58,15 @@ TEST_F(Tcp, StopsFillingARegionThatIsRevokedInMidPiece) {
   EXPECT_STREQ(reinterpret_cast<const char*>(destination.buffer.data), "ab");
   EXPECT_EQ(receiver.landed[region.id], 4);
   EXPECT_THAT(receiver.frames, testing::ElementsAre("next"));
+}
+
+TEST_F(Tcp, IsNotPacedWithinAHost) {
+  for (const int socket : {sender.link->interest().fd, receiver.link->interest().fd}) {
+    std::array<char, 16> algorithm{};
+    socklen_t size = algorithm.size();
+    ASSERT_EQ(getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm.data(), &size), 0);
+    EXPECT_STREQ(algorithm.data(), "reno");
+  }
 }
 
 TEST_F(Tcp, RejectsJunk) {

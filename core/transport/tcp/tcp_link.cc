@@ -2,7 +2,9 @@
 
 #include <cerrno>
 #include <climits>
+#include <string_view>
 
+#include "base/network.h"
 #include "base/status.h"
 #include "transport/tcp/links.h"
 #include "transport/tcp/stream.h"
@@ -15,6 +17,15 @@ namespace {
 /// network can carry yet.
 constexpr int max_unsent = 1 << 20;
 
+/// A connection within one host meets no congestion, and BBR's pacing only delays it. Reno does not
+/// pace, and any user may choose it. Between hosts the system's choice stands.
+void stop_pacing_within_host(int socket) {
+  constexpr std::string_view reno = "reno";
+  if (local_host(socket) == remote_host(socket)) {
+    setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, reno.data(), reno.size());
+  }
+}
+
 class TcpLink final : public Link {
  public:
   explicit TcpLink(Descriptor socket)
@@ -26,6 +37,7 @@ class TcpLink final : public Link {
       fail_system("cannot set TCP_NODELAY", errno);
     }
     set_option(socket_.get(), TCP_NOTSENT_LOWAT, max_unsent);
+    stop_pacing_within_host(socket_.get());
   }
 
   ~TcpLink() override { close(); }
