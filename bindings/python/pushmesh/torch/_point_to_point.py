@@ -21,6 +21,8 @@ from ._work import Tensors, Work
 
 _TAGS = 2**64
 _SEND, _RECV = (inspect.unwrap(function).__code__ for function in (dist.send, dist.recv))
+#: For those two, which only wait for it. Making a work costs more than a small message.
+_ENDED = Work(())
 
 
 class PointToPoint(Communicator):
@@ -38,7 +40,7 @@ class PointToPoint(Communicator):
             self.worker.send(
                 flat(tensor), rank, tag % _TAGS, group=self.group, timeout=self.timeout
             )
-            return Work(tensors)
+            return _ENDED
         call = self._new_call("send", tensors)
         if rank == self._rank:
             self._to_self.send(tag, joined(tensors))
@@ -54,9 +56,7 @@ class PointToPoint(Communicator):
             self.worker.recv(
                 flat(tensor), rank, tag % _TAGS, group=self.group, timeout=self.timeout
             )
-            work = Work(tensors)
-            work.source = lambda: index
-            return work
+            return _ENDED
         return self._receive(tensor, rank, tag, blocking=False)
 
     def _close(self) -> None:

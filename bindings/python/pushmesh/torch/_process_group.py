@@ -86,6 +86,9 @@ class ProcessGroupPushmesh(dist.ProcessGroup):
     def getSize(self) -> int:
         return self._size
 
+    # The inherited ones would come back here through C++, and each send asks.
+    rank, size = getRank, getSize
+
     @eager
     def getBackendName(self) -> str:
         return "pushmesh"
