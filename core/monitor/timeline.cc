@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
+#include <numeric>
 
-#include "base/text.h"
 #include "monitor/overview.h"
 
 namespace pushmesh::monitor {
