@@ -5,7 +5,6 @@
 #include <array>
 #include <bit>
 
-#include "base/launchers.h"
 #include "base/network.h"
 #include "base/options.h"
 #include "base/parse.h"

@@ -5,7 +5,6 @@
 #include "base/launchers.h"
 #include "base/nccl_variables.h"
 #include "base/network.h"
-#include "base/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 

@@ -5,9 +5,6 @@
 // with no members here is rebuilt from those that resume. Newcomers and regroups wait until the
 // Recovery is over. A team that does have members here has been told of every departure, so it
 // takes back only a member that it still counts.
-#include <algorithm>
-
-#include "base/text.h"
 #include "cluster/keys.h"
 #include "cluster/scheduler_protocol.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "base/text.h"
 #include "cluster/team.h"
 
 namespace pushmesh::control {

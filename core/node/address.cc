@@ -1,6 +1,5 @@
 #include "node/address.h"
 
-#include <algorithm>
 #include <vector>
 
 #include "base/text.h"

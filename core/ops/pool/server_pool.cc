@@ -1,7 +1,6 @@
 #include "ops/pool/server_pool.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "ops/pool/messages.h"
 
