@@ -26,11 +26,11 @@ class Compressor(Protocol):
 Compression: TypeAlias = Compressor | torch.dtype | str | None
 
 
-def wait_all(ops: Sequence[Op[Any]], timeout: float | None = None) -> None:
+def wait_all(ops: Sequence[Op[Any]]) -> None:
     """If one fails, the others are cancelled, so that all their tensors are free."""
     for op in ops:
         try:
-            op.wait(timeout)
+            op.wait()
         except Error:
             if op.done():
                 for other in ops:
