@@ -1,7 +1,9 @@
 """Horovod's interface, on any number of ranks. Its argument is the number of ranks on each host."""
 
+import gc
 import json
 import sys
+import weakref
 
 import torch
 from common import batch, equal, loss, raises, run_checks, same_parameters, sgd, train_digits, twins
@@ -224,6 +226,18 @@ def check_optimizer_with_accumulation_and_clipping():
     hvd.broadcast_optimizer_state(fresh, root_rank=0)
     assert fresh.param_groups[0]["lr"] == 0.1
     torch.testing.assert_close(fresh.state_dict()["state"], plain.state_dict()["state"])
+
+
+def check_a_dropped_optimizer_lasts_as_long_as_its_model():
+    model = torch.nn.Linear(1, 1, bias=False)
+    hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    gc.collect()
+    model(own(1)).backward()
+    equal(model.weight.grad, [[MEAN]])
+    weight = weakref.ref(model.weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def check_sparse_gradients_come_back_sparse():

@@ -22,7 +22,8 @@ class HorovodStyle:
 
 
 class Optimizer(HorovodStyle, pushmesh.torch.DistributedOptimizer):
-    pass
+    def _may_regroup(self) -> bool:
+        return False
 
 
 def broadcast_pickled(

@@ -6,7 +6,8 @@ a parameter that nobody used gets no gradient, as in a single process.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,6 +48,8 @@ class Slot:
     name: str = ""
     hook: Any = None
     pre_hook: Any = None
+    #: What `hook` calls.
+    on_arrival: Callable[[torch.Tensor], None] | None = None
     priority: int = 0
     fresh: bool = False
     kind: int = _ABSENT
@@ -70,6 +73,9 @@ class Gradients:
         self.paused = False
         #: Whether a sparse gradient that travels as a dense one becomes sparse again.
         self.keeps_sparse = False
+        #: If so, only `close` frees this object and its parameters. After a regroup, names count
+        #: the open optimizers, which must not depend on when each worker collects its garbage.
+        self.may_regroup = True
         self.slots: dict[torch.Tensor, Slot] = {}
         self.group = group
         self._names = names_of(worker)
@@ -103,13 +109,16 @@ class Gradients:
         if parameter in _hooks:
             for earlier in _hooks[parameter]:
                 earlier.remove()
+        # The garbage collector sees what the first hook refers to, but not what the second does.
+        slot.on_arrival = partial(self._arrive, slot)
+        after = slot.on_arrival if self.may_regroup else weakref.proxy(slot.on_arrival)
         # Frozen and uninitialized parameters refuse hooks, but may be trained later.
         with torch._C.DisableTorchFunctionSubclass():
             trained = parameter.requires_grad
             parameter.requires_grad_(True)
             before = unserializable_hook(partial(self._before_accumulating, slot))
             slot.pre_hook = parameter.register_hook(before)
-            slot.hook = parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
+            slot.hook = parameter.register_post_accumulate_grad_hook(after)
             parameter.requires_grad_(trained)
         _hooks[parameter] = slot.pre_hook, slot.hook
 

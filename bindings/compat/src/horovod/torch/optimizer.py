@@ -10,12 +10,22 @@ from pushmesh.torch._wrapper import check_optimizer, read_pairs
 from pushmesh_compat.compression import AnyCompressor, Compression, for_gradients
 from pushmesh_compat.training import Optimizer
 
-from .basics import ProcessSet, follow_resets, global_process_set, session, training_group
+from .basics import (
+    ProcessSet,
+    elastic_job,
+    follow_resets,
+    global_process_set,
+    session,
+    training_group,
+)
 from .recipe import Average, reduction
 
 
 class _DistributedOptimizer(Optimizer):
     _keeps_sparse = True
+
+    def _may_regroup(self) -> bool:
+        return elastic_job() is not None
 
 
 def _check_names(optimizer: torch.optim.Optimizer, pairs: list[tuple[str, torch.Tensor]]) -> None:
