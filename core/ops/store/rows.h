@@ -98,7 +98,8 @@ class Rows {
   /// Calls `visit(index, row)` for each of `ids`, with null for no_row, and fetches rows ahead.
   template <typename Visit>
   void sweep(std::span<const RowId> ids, const Visit& visit) const {
-    constexpr std::size_t lead = 8;
+    // A longer lead gains nothing, and fetching only a row's first line loses.
+    constexpr std::size_t lead = 16;
     // The processor's own prefetcher follows a long row from here.
     const std::size_t fetched = std::min<std::size_t>(stride_, 1024);
     for (std::size_t index = 0; index < ids.size(); ++index) {
