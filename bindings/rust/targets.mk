@@ -31,7 +31,7 @@ test-rust-crates: rust-tools
 	  CUDA_DOUBLE_STRICT=1 $(CARGO) test -q --locked -p pushmesh -p pushmesh-examples -- --include-ignored
 
 # With the flags of `make build`, ccache serves its builds from source.
-test-rust-packages: dist-rust build
+test-rust-packages: dist-rust portable
 	@$(SETUP) ccache
 	$(WITH_CARGO) PUSHMESH_CMAKE_ARGS=-DPUSHMESH_WERROR=$(WERROR) bindings/rust/test_packages.sh
 

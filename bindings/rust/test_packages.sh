@@ -62,6 +62,7 @@ cmake --install "$root/build/release" --prefix "$work/prefix" >/dev/null
   [[ $(ldd "$CARGO_TARGET_DIR/debug/user") == *libpushmesh.so* ]] || fail "pkg-config was not asked"
   exchange "the crates, with an installed library" cargo run -q
 )
+PUSHMESH_LIB_DIR=$root/build/portable/lib exchange "the crates, with the tarball" cargo run -q
 refused "must be an absolute path that has libpushmesh.so" "PUSHMESH_LIB_DIR=$work"
 refused "it takes 1 or 0" PUSHMESH_VENDORED=perhaps
 

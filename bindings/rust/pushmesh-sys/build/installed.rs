@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use crate::{Result, link_into, out_dir, setting};
 
 const LIBRARY: &str = "libpushmesh.so";
+/// In the names of the tarball's dependencies, which the library looks for beside itself.
+const BUNDLED: &str = "-pushmesh-";
 
 /// Returns the library's folder.
 pub fn find() -> Result<Option<PathBuf>> {
@@ -37,7 +39,8 @@ pub fn link(folder: &Path) -> Result<()> {
     let links = out_dir("lib")?;
     let entries = fs::read_dir(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
     for entry in entries.flatten() {
-        if entry.file_name().to_string_lossy().starts_with(LIBRARY) {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with(LIBRARY) || name.contains(BUNDLED) {
             link_into(&links, &entry.path())?;
         }
     }
