@@ -188,9 +188,10 @@ pushmesh_status pushmesh_worker_join(pushmesh_worker* worker, const pushmesh_op_
  *
  * The caller's pending collectives, sends and recvs fail with PUSHMESH_PEER_LOST, and so do those
  * of others that wait for the caller. Until a regroup has succeeded it can start no more; one that
- * timed out can be repeated. Exchanges and tables are not affected. Errors: PUSHMESH_PEER_LOST if
- * the caller was left out or the scheduler is gone (an elastic job waits `rejoin_timeout` for it),
- * PUSHMESH_TIMEOUT, PUSHMESH_INVALID_ARGUMENT, PUSHMESH_CLOSED.
+ * timed out can be repeated. Exchanges go on, and a synchronous or bounded table then counts the
+ * new members. Errors: PUSHMESH_PEER_LOST if the caller was left out or the scheduler is gone (an
+ * elastic job waits `rejoin_timeout` for it), PUSHMESH_TIMEOUT, PUSHMESH_INVALID_ARGUMENT,
+ * PUSHMESH_CLOSED.
  */
 pushmesh_status pushmesh_worker_regroup(pushmesh_worker* worker, int32_t min_workers,
                                         const pushmesh_op_options* options, pushmesh_op** op,

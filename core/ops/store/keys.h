@@ -56,8 +56,6 @@ class Placement {
     return static_cast<std::uint32_t>((point * servers_) >> 64);
   }
 
-  [[nodiscard]] std::uint64_t servers() const { return servers_; }
-
   /// Whether one of `count` servers and one of `other_count` can have a key in common.
   static bool overlap(std::uint64_t rank, std::uint64_t count, std::uint64_t other_rank,
                       std::uint64_t other_count) {
