@@ -107,13 +107,17 @@ bench: python-package
 	$(BUILD) $(RELEASE) --target bench_programs
 	"$(VENV)/python" tests/bench/compare.py --programs $(RELEASE)/bin --mpirun "$(MPI)/mpirun" $(BENCH)
 
-.PHONY: bench-failover bench-copies
-bench: bench-failover bench-copies
+.PHONY: bench-failover bench-copies chart
+bench: $(if $(BENCH),,bench-failover bench-copies bench-recovery)
 bench-failover bench-copies: bench-%: python-package
 	"$(VENV)/python" tests/bench/$*.py
 
 bench-store: python-package
 	"$(VENV)/python" tests/bench/store.py $(BENCH)
+
+chart:
+	python3 -X utf8 tests/bench/chart.py >build/speed.svg
+	mv build/speed.svg docs/speed.svg
 
 install: build
 	cmake --install $(RELEASE) --prefix "$(PREFIX)"

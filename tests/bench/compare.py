@@ -5,7 +5,6 @@ is the median over the rounds. A missed target is reported, and is no failure.
 """
 
 import argparse
-import json
 import os
 import statistics
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 import field
 import large_jobs
 import reads
+import results
 from quiet import QuietRuns
 from rows import ROWS, Row, select
 
@@ -35,25 +35,25 @@ def measure(
     commands: list[Command], rounds: int, what: str, run: Callable[[Command], list[Report]]
 ) -> dict[Command, list[list[Report]]]:
     """Goes back and forth through `commands`, so that none always follows the same other."""
-    results: dict[Command, list[list[Report]]] = {command: [] for command in commands}
+    measured: dict[Command, list[list[Report]]] = {command: [] for command in commands}
     for index in range(rounds if commands else 0):
         print(f"{what} {index + 1} of {rounds}", file=sys.stderr, flush=True)
-        for command in list(results)[:: 1 if index % 2 == 0 else -1]:
-            results[command].append(run(command))
-    return results
+        for command in list(measured)[:: 1 if index % 2 == 0 else -1]:
+            measured[command].append(run(command))
+    return measured
 
 
 def table_line(row: Row, medians: list[float], rounds: list[tuple[float, ...]]) -> str:
     """`rounds` holds the row's figures in each round."""
     result = row.result(*medians)
-    results = [row.result(*values) for values in rounds]
+    by_round = [row.result(*values) for values in rounds]
     cells = [
         row.name,
         row.meaning,
         f"{medians[0]:.2f}",
         ", ".join(f"{other:.2f}" for other in medians[1:]),
         f"{result:.2f}",
-        f"{min(results):.2f} to {max(results):.2f}",
+        f"{min(by_round):.2f} to {max(by_round):.2f}",
     ]
     if row.target is None:
         return format_cells([*cells, "", ""])
@@ -77,7 +77,6 @@ def main() -> None:
     )
     parser.add_argument("--attempts", type=int, default=3, help="at a run that a busy host spoils")
     parser.add_argument("--seconds", type=float, default=0.5, help="timed, a program and round")
-    parser.add_argument("--json", type=Path, help="a file for each row's medians, for chart.py")
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.netlab_rounds, arguments.attempts) < 1:
         parser.error("--rounds, --netlab-rounds and --attempts must be at least 1")
@@ -93,8 +92,8 @@ def main() -> None:
     slow = [command for command in commands if command[0] == NETLAB and command[:3] != ISOLATED]
     direct = [command for command in commands if command not in slow]
     quiet = QuietRuns(cores, arguments.attempts)
-    results = measure(direct, arguments.rounds, "round", quiet.run)
-    results |= measure(slow, arguments.netlab_rounds, "netlab round", reports_of)
+    measured = measure(direct, arguments.rounds, "round", quiet.run)
+    measured |= measure(slow, arguments.netlab_rounds, "netlab round", reports_of)
 
     print(f"\nOn cores {cores[0]} and {cores[1]}")
     if direct:
@@ -102,19 +101,18 @@ def main() -> None:
         print(f"Medians of {arguments.rounds} rounds, of which a hypervisor took {stolen:.1%}")
     if slow or obstacle:
         print(obstacle or f"netlab: links of {NETLAB_RATE}, rounds: {arguments.netlab_rounds}")
-    if any(programs.mpirun in command for command in results):
+    if any(programs.mpirun in command for command in measured):
         print(f"Open MPI {programs.mpi_version} ({programs.mpirun})")
     print(format_cells(["row", "figure", "Pushmesh", "other", "result", "by round", "target", ""]))
     medians = {}
     for row in rows:
-        if row.ours.command(programs) not in results:
+        if row.ours.command(programs) not in measured:
             print(format_cells([row.name, row.meaning, "", "", "", "", "", "NOT RUN"]))
             continue
-        columns = [[*map(each.read, results[each.command(programs)])] for each in row.figures()]
+        columns = [[*map(each.read, measured[each.command(programs)])] for each in row.figures()]
         medians[row.name] = [statistics.median(column) for column in columns]
         print(table_line(row, medians[row.name], list(zip(*columns, strict=True))))
-    if arguments.json is not None:
-        arguments.json.write_text(json.dumps(medians))
+    results.save(medians)
 
 
 if __name__ == "__main__":

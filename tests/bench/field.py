@@ -12,6 +12,7 @@ SWEEP = {"8": 8, "512": 512} | {
     for name in ("4k", "8k", "16k", "32k", "64k", "256k", "1m", "8m", "64m", "1g")
 }
 CROWD = 8
+TCP_TARGETS = {"small": 1, "afd": 0.8, "bulk": 0.9}
 
 
 def mpis(workload: Workload, transport: str) -> list[Figure]:
@@ -30,7 +31,7 @@ def workload_rows(name: str, workload: Workload) -> list[Row]:
     near, far = [*mpis(workload, "shm"), rpc], [*mpis(workload, "tcp"), gloo]
     return [
         Row(f"field-shm-{name}", "us / MPI, UCX, RPC", shm, near, 1.25 if name == "small" else 1),
-        Row(f"field-tcp-{name}", "us / MPI, UCX, Gloo", tcp, far, 1),
+        Row(f"field-tcp-{name}", "us / MPI, UCX, Gloo", tcp, far, TCP_TARGETS[name]),
         Row(f"field-floor-{name}", "us / one memcpy's", shm, [floor], None),
     ]
 
@@ -54,9 +55,17 @@ def crowd_row(name: str, size: int) -> Row:
 
 
 def tail_row(transport: str) -> Row:
-    median = exchange(AFD, transport)
-    tail = Figure(median.command, "p99_us")
-    return Row(f"field-tail-{transport}", "afd, p99 / p50", tail, [median], 2)
+    ours, peer = (
+        Figure(median.command, "p99_us", over="p50_us")
+        for median in (exchange(AFD, transport), mpis(AFD, transport)[0])
+    )
+    target = 1 if transport == "tcp" else None
+    return Row(f"field-tail-{transport}", "afd's p99/p50 / MPI's", ours, [peer], target)
+
+
+def unpaced_row(name: str, workload: Workload) -> Row:
+    peer = Figure(partial(Programs.unpaced_mpi, workload=workload))
+    return Row(f"unpaced-{name}", "us / MPI's with Reno", exchange(workload, "tcp"), [peer], None)
 
 
 def sweep_row(transport: str, name: str, size: int) -> Row:
@@ -89,6 +98,9 @@ ROWS = [
     crowd_row("4k", PAGE),
     crowd_row("25m", BUCKET),
     *map(tail_row, ("shm", "tcp")),
+    unpaced_row("afd", AFD),
+    unpaced_row("8m", Workload(SWEEP["8m"], 8)),
+    unpaced_row("bulk", BULK),
     *stream_rows(),
     *(sweep_row(link, name, size) for link in ("shm", "tcp") for name, size in SWEEP.items()),
 ]

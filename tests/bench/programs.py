@@ -118,11 +118,20 @@ class Programs:
     def memcpy(self, workload: Workload) -> Command:
         return self._peer("memcpy_peer", workload.push, workload.pull)
 
+    def bare_copies(self, workload: Workload, nodes: int) -> Command:
+        numbers = (nodes, workload.push, workload.pull, self.seconds)
+        return python("bare_copies.py", *map(str, numbers))
+
     def sockets(self, workload: Workload) -> Command:
         return self._peer("socket_peer", workload.push, workload.pull)
 
     def mpi(self, workload: Workload, transport: str = "shm", ucx: bool = False) -> Command:
         return self._mpirun(transport, ucx) + self._peer("mpi_peer", workload.push, workload.pull)
+
+    def unpaced_mpi(self, workload: Workload) -> Command:
+        """Over TCP with Reno, which Pushmesh chooses within a host and Open MPI cannot."""
+        reno = 'echo reno >/proc/sys/net/ipv4/tcp_congestion_control && exec "$@"'
+        return (*ISOLATED, "sh", "-c", reno, "sh", *self.mpi(workload, "tcp"))
 
     def mpi_allreduce(self, size: int, transport: str, ucx: bool = False) -> Command:
         return self._mpirun(transport, ucx) + self._peer("mpi_collective", "allreduce", size)

@@ -23,6 +23,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import results
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -198,6 +199,7 @@ def main() -> None:
     print(f"Calls time out after {TIMEOUT.seconds} s.")
     headings = ["a step", *(f"rank {rank}" for rank in range(RANKS)), "longest"]
     print(" " * 10 + "".join(f"{each:>10}" for each in headings))
+    typical = {}
     for route in arguments.routes:
         if route == "gloo" and not HAS_RECONFIGURE:
             print(f"{route:10}needs torch 2.14")
@@ -206,11 +208,14 @@ def main() -> None:
         steps, pauses = zip(*ROUTES[route]([*range(RANKS)] * rounds), strict=True)
         step = statistics.median(steps)
         medians = [statistics.median(pauses[rank::RANKS]) for rank in range(RANKS)]
+        typical[route] = statistics.median(pauses)
         line = f"{route:10}" + "".join(f"{1e3 * s:10.1f}" for s in (step, *medians, max(pauses)))
         if route == "pushmesh":
             verdict = "met" if max(medians) <= step + TARGET_SECONDS else "MISSED"
             line += f"   target {1e3 * (step + TARGET_SECONDS):.1f}: {verdict}"
         print(line, flush=True)
+    if len(typical) == len(ROUTES):
+        results.save({"recovery": [typical[route] for route in ROUTES]})
 
 
 if __name__ == "__main__":

@@ -27,10 +27,16 @@ class Figure:
     field: str = "p50_us"
     kind: str | None = None
     unit: float = 1
+    #: Another field, by which it is divided.
+    over: str | None = None
 
     def read(self, reports: list[Report]) -> float:
         chosen = (report for report in reports if self.kind in (None, report.get("kind")))
-        values = (float(report[self.field]) for report in chosen if self.field in report)
+        values = (
+            float(report[self.field]) / (report[self.over] if self.over else 1)
+            for report in chosen
+            if self.field in report
+        )
         return max(values) / self.unit
 
 
@@ -108,6 +114,17 @@ def afd_rate(*options: str) -> Figure:
     return Figure(exchange(AFD, "shm", *options).command, "bytes_per_second", unit=1e9)
 
 
+def scale_rows() -> list[Row]:
+    """Every one of 8 workers exchanges afd with every one of 8 servers."""
+    ours, with_alloc = afd_rate("-w8", "-s8"), afd_rate("-w8", "-s8", "--alloc")
+    bare = Figure(partial(Programs.bare_copies, workload=AFD, nodes=8), ours.field, unit=ours.unit)
+    return [
+        Row("scale-pair", "GB/s / one pair's", ours, [afd_rate()], 0.5, at_least=True),
+        Row("scale-bare", "GB/s / bare copies'", ours, [bare], 0.8, at_least=True),
+        Row("scale-bare-alloc", "GB/s / bare copies'", with_alloc, [bare], None),
+    ]
+
+
 def allreduce(name: str, size: int, transport: str, target: float, *options: str) -> Row:
     ours = Figure(lambda programs: programs.allreduce(size, transport, *options))
     mpi = Figure(partial(Programs.mpi_allreduce, size=size, transport=transport))
@@ -152,9 +169,9 @@ ROWS = [
     prepared_from_python(),
     Row("idle-cpu", "% of a core", Figure(Programs.idle, "cpu_percent"), [], 1),
     Row("idle-memory", "resident MB", Figure(Programs.idle, "rss_mb"), [], 30),
-    Row("scale", "afd GB/s, 8+8 / 1+1", afd_rate("-w8", "-s8"), [afd_rate()], 0.5, at_least=True),
+    *scale_rows(),
     allreduce("allreduce-shm-4k", PAGE, "shm", 1.5),
-    allreduce("allreduce-shm-25m", BUCKET, "shm", 0.7),
+    allreduce("allreduce-shm-25m", BUCKET, "shm", 0.55),
     allreduce("allreduce-shm-25m-alloc", BUCKET, "shm", 0.4, "--alloc"),
     allreduce("allreduce-tcp-25m", BUCKET, "tcp", 0.95),
     *netlab_rows("netlab-25m", ONE_BUCKET, 1),

@@ -1,5 +1,6 @@
 /* Round trips over one loopback TCP connection with no framing, by two processes that never sleep.
- * The kernel sizes the socket buffers: its limit is higher than that of SO_RCVBUF.
+ * The kernel sizes the socket buffers: its limit is higher than that of SO_RCVBUF. Like Pushmesh
+ * within a host, the connection uses Reno.
  */
 #include <errno.h>
 #include <netinet/in.h>
@@ -65,6 +66,7 @@ int main(int argc, char** argv) {
   close(ends[!is_client]);
   const int on = 1;
   checked(setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "TCP_NODELAY");
+  checked(setsockopt(connection, IPPROTO_TCP, TCP_CONGESTION, "reno", 4), "TCP_CONGESTION");
 
   peer_run("sockets", is_client, argc, argv);
   int status = 0;

@@ -79,7 +79,7 @@ def main() -> None:
     print(
         f"memory:  {memory / own_size:.2f} times that of {large:,} rows (target: at most 1.25): "
         f"{memory / 2**20:,.0f} MiB in the server's process, for {own_size / 2**20:,.0f} MiB\n"
-        f"speed:   {peer / at_large:.2f} times that of torch.distributed.rpc (target: at least 3): "
+        f"speed:   {peer / at_large:.2f} times that of torch.distributed.rpc (target: at least 4): "
         f"{at_large:,.0f} us a round, against {peer:,.0f} us\n"
         f"scaling: {at_large / at_small:.2f} times the time at {small:,} rows (target: at most 2): "
         f"{at_large * 1000 / BATCH:.0f} ns a row, against {at_small * 1000 / BATCH:.0f} ns"

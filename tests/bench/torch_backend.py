@@ -18,6 +18,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+import results
 import torch
 import torch.distributed as dist
 import torch_netlab
@@ -72,19 +73,19 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "small": Row(partial(exchange, 8, 1000), 0.35),
+    "small": Row(partial(exchange, 8, 1000), 0.12),
     "bulk": Row(partial(exchange, 64 * MIB, 8), 0.55),
     "allreduce_4k": Row(partial(allreduce, 4096, 200), 0.1),
     "allreduce_25m": Row(partial(allreduce, 25 * MIB, 12), 0.4),
 }
 
 
-def work(rank: int, backend: str, port: int, names: list[str], results: Connection) -> None:
+def work(rank: int, backend: str, port: int, names: list[str], parent: Connection) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     runs = [ROWS[name].run() for name in names]
     if rank == 0:
-        results.send([statistics.median(times[1 + len(times) // 10 :]) / 1e3 for times in runs])
+        parent.send([statistics.median(times[1 + len(times) // 10 :]) / 1e3 for times in runs])
     dist.barrier()
     dist.destroy_process_group()
 
@@ -102,6 +103,7 @@ def measure(backend: str, names: list[str]) -> list[float]:
 def report(name: str, medians: dict[str, list[float]], as_json: bool) -> str:
     ours, gloo = (statistics.median(medians[backend]) for backend in BACKENDS)
     ratios = [a / b for a, b in zip(medians["pushmesh"], medians["gloo"], strict=True)]
+    results.save({name: [ours, gloo]})
     ratio, target = ours / gloo, ROWS[name].target
     if as_json:
         return json.dumps({"row": name, "p50_us": ours, "gloo_p50_us": gloo, "ratio": ratio})

@@ -5,6 +5,8 @@ import secrets
 import sys
 from collections.abc import Iterator
 
+import results
+
 from programs import Report, on_netlab, python, reports_of
 
 WORKERS = SERVERS = 4
@@ -28,16 +30,17 @@ def measure(name: str) -> Iterator[Report]:
     options = (f"--trainer={','.join(PEERS)}", "--transport=tcp", "--json")
     node = (*python("netlab_node.py"), str(WORKERS), *bench, *options)
     printed = reports_of(on_netlab(WORKERS + SERVERS, *node))
-    results = {each["trainer"]: each for each in printed if "trainer" in each}
+    by_trainer = {each["trainer"]: each for each in printed if "trainer" in each}
+    results.save({name: [by_trainer[each]["p50_us"] for each in ("ddp", "gloo")]})
     for trainer, peer in PEERS.items():
-        result = results[trainer]
+        result = by_trainer[trainer]
         yield {
             "row": name,
             "trainer": trainer,
             "p50_us": result["p50_us"],
             "communication_ms": result["all"]["communication_ms"]["mean"],
             "peer": peer,
-            "ratio": result["p50_us"] / results[peer]["p50_us"],
+            "ratio": result["p50_us"] / by_trainer[peer]["p50_us"],
         }
 
 

@@ -15,8 +15,6 @@ test-torch-reconfigure: python-package
 bench-torch: python-package
 	"$(VENV)/python" tests/bench/torch_backend.py $(BENCH)
 
-bench: bench-recovery
-
 # Gloo's reconfiguration needs a later torch than the tests have. torchrun gets a network of its own.
 bench-recovery: python-package
 	@$(SETUP) sglang
