@@ -58,6 +58,9 @@ class Node:
         It may be repeated. It first finishes the sends, pushes, answers, writes and notifications
         whose Op was dropped, has a callback or is in a queue. The end of a `with` block finishes
         all of them.
+
+        It gives up if 30 seconds pass in which none of them ends. That limit is 2 seconds if
+        another thread is blocked in a call on this node, or a KeyboardInterrupt is being handled.
         """
         with contextlib.ExitStack() as steps:
             steps.callback(_native.free_orphans)

@@ -47,6 +47,14 @@ class Prepared(Op[T]):
     It keeps its tensors alive until it is closed or collected, and uses them only from a start
     until its end. As an Op, it stands for its latest start.
 
+    - If a tensor is resized or its storage is replaced, the next run raises InvalidArgument. A
+      tensor that would have to be copied, such as a conjugated view, cannot be prepared.
+    - A run returns the whole destination, whatever `rows` was. A Reply outlasts later runs.
+    - Without `out`, `reduce_scatter` fills the same tensor each time. `gather`, `allgather` and
+      `alltoall` return a new tensor each time, which costs a copy.
+    - `timeout` applies to each run, and the operation can run again after a failure.
+    - Any thread may wait for, cancel or close it, even while another thread is in `run`.
+
     While its stream is being captured, `start` and `hold_stream` go into the CUDA graph. From then
     on only replays run it, and it lasts until it or its node is closed.
     """

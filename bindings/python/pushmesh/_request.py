@@ -39,8 +39,16 @@ class Pull(NamedTuple):
 class Request(_native.HeldRequest):
     """A worker's request. Answer it once, with `respond` or `fail`, from any thread.
 
-    If it is dropped without an answer, or a `with request:` block ends without one, the worker
-    gets RemoteError.
+    The worker gets RemoteError at once if the request has no answer when:
+
+    - its last reference is dropped, even if its tensors are kept;
+    - a `with request:` block ends;
+    - an exception leaves `with Server()`, or leaves the `for` loop while this is its request;
+    - `for request in server` moves on, and only the loop variable refers to it. `enumerate` and
+      `zip` hold a reference until the next request arrives, so use `with request:` inside them.
+
+    The worker's error includes the text of the server's exception. If that exception was PeerLost,
+    the worker gets a PeerLost that names the same node.
     """
 
     __slots__ = ("__weakref__",)

@@ -75,7 +75,8 @@ class Server(Member):
     ) -> Request:
         """Does `request.respond(tensors, meta)` and `receive(timeout, tag=tag)`, at less cost.
 
-        Once answered, `request` cannot be used any more. Tensors taken from it stay valid.
+        Once answered, `request` cannot be used any more. Tensors taken from it stay valid. If this
+        raises Timeout or PeerLost after it has answered, continue with `receive`.
         """
         if type(tensors) is not list and type(request) is Request:
             tensors = request._in_pull_order(tensors)

@@ -114,6 +114,16 @@ class WeightSubscriber:
         `timeout` limits the wait for it, not its transfer. Without `strict`, the version may have
         tensors that `state` lacks. Do not use the tensors meanwhile, nor after an error that leaves
         `self.version` at None.
+
+        It refuses:
+
+        - Weights that `state` ties but the trainer does not.
+        - Tensors that overlap in memory, unless they are the same view.
+        - A module whose `state_dict()` returns copies, as under FSDP1. Fetch into a state_dict,
+          and load that.
+        - The state_dict of an FSDP2 module whose parameters are still gathered after a forward
+          pass. Pass the module itself. This check misses modules that `gc.freeze()` hides, or
+          whose `reshard_after_forward` is a number.
         """
         entries = functools.cache(lambda: entries_of(state))
         members = self._members or Members.of_meshes(entries().values())
