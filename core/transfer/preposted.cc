@@ -3,9 +3,8 @@
 namespace pushmesh {
 namespace {
 
-/// Beside the time that more than this takes to send, a trip does not matter. An offer is made while
-/// the last buffer is still in use, so two take turns, and larger ones push each other out of cache.
-constexpr std::uint64_t largest_offer = std::uint64_t{4} << 20;
+/// Beside the time that more than this takes to send, a trip does not matter.
+constexpr std::uint64_t largest_offer = std::uint64_t{16} << 20;
 /// Memory that a peer has left unused for so long is better given to others.
 constexpr Duration longest_idle = std::chrono::seconds(10);
 
