@@ -1,6 +1,6 @@
 .PHONY: compat-package test-compat dist-compat
 
-test: test-compat
+suites: test-compat
 dist: dist-compat
 
 compat-package: python-package
@@ -8,7 +8,7 @@ compat-package: python-package
 
 test-compat: compat-package
 	@$(SETUP) training mpi compat
-	PATH="$(VENV):$$PATH" python -m pytest tests/compat
+	PATH="$(VENV):$$PATH" $(PYTEST) tests/compat
 
 # With no options, the wheel is built from the sdist, which proves that the sdist is complete.
 dist-compat: dist-tools

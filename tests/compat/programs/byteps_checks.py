@@ -1,8 +1,10 @@
 """BytePS's interface, on any number of workers."""
 
+import gc
 import json
 import os
 import time
+import weakref
 from pathlib import Path
 
 import torch
@@ -74,6 +76,15 @@ def check_distributed_data_parallel():
     train_alone(twin, 2)
     same_parameters(model, twin)
     assert model.owner == 0
+
+
+def check_a_dropped_model_is_freed():
+    wrapped = DistributedDataParallel(torch.nn.Linear(1, 1))
+    wrapped(torch.ones(1)).backward()
+    weight = weakref.ref(wrapped.module.weight)
+    del wrapped
+    gc.collect()
+    assert weight() is None
 
 
 def check_distributed_data_parallel_with_lazy_modules():

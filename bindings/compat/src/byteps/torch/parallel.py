@@ -10,6 +10,7 @@ import pushmesh.torch
 from pushmesh.torch._lazy import is_marked
 from pushmesh.torch._sums import wait_all
 from pushmesh_compat.compression import AnyCompressor, Compression, for_gradients
+from pushmesh_compat.training import Optimizer
 
 from .ops import session
 
@@ -31,7 +32,7 @@ class DistributedDataParallel(torch.nn.Module):
         self.device_ids = device_ids
         self.broadcast_buffers = broadcast_buffers
         # It never steps: the program's own optimizer finds the averages in `grad`.
-        self._averager = pushmesh.torch.DistributedOptimizer(
+        self._averager = Optimizer(
             torch.optim.Optimizer(module.parameters(), {}),
             module.named_parameters(),
             worker=session.worker,
