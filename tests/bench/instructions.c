@@ -2,7 +2,9 @@
  * One thread plays both ends, so that neither spins. Two exchanges are in flight by turns, which
  * lets the server answer one and receive the other in one call.
  *
- *     instructions prepared|ordinary ROUNDS
+ *     valgrind --tool=callgrind --toggle-collect=worker_turn instructions prepared|ordinary ROUNDS
+ *
+ * server_turn counts the other end. The counts include about 35 instructions of this program's.
  */
 #include "check.h"
 
