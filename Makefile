@@ -2,6 +2,8 @@
 # packaging/setup.sh, and everything that is built goes under build/.
 
 JOBS ?= $(shell nproc)
+# Many tests wait for a time-out, so more run at once than there are cores.
+TEST_JOBS ?= $(shell echo $$(($(JOBS) < 8 ? $(JOBS) + 1 : 8)))
 PREFIX ?= /usr/local
 WERROR ?= OFF
 TIDY_UNITY ?= ON
@@ -16,10 +18,16 @@ MPI := $(CURDIR)/build/mpi/bin
 
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DPUSHMESH_WERROR=$(WERROR)
 BUILD := cmake --build
-CTEST := ctest --output-on-failure --no-tests=error -j$(JOBS) --test-dir
-# For the builds that .ci/run starts early, and that `test` may reach before they have ended.
+CTEST := ctest --output-on-failure --no-tests=error -j$(TEST_JOBS) --test-dir
+PYTEST := "$(VENV)/python" -m pytest -n $(TEST_JOBS) --dist worksteal
+# For the builds that `test` starts early, and that their suites may reach before they have ended.
 ALONE = mkdir -p build && flock build/$@.lock
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# The packages compile the same sources in other folders, which ccache is not to tell apart. Nor
+# the locale that Python sets for the builds that it starts.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+export CCACHE_SLOPPINESS := locale
 # Tests and benchmarks leave no token in the home folder.
 export PUSHMESH_TOKEN_FILE := $(CURDIR)/build/token
 
@@ -30,8 +38,9 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 files = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .NOTPARALLEL:
-.PHONY: build setup demo test test-native test-address test-thread test-python python-package \
-        build-address build-thread lint lint-tools lint-tidy format bench bench-store install clean
+.PHONY: build setup demo check test suites build-tests test-native build-address build-thread \
+        test-address test-thread python-package test-python lint lint-tools lint-quick lint-tidy \
+        format bench bench-store install clean
 
 build:
 	@$(SETUP) build
@@ -47,12 +56,31 @@ demo: build
 	  -L$(RELEASE)/lib -Wl,-rpath,'$$ORIGIN/release/lib' -lpushmesh -lm
 	$(RELEASE)/bin/pushmesh run -w 2 -s 2 --serve build/demo -- build/demo
 
-test: test-native test-python
+# A quick check of a change. It leaves out the slowest native tests, and most of those in Python.
+SLOW_TESTS := softroce|Large|Scale|ReplacementsLeaveNothing
+QUICK_TESTS := exchange reductions groups store tensors ops prepared endpoint_transfers
 
-test-native:
-	@$(SETUP) build gtest softroce cuda
+check: lint-quick build-tests python-package
+	$(CTEST) $(RELEASE) --progress -E '$(SLOW_TESTS)'
+	PATH="$(VENV):$$PATH" $(PYTEST) -q $(QUICK_TESTS:%=tests/python/test_%.py)
+
+# The last suites' builds run in the time that the others leave idle; one that fails there is tried
+# again, and shown, by its suite. Setting up comes first, since apt may upgrade the C library's
+# headers for clang, which would spoil ccache's work.
+test:
+	@$(SETUP) build gtest softroce ccache python cuda fuzz
+	@chrt --idle 0 $(MAKE) build-address build-thread fuzzers >/dev/null 2>&1 & \
+	  trap "kill $$! 2>/dev/null" EXIT INT; $(MAKE) --no-print-directory suites
+
+suites: test-native test-python
+
+build-tests:
+	@$(SETUP) build gtest ccache cuda
 	$(CONFIGURE) -B $(RELEASE) -DPUSHMESH_TESTS=ON
 	$(BUILD) $(RELEASE)
+
+test-native: build-tests
+	@$(SETUP) softroce
 	$(CTEST) $(RELEASE)
 
 build-address: SANITIZE := address,undefined
@@ -72,12 +100,14 @@ python-package:
 	  --config-settings=cmake.define.PUSHMESH_WERROR=$(WERROR) .
 
 test-python: python-package
-	PATH="$(VENV):$$PATH" python -m pytest tests/python tests/cli
+	PATH="$(VENV):$$PATH" $(PYTEST) tests/python tests/cli
 
 lint-tools:
 	@$(SETUP) lint
 
-lint: lint-tools lint-tidy
+lint: lint-quick lint-tidy
+
+lint-quick: lint-tools
 	@"$(LINTERS)/clang-format" --dry-run --Werror $(call files,'*.c' '*.cc' '*.h' '*.cu' '*.cuh')
 	"$(LINTERS)/ruff" check --cache-dir build/lint/ruff
 	"$(LINTERS)/ruff" format --check --cache-dir build/lint/ruff
@@ -125,8 +155,8 @@ install: build
 clean:
 	rm -rf build
 
-# Each of these adds its own targets, and hangs them on test, lint, format and dist.
+# Each of these adds its own targets, and hangs them on suites, lint, format and dist.
 include $(wildcard bindings/*/targets.mk packaging/targets.mk tests/*/targets.mk)
 
 # Last, which gives their builds the most time to run beside the other suites.
-test: test-address test-thread test-fuzz
+suites: test-address test-thread test-fuzz

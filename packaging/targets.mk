@@ -9,7 +9,7 @@ WITH_DIST_TOOLS := PATH="$(CURDIR)/build/dist-venv/bin:$$PATH"
         test-abi abi-baseline lint-packaging
 
 dist: dist-tarball dist-deb dist-python
-test: test-abi
+suites: test-abi
 lint: lint-packaging
 
 dist-tools:

@@ -17,7 +17,7 @@ MAVEN = MAVEN_OPTS="$(JAVA_QUICK) $$MAVEN_OPTS" mvn -B --no-transfer-progress \
         java-cuda-double conformance-java bench-java
 
 dist: dist-java
-test: test-java
+suites: test-java
 lint: lint-java
 format: format-java
 

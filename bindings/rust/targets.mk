@@ -8,7 +8,7 @@ CARGO = $(WITH_CARGO) PUSHMESH_LIB_DIR="$(CURDIR)/$(RELEASE)/lib" \
 .PHONY: rust-tools rust-bindings test-rust test-rust-crates test-rust-packages lint-rust \
         format-rust dist-rust conformance-rust bench-rust
 
-test: test-rust
+suites: test-rust
 lint: lint-rust
 format: format-rust
 dist: dist-rust

@@ -5,7 +5,7 @@ SEED ?= 0
 SCENARIO ?=
 CHAOS ?=
 
-test: test-chaos
+suites: test-chaos
 
 test-chaos: TRIALS := 40
 

@@ -1,10 +1,10 @@
 # The drivers of Java and Rust have their targets beside those bindings.
 .PHONY: test-conformance conformance-c conformance-python
 
-test: test-conformance
+suites: test-conformance
 
 test-conformance: conformance-c conformance-python conformance-java conformance-rust
-	"$(VENV)/python" -m pytest tests/conformance
+	$(PYTEST) tests/conformance
 
 # test_reach.py reads the symbols of cpp_test.
 conformance-c:

@@ -5,7 +5,8 @@ import asyncio
 import numpy as np
 
 import pushmesh
-from python_jobs import DEADLINE, free_address, in_thread
+from free_ports import free_address
+from python_jobs import DEADLINE, in_thread
 
 
 def execute(code, **names):

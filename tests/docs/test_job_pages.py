@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from fragments import on_this_host
+from free_ports import free_address
 from manual import ROOT
-from python_jobs import free_address
 
 BRIEF_BENCHMARKS = """
 pushmesh() {

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fragments import execute
+from free_ports import free_port
 from pushmesh import Worker
-from python_jobs import DEADLINE, ECHO_SERVER, free_address, in_thread
+from python_jobs import DEADLINE, ECHO_SERVER, in_thread
 
 
 def test_surviving_failures(blocks, shell):
@@ -70,7 +71,7 @@ def test_restart(blocks, shell):
 def test_fault_tolerant_training(blocks, shell):
     program, script = blocks
     Path("train.py").write_text(program)
-    script = script.replace("29500", free_address().split(":")[1])
+    script = script.replace("29500", str(free_port()))
     output = shell(script, PUSHMESH_INTERFACE="lo", OMP_NUM_THREADS=1)
     assert "rank 0 of 2 has finished" in output
     assert "rank 1 of 2 has finished" in output

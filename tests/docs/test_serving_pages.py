@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fragments import execute
-from python_jobs import free_address
+from free_ports import free_address
 
 
 @pytest.mark.parametrize("variant", ["blocking", "overlapped", "prepared"])

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from fragments import execute, execute_together
+from free_ports import free_address, free_port
 from pushmesh import Worker
-from python_jobs import DEADLINE, free_address, in_thread
+from python_jobs import DEADLINE, in_thread
 
 #: Where torch comes from conda-forge, its commands are not beside the interpreter.
 TORCHRUN = 'torchrun() { python -m torch.distributed.run "$@"; }\n'
@@ -17,7 +18,7 @@ TORCHRUN = 'torchrun() { python -m torch.distributed.run "$@"; }\n'
 def test_pytorch_guide(blocks, shell):
     program, script, printed = blocks
     Path("train.py").write_text(program)
-    port = free_address().split(":")[1]
+    port = str(free_port())
     output = shell(TORCHRUN + script, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)
     assert [line for line in printed.splitlines() if line not in output] == []
 
@@ -31,7 +32,7 @@ def test_migrating_horovod(blocks, shell):
 def test_migrating_stepmesh(blocks, shell):
     program, script = blocks
     Path("double.py").write_text(program)
-    output = shell(script.replace("7100", free_address().split(":")[1]))
+    output = shell(script.replace("7100", str(free_port())))
     assert output == "tensor([2., 2., 2., 2.])\n"
 
 
@@ -51,14 +52,14 @@ def test_pytorch(blocks, scaffold, shell):
 
 def test_side_group(blocks, scaffold, shell):
     scaffold("side_group.py", blocks)
-    job = f"python side_group.py {free_address().split(':')[1]}"
+    job = f"python side_group.py {free_port()}"
     output = shell(f"pushmesh run -w 1 -- {job} 0 & {job} 1; wait $!", PUSHMESH_TOKEN="secret")
     assert output.count("has the trainer's weights") == 2
 
 
 def test_digits(blocks, shell):
     [script] = blocks
-    port = free_address().split(":")[1]
+    port = str(free_port())
     briefly = script.replace("digits.py", "digits.py --epochs 1")
     started = [
         shell.start(TORCHRUN + line, PET_MASTER_PORT=port, OMP_NUM_THREADS=1)

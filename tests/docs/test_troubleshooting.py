@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import pushmesh
+from free_ports import free_address
 from manual import ROOT, nodes
 from pushmesh import Scheduler, Server, Worker
-from python_jobs import DEADLINE, Job, Program, free_address, freeze, in_thread
+from python_jobs import DEADLINE, Job, Program, freeze, in_thread
 
 IDLE_WORKER = "with pushmesh.Worker(): print('ready'); input()"
 

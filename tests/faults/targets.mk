@@ -1,7 +1,7 @@
 .PHONY: test-faults
 
-test: test-faults
+suites: test-faults
 
 test-faults: python-package
 	@$(SETUP) compat
-	PATH="$(VENV):$$PATH" python -m pytest tests/faults
+	PATH="$(VENV):$$PATH" $(PYTEST) tests/faults

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-import tiny_granite
 import torch
 from transformers import AutoModelForCausalLM
+
+import tiny_granite
 
 
 def test_the_examples_model_generates_the_tokens_of_transformers(tmp_path, monkeypatch):

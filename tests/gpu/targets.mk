@@ -1,6 +1,6 @@
 .PHONY: test-python-cuda
 
-test: test-python-cuda
+suites: test-python-cuda
 
 # Against the driver's double. test_torch_cuda.py needs a real GPU: see `make gpu-bundle`.
 test-python-cuda: compat-package

@@ -1,12 +1,12 @@
 .PHONY: test-nixl test-vllm test-sglang test-torch-transport
 
-test: test-nixl
+suites: test-nixl
 
 test-nixl: nixl-package
 	@$(SETUP) gtest peers
 	$(CONFIGURE) -B $(RELEASE) -DPUSHMESH_TESTS=ON
 	$(BUILD) $(RELEASE) --target cuda_double
-	"$(VENV)/python" -m pytest tests/nixl --ignore tests/nixl/callers
+	$(PYTEST) tests/nixl --ignore tests/nixl/callers
 
 # The rest are not part of `test`: they install large programs, which get a network of their own.
 test_caller = NETLAB_TIMEOUT=3600 tests/bench/netlab.sh 1 none \

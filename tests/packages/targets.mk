@@ -2,7 +2,7 @@
 
 .PHONY: test-packages
 
-test: test-packages
+suites: test-packages
 
 test-packages: dist gpu-bundle
 	@$(SETUP) abi minimal

@@ -4,7 +4,6 @@ import contextlib
 import os
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -82,11 +81,6 @@ def freeze(program):
     program.signal(signal.SIGSTOP)
     tasks = os.listdir(f"/proc/{program.pid}/task")
     wait_until(lambda: all(task_state(task) == "T" for task in tasks))
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 class Program:

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import pushmesh
+from free_ports import free_address
 from pushmesh import Mismatch, Worker
-from python_jobs import DEADLINE, footprint, free_address, in_thread, wait_until
+from python_jobs import DEADLINE, footprint, in_thread, wait_until
 
 SCHEDULER = """
 import resource

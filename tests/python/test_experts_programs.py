@@ -5,7 +5,6 @@ import re
 import sys
 
 import tiny_granite
-
 from python_jobs import ROOT, run
 
 

@@ -8,8 +8,9 @@ import socket
 import pytest
 
 import pushmesh
+from free_ports import free_address
 from pushmesh import Closed, InvalidArgument, Mismatch, PeerLost, Scheduler, Server, Worker
-from python_jobs import DEADLINE, ECHO_SERVER, free_address, in_thread
+from python_jobs import DEADLINE, ECHO_SERVER, in_thread
 
 
 def test_without_a_scheduler_a_worker_is_a_job_of_one():

@@ -7,8 +7,9 @@ import time
 import numpy as np
 import pytest
 
+from free_ports import free_address
 from pushmesh import Finished, InvalidArgument, Mismatch, PeerLost, Server, Timeout, Worker
-from python_jobs import DEADLINE, ECHO_SERVER, FATES, doomed_job, free_address, freeze, in_thread
+from python_jobs import DEADLINE, ECHO_SERVER, FATES, doomed_job, freeze, in_thread
 
 DRAINING_SERVER = """
 with pushmesh.Server() as server:

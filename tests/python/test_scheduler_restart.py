@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import pushmesh
+from free_ports import free_address
 from pushmesh import Members, Mismatch, PeerLost, Server, Worker
-from python_jobs import DEADLINE, ECHO_SERVER, free_address, freeze, in_thread, wait_until
+from python_jobs import DEADLINE, ECHO_SERVER, freeze, in_thread, wait_until
 
 SCHEDULER = """
 with pushmesh.Scheduler() as scheduler:

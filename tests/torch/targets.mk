@@ -1,10 +1,10 @@
 .PHONY: test-torch test-torch-reconfigure bench-torch bench-recovery bench-weights
 
-test: test-torch
+suites: test-torch
 
 test-torch: python-package
 	@$(SETUP) training
-	PATH="$(VENV):$$PATH" python -m pytest tests/torch
+	PATH="$(VENV):$$PATH" $(PYTEST) tests/torch
 
 # Not part of `test`: torch 2.16 takes several GB.
 test-torch-reconfigure: python-package

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import pushmesh
+from free_ports import free_port
 from pushmesh._bench_train import command, models, report, stopwatch, worker
-from torch_jobs import DEADLINE, free_port, job_environment, run_command, run_processes
+from torch_jobs import DEADLINE, job_environment, run_command, run_processes
 
 NATIVE = Path(pushmesh.__file__).parent / "bin/pushmesh"
 TINY = ["--shrink=32", "--batch=4", "--iterations=3"]

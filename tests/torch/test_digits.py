@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from torch_jobs import ROOT, free_port, run_command, run_job
+from free_ports import free_port
+from torch_jobs import ROOT, run_command, run_job
 
 EXAMPLE = ROOT / "examples/python/digits.py"
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import pushmesh
+from free_ports import free_port
 from pushmesh.torch import (
     CrossBarrier,
     DistributedOptimizer,
@@ -22,7 +23,7 @@ from pushmesh.torch import (
     broadcast_parameters,
     default_worker,
 )
-from torch_jobs import DEADLINE, die, fork, free_port, run_processes
+from torch_jobs import DEADLINE, die, fork, run_processes
 from torch_models import assert_same, mlp, sgd, square_loss
 
 WRAPPERS = {

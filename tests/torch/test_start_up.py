@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import pushmesh
+from free_ports import free_port
 from pushmesh.torch import ProcessGroupPushmesh, default_worker
-from torch_jobs import DEADLINE, die, free_port, on_workers, run_command, run_job, run_processes
+from torch_jobs import DEADLINE, die, on_workers, run_command, run_job, run_processes
 
 
 def count(group=None):

@@ -5,7 +5,8 @@ import os
 import sys
 import uuid
 
-from torch_jobs import free_port, run_command
+from free_ports import free_port
+from torch_jobs import run_command
 
 PROGRAM = """
 import subprocess

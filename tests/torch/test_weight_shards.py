@@ -26,10 +26,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import pushmesh
+from free_ports import free_port
 from pushmesh.torch import ProcessGroupPushmesh, WeightPublisher, WeightSlice, WeightSubscriber
 from pushmesh.torch._weights.relay import Relay
 from pushmesh.torch._weights.tracker import Tracker
-from torch_jobs import DEADLINE, die, fork, free_port, on_workers, run_processes
+from torch_jobs import DEADLINE, die, fork, on_workers, run_processes
 from torch_weights import LOOPBACK, NBYTES, assert_equal, blank, sliced, weights
 
 

@@ -9,7 +9,6 @@ import inspect
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import torch._dynamo  # Or each worker would import it for its first optimizer.
 import torch.distributed as dist
 
 import pushmesh
+from free_ports import free_port
 from pushmesh.torch import _job
 
 #: Seconds after which a test gives up on something that should happen at once.
@@ -35,11 +35,6 @@ fork = multiprocessing.get_context("fork")
 
 def job_environment():
     return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _start(body, variables, log):

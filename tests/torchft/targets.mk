@@ -1,6 +1,6 @@
 .PHONY: test-torchft
 
-test: test-torchft
+suites: test-torchft
 
 # torchft's servers listen on every interface, so they get a network of their own.
 test-torchft: python-package
