@@ -25,6 +25,10 @@ add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarati
 if(PUSHMESH_WERROR)
   add_compile_options(-Werror)
 endif()
+# GCC compiles a quarter faster if it collects no garbage below 1 GB. Only the tests and the
+# sanitizers' builds take this, since users may compile on many cores with little memory.
+set(PUSHMESH_QUICK_COMPILE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>)
+
 if(PUSHMESH_SANITIZE)
   # UBSan's checks take twice as long to compile with -O1, which the tests do not win back.
   if(PUSHMESH_SANITIZE MATCHES undefined)
@@ -33,6 +37,7 @@ if(PUSHMESH_SANITIZE)
     set(level -O1)
   endif()
   add_compile_options(-fsanitize=${PUSHMESH_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer ${level} -g1 -D_GLIBCXX_ASSERTIONS)
+                      -fno-omit-frame-pointer ${level} -g1 -D_GLIBCXX_ASSERTIONS
+                      ${PUSHMESH_QUICK_COMPILE})
   add_link_options(-fsanitize=${PUSHMESH_SANITIZE})
 endif()

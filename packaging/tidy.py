@@ -43,7 +43,8 @@ class Linter:
     def __init__(self, clang_tidy: str, build: Path, cache: Path) -> None:
         # A file that CMake does not build borrows a neighbour's flags, which may lack this path.
         self._command = [clang_tidy, "--quiet", f"-p={build}", f"--extra-arg=-I{ROOT}/capi/include"]
-        self._command.append("--extra-arg=-Wno-unknown-warning-option")  # The flags are GCC's.
+        for warning in ("unknown-warning-option", "unused-command-line-argument"):
+            self._command.append(f"--extra-arg=-Wno-{warning}")  # The flags are GCC's.
         self._version = subprocess.check_output([clang_tidy, "--version"], text=True)
         self._entries = json.loads((build / "compile_commands.json").read_text())
         self._cache = cache

@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
+add_compile_options(${PUSHMESH_QUICK_COMPILE})
 
 set(folders base memory kernels wire transport monitor cluster support engine collective survival
             capi rma store gpu rdma bench conformance cpp fuzz)

@@ -7,6 +7,7 @@ namespace pushmesh {
 void Channel::attach(std::unique_ptr<Link> link) {
   link_ = std::move(link);
   capabilities_ = link_->capabilities();
+  // Up to 8 KiB in shared memory, a transfer of its own is slower once the receiver reads the data.
   eager_limit_ = capabilities_.max_frame / 2;
   connected_ = true;
   awaits_link_ = false;

@@ -17,6 +17,8 @@ endfunction()
 
 launched_example(allreduce -w 3 -s 1)
 launched_example(attention_ffn -w 2 -s 2 --serve ./attention_ffn)
+# Its own code has one thread, and mostly multiplies matrices.
+target_compile_options(attention_ffn PRIVATE -fno-sanitize=thread)
 launched_example(exchange -w 2 -s 1 --serve ./exchange)
 launched_example(store -w 2 -s 2)
 

@@ -289,7 +289,7 @@ TEST(DeviceTransfer, EveryPathIsRightAndQuietWhateverTheDriversDo) {
       EXPECT_EQ(device->driver().segments + device->driver().freed_while_open, 0);
     }
   }
-  EXPECT_GT(cut_short, 20);
+  EXPECT_GT(cut_short, static_cast<int>(seed_count(60) / 3));
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ TEST(Transfer, BuffersAreQuietWhenItEndsWhereverItIsCancelled) {
     ASSERT_THAT(team.worker().context.peer({Role::server, 0}).close_status(), IsOk());
     cut_short += one.recv.complete() ? 0 : 1;
   }
-  EXPECT_GT(cut_short, 20);
+  EXPECT_GT(cut_short, static_cast<int>(seed_count(200) / 10));
 }
 
 class Transfers : public TeamTest {

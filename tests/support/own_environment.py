@@ -22,4 +22,6 @@ def _no_inherited_job(tmp_path_factory):
             if name.startswith(_OF_A_JOB):
                 patch.delenv(name)
         patch.setenv("PUSHMESH_TOKEN_FILE", str(tmp_path_factory.mktemp("user") / "token"))
+        # Idle threads of OpenMP would spin, on cores that other tests need.
+        patch.setenv("OMP_WAIT_POLICY", "passive")
         yield

@@ -391,7 +391,8 @@ def test_nobody_dials_for_the_scheduler_of_a_rank_0_that_has_left(rank, tmp_path
 
 def test_members_on_two_hosts():
     netlab, tests = ROOT / "tests/bench/netlab.sh", Path(__file__).parent
-    run_command(netlab, 2, "none", sys.executable, tests / "torch_reconfiguring.py")
+    program = (sys.executable, tests / "torch_reconfiguring.py")
+    run_command(netlab, 2, "none", *program, PYTHONPATH=str(ROOT / "tests/support"))
 
 
 def holdings():
