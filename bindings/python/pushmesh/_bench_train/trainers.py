@@ -84,6 +84,9 @@ def training(
         )
         wrapped.broadcast_buffers = False
         yield wrapped, plain
+        # These must not be the last to hold a Gloo group. They would join its threads with the GIL
+        # held, and one of those may need the GIL to drop a tensor.
+        del wrapped.logger, wrapped.reducer
         dist.destroy_process_group(group)
     elif trainer == "optimizer":
         with DistributedOptimizer(plain, model.named_parameters(), worker=worker) as optimizer:
