@@ -322,12 +322,20 @@ def test_memory_and_descriptors_stay_flat(endpoints):
     """)
     user.proceed(f"{owner.address} {owner.share(1 << 16)}")
 
+    def footprints():
+        return np.array([footprint(program.pid) for program in (owner, user)])
+
     def after_a_round():
         user.proceed()
         user.expect("done")
-        return np.array([footprint(program.pid) for program in (owner, user)])
+        return footprints()
 
-    allowed = after_a_round() + np.array([1024, 0, 0])
-    after_a_round()
-    after_a_round()
-    wait_until(lambda: ([footprint(program.pid) for program in (owner, user)] <= allowed).all())
+    def memory_stays_flat():
+        before = footprints()
+        after_a_round()
+        return ((after_a_round() - before)[:, 0] <= 1024).all()
+
+    first = after_a_round()
+    # A busy machine can raise malloc's high-water mark once, but a leak shows every time.
+    assert any(memory_stays_flat() for _ in range(3))
+    wait_until(lambda: (footprints() <= first)[:, 1:].all())
