@@ -34,6 +34,17 @@ def test_a_wait_lasts_for_its_whole_timeout_and_says_so(pair):
     assert pushmesh.clock_ns() - start >= 0.45e9
 
 
+def test_a_wait_states_its_timeout_however_the_library_rounds_it(pair):
+    with pytest.raises(Timeout, match=r"within 1\.5e-09 s$"):
+        pair[1].receive(timeout=1.5e-9)
+
+
+def test_a_wait_that_times_out_leaves_a_time_in_the_name_alone(pair):
+    op = pair[0].push_pull_async(name="every 0.2 s")
+    with pytest.raises(Timeout, match=r"every 0\.2 s.* after 0\.21 s$"):
+        op.wait(0.21)
+
+
 @pytest.mark.parametrize("timeout", [0, 0.01])
 def test_a_blocking_call_cancels_before_it_times_out(pair, timeout):
     worker, server = pair

@@ -30,8 +30,8 @@ static void raise_made(PyObject* exception) {
   }
 }
 
-void pmpy_raise_timeout(const pushmesh_error* error, double slice, double whole) {
-  raise_made(PyObject_CallFunction(from_slice, "ydd", pushmesh_error_message(error), slice, whole));
+void pmpy_raise_timeout(const pushmesh_error* error, double whole) {
+  raise_made(PyObject_CallFunction(from_slice, "yd", pushmesh_error_message(error), whole));
 }
 
 PyObject* pmpy_raise(pushmesh_status status, pushmesh_error* error) {

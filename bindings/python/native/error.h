@@ -15,8 +15,8 @@ int pmpy_error_init(void);
 /// Raises `error`, unless an exception (an interrupt) is set already. Frees it and returns NULL.
 PyObject* pmpy_raise(pushmesh_status status, pushmesh_error* error);
 
-/// Raises the `error` that ended the last `slice` of a wait as the time-out of the `whole` wait.
-void pmpy_raise_timeout(const pushmesh_error* error, double slice, double whole);
+/// Raises the `error` that ended the last slice of a wait as the time-out of the `whole` wait.
+void pmpy_raise_timeout(const pushmesh_error* error, double whole);
 
 /// Raises Closed with a message of the binding's own.
 void pmpy_raise_closed(const char* message);

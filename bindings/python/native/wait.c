@@ -23,7 +23,7 @@ bool pmpy_wait_again(PmpyWait* wait, pushmesh_status status, pushmesh_error** er
   if (wait->deadline >= 0) {
     const double left = wait->deadline - now();
     if (left <= 0) {
-      pmpy_raise_timeout(*error, wait->slice, wait->whole);
+      pmpy_raise_timeout(*error, wait->whole);
       return false;
     }
     wait->slice = slice_of(left);

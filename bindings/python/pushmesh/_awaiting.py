@@ -128,5 +128,5 @@ async def taken(node: "Node", take: Callable[["_native.Handle"], T], timeout: fl
             return take(bell.queue)
         except Timeout as error:
             if now() >= deadline:
-                raise from_slice(str(error).encode(), 0, seconds) from None
+                raise from_slice(str(error).encode(), seconds) from None
         await bell.woken(deadline)

@@ -1,5 +1,7 @@
 """The exceptions, one for each status code of the C API."""
 
+import re
+
 
 class Error(RuntimeError):
     """A call failed. `role` and `rank` name the peer that the failure concerns, if there is one."""
@@ -75,7 +77,7 @@ def from_status(status: int, message: bytes, role: str | None, rank: int) -> Err
     return error
 
 
-def from_slice(message: bytes, last_slice: float, whole: float) -> Timeout:
-    """Makes the exception for a sliced wait. The library knows only its last slice."""
+def from_slice(message: bytes, whole: float) -> Timeout:
+    """Makes the exception for a sliced wait, whose message ends with the last slice's length."""
     text = message.decode(errors="backslashreplace")
-    return Timeout(text.replace(f" {last_slice:g} s", f" {whole:g} s"))
+    return Timeout(re.sub(r"\S+ s$", f"{whole:g} s", text))
