@@ -1,6 +1,8 @@
 import copy
+import gc
 import io
 import time
+import weakref
 
 import pytest
 import torch
@@ -39,7 +41,7 @@ def test_the_next_pass_begins_while_a_later_layer_is_still_being_summed():
     run_job(body)
 
 
-@pytest.mark.parametrize("ending", ["close", "worker", "exit"])
+@pytest.mark.parametrize("ending", ["close", "worker", "exit", "dropped"])
 @pytest.mark.parametrize("steps", [0, 1, 3])
 def test_every_worker_ends_however_late_the_last_gradient_is(ending, steps):
     leaving = fork.Barrier(3 if steps else 1)
@@ -58,14 +60,33 @@ def test_every_worker_ends_however_late_the_last_gradient_is(ending, steps):
         optimizer = CrossBarrier(model, sgd(model))
         train(reference, sgd(reference), range(3), steps=steps)
         train(model, optimizer, [rank], loss, steps)
+        if ending == "dropped" and rank < 2:
+            model = optimizer = None
+            gc.collect()
         if rank < 2:
             leaving.wait(DEADLINE)
         if ending != "exit":
             (optimizer if ending == "close" else default_worker()).close()
-        if ending != "exit" or rank == 2:
+        if ending in ("close", "worker") or rank == 2:
             assert_same(model, reference)
 
     run_job(body, 3)
+
+
+@on_workers(2)
+def test_a_dropped_model_is_freed_with_the_updates_that_it_is_owed(rank):
+    model, reference = mlp(), mlp()
+    train(model, CrossBarrier(model, sgd(model)), [rank], steps=1)
+    CrossBarrier(model, sgd(model)).close()  # Only the updates now refer to the first.
+    gc.collect()
+    train(reference, sgd(reference), [0, 1], steps=1)
+    assert_same(model, reference)
+
+    train(model, CrossBarrier(model, adam(model)), [rank], steps=2)
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 @on_workers(2)

@@ -1,7 +1,9 @@
 """After a regroup, training goes on as one process would on the new members' batches."""
 
 import contextlib
+import gc
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -221,6 +223,23 @@ def test_two_models_with_the_same_names_stay_apart_on_a_newcomer():
             assert_same(models[index], reference([[2 * index, 2 * index + 1]]))
 
     run_elastic(body, 1, [(1, began)])
+
+
+@each_wrapper
+def test_names_do_not_depend_on_who_has_collected_a_dropped_model(wrap):
+    def body(worker, _):
+        model = mlp()
+        take_step(model, wrap(model), 0, [worker.rank])
+        earlier = weakref.ref(model[0].weight)
+        kept, model = model if worker.rank else None, mlp()
+        gc.collect()
+        assert (earlier() is None) == (kept is None)
+        optimizer = wrap(model)
+        worker.regroup()
+        take_step(model, optimizer, 0, [worker.rank])
+        assert_same(model, reference([range(2)]))
+
+    run_elastic(body, 2)
 
 
 def test_workers_with_different_optimizers_do_not_mix_their_gradients():

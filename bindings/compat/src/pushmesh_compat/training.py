@@ -22,8 +22,7 @@ class HorovodStyle:
 
 
 class Optimizer(HorovodStyle, pushmesh.torch.DistributedOptimizer):
-    def _may_regroup(self) -> bool:
-        return False
+    """Ours, with those methods."""
 
 
 def broadcast_pickled(

@@ -32,8 +32,6 @@ class CrossBarrier(Wrapper):
 
     More than `backward_passes_per_step` passes through one parameter are an error. A lost peer
     raises where a parameter is next used, and in every later `step` until a `Worker.regroup`.
-
-    Only `close` frees this optimizer and its parameters; garbage collection does not.
     """
 
     _gradients: Updates

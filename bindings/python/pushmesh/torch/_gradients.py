@@ -23,7 +23,7 @@ from .._op import Op
 from .._worker import Worker
 from . import _layouts, _lazy
 from ._backward import BackwardEnd
-from ._names import names_of
+from ._names import Name, Owner, names_of
 from ._regroups import RegroupWatch, stale_step
 from ._sums import Pending, Sum, start_sum
 
@@ -32,7 +32,7 @@ from ._sums import Pending, Sum, start_sum
 _ABSENT, _SPARSE, _DENSE = 0, 1, 255
 _CENSUS_PRIORITY = 2**30
 
-# The hooks of each parameter. A later optimizer takes them over, so that nothing is summed twice.
+# The Name and hooks of each parameter. A later optimizer takes over, so nothing is summed twice.
 _hooks = WeakIdKeyDictionary()
 
 
@@ -41,14 +41,9 @@ class Slot:
     """A parameter, and its part in the current round."""
 
     parameter: torch.Tensor
-    #: The parameter's name in its model.
-    label: str
+    naming: Name
     layout: torch.layout
-    #: The label, made unique among the worker's optimizers.
-    name: str = ""
-    hook: Any = None
-    pre_hook: Any = None
-    #: What `hook` calls.
+    #: What the hook after accumulation calls.
     on_arrival: Callable[[torch.Tensor], None] | None = None
     priority: int = 0
     fresh: bool = False
@@ -58,8 +53,12 @@ class Slot:
     installed: bool = False
 
     @property
+    def name(self) -> str:
+        return self.naming.unique
+
+    @property
     def watched(self) -> bool:
-        return self.hook is not None and self.hook.id in (self.hook.hooks_dict_ref() or ())
+        return self.naming.watched
 
 
 class Gradients:
@@ -73,11 +72,8 @@ class Gradients:
         self.paused = False
         #: Whether a sparse gradient that travels as a dense one becomes sparse again.
         self.keeps_sparse = False
-        #: If so, only `close` frees this object and its parameters. After a regroup, names count
-        #: the open optimizers, which must not depend on when each worker collects its garbage.
-        self.may_regroup = True
         self.slots: dict[torch.Tensor, Slot] = {}
-        self.group = group
+        self.owner = Owner(group)
         self._names = names_of(worker)
         self._regroups = RegroupWatch(worker)
         # Whether there are gradients that a step has yet to use.
@@ -88,47 +84,50 @@ class Gradients:
         self._passes = 0
         self._started = 0
 
+    @property
+    def group(self) -> Group | None:
+        return self.owner.group
+
     def adopt(self, parameters: Iterable[torch.Tensor], names: dict[torch.Tensor, str]) -> None:
         """Watches those of `parameters` that are new."""
         added = []
         for parameter in parameters:
             if parameter in self.slots:
                 continue
-            name = names.get(parameter) or f"parameter {len(self.slots)}"
+            name = Name(names.get(parameter) or f"parameter {len(self.slots)}")
             slot = self.slots[parameter] = Slot(parameter, name, parameter.layout)
-            added.append(slot)
+            added.append(name)
             if is_lazy(parameter):
                 _lazy.mark(parameter)
             if parameter.is_floating_point() or parameter.is_complex():
                 self._watch(slot)
         if added:
-            self._names.add(self, added)
+            self._names.add(self.worker, self.owner, added)
 
     def _watch(self, slot: Slot) -> None:
         parameter = slot.parameter
         if parameter in _hooks:
-            for earlier in _hooks[parameter]:
-                earlier.remove()
+            _unwatch(parameter)
         # The garbage collector sees what the first hook refers to, but not what the second does.
         slot.on_arrival = partial(self._arrive, slot)
-        after = slot.on_arrival if self.may_regroup else weakref.proxy(slot.on_arrival)
+        after = weakref.proxy(slot.on_arrival)
         # Frozen and uninitialized parameters refuse hooks, but may be trained later.
         with torch._C.DisableTorchFunctionSubclass():
             trained = parameter.requires_grad
             parameter.requires_grad_(True)
             before = unserializable_hook(partial(self._before_accumulating, slot))
-            slot.pre_hook = parameter.register_hook(before)
-            slot.hook = parameter.register_post_accumulate_grad_hook(after)
+            first = parameter.register_hook(before)
+            second = parameter.register_post_accumulate_grad_hook(after)
             parameter.requires_grad_(trained)
-        _hooks[parameter] = slot.pre_hook, slot.hook
+        slot.naming.watched = True
+        _hooks[parameter] = slot.naming, first, second
 
     def close(self) -> None:
         """Stops watching, and gives up a round that is under way."""
         for slot in self.slots.values():
-            if slot.hook is not None:
-                slot.pre_hook.remove()
-                slot.hook.remove()
-        self._names.remove(self)
+            if slot.watched:
+                _unwatch(slot.parameter)
+        self._names.remove(self.owner)
         cancel(self._take_sums().values())
 
     def follow_regroup(self) -> None:
@@ -316,6 +315,13 @@ class Gradients:
             yield
         finally:
             self.paused = before
+
+
+def _unwatch(parameter: torch.Tensor) -> None:
+    name, *hooks = _hooks[parameter]
+    name.watched = False
+    for hook in hooks:
+        hook.remove()
 
 
 def is_summed(parameter: torch.Tensor) -> bool:

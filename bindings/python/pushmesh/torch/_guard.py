@@ -6,8 +6,9 @@ away, a parameter's class is swapped for a subclass with a `__torch_function__`.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -18,13 +19,16 @@ from .._errors import InvalidArgument
 Settle = Callable[[Iterable[torch.Tensor]], None]
 
 
-class _Guard(NamedTuple):
+@dataclass
+class _Guard:
     original: type
     settle: Settle | None
     refresh: Callable[[], None] | None
 
 
-_guards: dict[int, _Guard] = {}
+# By the parameter's id. The parameter owns its guard, so that a dropped model can be collected.
+_guards: dict[int, weakref.ref[_Guard]] = {}
+_ATTRIBUTE = "_pushmesh_guard"
 
 _Tensor = torch.Tensor
 _GRADIENT = {_Tensor.grad.__get__, _Tensor.grad.__set__}
@@ -35,6 +39,11 @@ _HARMLESS = _GRADIENT | {
 }
 
 
+def _guard_of(candidate: object) -> _Guard | None:
+    reference = _guards.get(id(candidate))
+    return reference() if reference else None
+
+
 def guard(
     parameter: torch.Tensor, settle: Settle | None, refresh: Callable[[], None] | None = None
 ) -> None:
@@ -42,21 +51,22 @@ def guard(
 
     Without that, refuses access to its `grad`, unless a call of `refresh` releases it.
     """
-    known = _guards.get(id(parameter))
-    original = known.original if known else type(parameter)
-    _guards[id(parameter)] = _Guard(original, settle, refresh)
-    parameter.__class__ = _guarded_class(original)
+    key, known = id(parameter), _guard_of(parameter)
+    made = _Guard(known.original if known else type(parameter), settle, refresh)
+    _guards[key] = weakref.ref(made, lambda _: _guards.pop(key, None))
+    vars(parameter)[_ATTRIBUTE] = made
+    parameter.__class__ = _guarded_class(made.original)
 
 
 def release(parameter: torch.Tensor) -> None:
-    if known := _guards.pop(id(parameter), None):
-        parameter.__class__ = known.original
+    if _guards.pop(id(parameter), None):
+        parameter.__class__ = vars(parameter).pop(_ATTRIBUTE).original
 
 
 def settle_all(candidates: Iterable[object]) -> None:
     due: dict[Settle, list[torch.Tensor]] = {}
     for candidate in candidates:
-        known = _guards.get(id(candidate))
+        known = _guard_of(candidate)
         if known and known.settle:
             due.setdefault(known.settle, []).append(candidate)
     for settle, parameters in due.items():
@@ -64,9 +74,10 @@ def settle_all(candidates: Iterable[object]) -> None:
 
 
 def _gradient_is_away(parameter: object) -> bool:
-    if (known := _guards.get(id(parameter))) and known.refresh:
+    if (known := _guard_of(parameter)) and known.refresh:
         known.refresh()
-    return id(parameter) in _guards and not _guards[id(parameter)].settle
+        known = _guard_of(parameter)
+    return known is not None and not known.settle
 
 
 def _intercept(
@@ -93,7 +104,7 @@ def _as_original(method: str) -> Callable[..., object]:
 
     def call(parameter: torch.Tensor, *args: object) -> object:
         settle_all([parameter])
-        known = _guards.get(id(parameter))
+        known = _guard_of(parameter)
         release(parameter)
         try:
             return getattr(parameter, method)(*args)

@@ -91,8 +91,6 @@ class DistributedOptimizer(Wrapper):
 
     A `Worker.regroup` discards the gradients so far. Later ones are reduced over the new members.
 
-    Only `close` frees this optimizer and its parameters; garbage collection does not.
-
     Which parameters take part:
 
     - If only some workers use a parameter, the others contribute zeros. If no worker uses it, it

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from .._errors import Error, InvalidArgument
 from .._group import Group
-from .._op import Op
+from .._op import Op, mark_delivery
 from .._worker import Worker
 from . import _guard
 from ._gradients import Gradients, Slot, cancel
@@ -86,8 +86,21 @@ class Updates(Gradients):
             if slot.parameter in group_of:
                 self._owed[slot.parameter] = _Update(sums[slot], group_of[slot.parameter])
                 _guard.guard(slot.parameter, self.settle)
+        # The other workers need these even if this one drops its model.
+        for op in self._operations():
+            mark_delivery(op)
         if due := [each for each in viewed if each in self._owed]:
             self.settle(due)
+
+    def _operations(self) -> list[Op[Any]]:
+        """Those of the last step that nothing has waited for."""
+        ops = [op for update in self._owed.values() for op in update.sum.ops]
+        return [*ops, self._census] if self._census else ops
+
+    def _drop_census(self) -> None:
+        census, self._census = self._census, None
+        if census:
+            census.cancel()
 
     def discard(self) -> None:
         """Drops the gradients since the last step. Sums that have begun end first."""
@@ -106,8 +119,9 @@ class Updates(Gradients):
         """Applies the updates that had arrived, and drops those that the regroup has cut short."""
         if not self._regroups_of_updates.changed():
             return
-        self._failure = self._census = None
+        self._failure = None
         failures = {each: _failure_of(update.sum) for each, update in self._owed.items()}
+        self._drop_census()
         cut = {each: error for each, error in failures.items() if error}
         for parameter in cut:
             self._owed.pop(parameter).sum.cancel()
@@ -167,7 +181,8 @@ class Updates(Gradients):
                     self._apply(ready)
         except Error as error:
             # Some workers may have applied what this one cannot, so no step before a regroup.
-            self._failure, self._census = error, None
+            self._failure = error
+            self._drop_census()
             cancel(update.sum for update in self._owed.values())
             for parameter in self._owed:
                 _guard.release(parameter)
@@ -222,7 +237,7 @@ def _with_views(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _drain(reference: weakref.ref[Updates], process: int) -> None:
-    """Updates that are owed keep their object alive, through the parameters' guards."""
+    """Updates that are owed last as long as their parameters, through the guards."""
     if (updates := reference()) and os.getpid() == process:
         updates.drain()
 
@@ -230,9 +245,8 @@ def _drain(reference: weakref.ref[Updates], process: int) -> None:
 def _await_sums(reference: weakref.ref[Updates], timeout: float | None) -> None:
     """Lets the last step's sums arrive. After one failure, the regroup deals with the rest."""
     if updates := reference():
-        ops = [op for update in updates._owed.values() for op in update.sum.ops]
         with contextlib.suppress(Error):
-            for op in [*ops, *filter(None, [updates._census])]:
+            for op in updates._operations():
                 op.wait(timeout)
 
 

@@ -74,12 +74,7 @@ class Wrapper(torch.optim.Optimizer):
         self._gradients = gradients
         self._closed = False
         gradients.keeps_sparse = self._keeps_sparse or isinstance(optimizer, torch.optim.SparseAdam)
-        gradients.may_regroup = self._may_regroup()
         self._adopt()
-
-    def _may_regroup(self) -> bool:
-        """If not, the optimizer is freed with its model, even without `close`."""
-        return True
 
     def _adopt(self) -> None:
         """Takes note of the optimizer's parameters, to which anyone may have added."""

@@ -11,7 +11,7 @@ import torch
 import pushmesh
 from horovod.common import options
 from horovod.common.elastic_job import ElasticJob
-from pushmesh.torch._gradients import Gradients
+from pushmesh.torch._names import Owner
 from pushmesh_compat import variables
 from pushmesh_compat.refusal import refuse
 from pushmesh_compat.session import Session
@@ -59,7 +59,7 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 _sets: list[ProcessSet] = []
 _set_ids = itertools.count(1)
-_optimizers: WeakKeyDictionary[Gradients, ProcessSet] = WeakKeyDictionary()
+_optimizers: WeakKeyDictionary[Owner, ProcessSet] = WeakKeyDictionary()
 
 
 def group_of(process_set: ProcessSet) -> pushmesh.Group | None:
@@ -77,9 +77,9 @@ def _registered_group(process_set: ProcessSet) -> pushmesh.Group | None:
     return process_set._group
 
 
-def follow_resets(gradients: Gradients, process_set: ProcessSet) -> None:
+def follow_resets(optimizer: Owner, process_set: ProcessSet) -> None:
     """Gives an optimizer the set's new group after each reset."""
-    _optimizers[gradients] = process_set
+    _optimizers[optimizer] = process_set
 
 
 def training_group(process_set: ProcessSet) -> pushmesh.Group | None:
@@ -161,9 +161,9 @@ def reset(needs_sync: bool) -> bool:
     """Goes on with the workers that an elastic job has now. Returns whether any needs a sync."""
     needs_sync = _elastic_job.regroup(needs_sync) if _elastic_job else needs_sync
     _follow_members()
-    for gradients, process_set in _optimizers.items():
+    for optimizer, process_set in _optimizers.items():
         if process_set.process_set_id is not None:
-            gradients.group = training_group(process_set)
+            optimizer.group = training_group(process_set)
     return needs_sync
 
 

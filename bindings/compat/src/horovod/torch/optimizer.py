@@ -12,7 +12,6 @@ from pushmesh_compat.training import Optimizer
 
 from .basics import (
     ProcessSet,
-    elastic_job,
     follow_resets,
     global_process_set,
     session,
@@ -23,9 +22,6 @@ from .recipe import Average, reduction
 
 class _DistributedOptimizer(Optimizer):
     _keeps_sparse = True
-
-    def _may_regroup(self) -> bool:
-        return elastic_job() is not None
 
 
 def _check_names(optimizer: torch.optim.Optimizer, pairs: list[tuple[str, torch.Tensor]]) -> None:
@@ -80,5 +76,5 @@ def DistributedOptimizer(
         backward_passes_per_step=backward_passes_per_step,
         sparse_as_dense=sparse_as_dense,
     )
-    follow_resets(wrapper._gradients, process_set)
+    follow_resets(wrapper._gradients.owner, process_set)
     return wrapper
