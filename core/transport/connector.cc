@@ -302,25 +302,6 @@ void Connector::stop(Time deadline) {
   }
 }
 
-std::unique_ptr<Link> Connector::dial(const Identity& self, const Identity& peer,
-                                      const Addresses& addresses, Time deadline,
-                                      const Signal& stop) {
-  const Target target{.peer = peer, .addresses = addresses, .deadline = deadline};
-  Dial dial(state_->resources, self, target);
-  while (true) {
-    std::vector<pollfd> watched;
-    const Time due = dial.watch(watched);
-    watched.push_back({stop.fd(), POLLIN, 0});
-    wait_for_any(watched, due);
-    if (watched.back().revents != 0) {
-      fail(Code::closed, "the node was closed while it connected to {}", to_string(peer.node));
-    }
-    if (auto link = dial.advance(watched)) {
-      return link;
-    }
-  }
-}
-
 std::vector<TransportReport> report_transports() {
   std::vector<TransportReport> reports;
   for (const TransportKind& kind : transport_kinds()) {

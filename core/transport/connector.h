@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/descriptor.h"
 #include "base/immovable.h"
 #include "base/node_id.h"
 #include "base/settings.h"
@@ -85,11 +84,6 @@ class Connector : Immovable {
   /// Ends that thread, and refuses all further connections. Links that the other end may have
   /// already get until `deadline` to be finished, and other dials are dropped without a word.
   void stop(Time deadline);
-
-  /// Dials on the caller's thread, for a peer that does not dial back. Throws what `on_failure`
-  /// would be given, or closed when `stop` is raised.
-  std::unique_ptr<Link> dial(const Identity& self, const Identity& peer, const Addresses& addresses,
-                             Time deadline, const Signal& stop);
 
  private:
   struct State;

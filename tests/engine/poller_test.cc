@@ -6,7 +6,7 @@
 #include "engine/fixture.h"
 #include "support/counted_link.h"
 #include "support/opaque_memory.h"
-#include "transport/connector.h"
+#include "transport/dialer.h"
 #include "transport/tested_transports.h"
 
 namespace pushmesh {
@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 class Listener {
  public:
   explicit Listener(const Settings& settings)
-      : connector_(settings, "127.0.0.1"), dialer_(settings, "127.0.0.1") {
+      : connector_(settings, "127.0.0.1"), dialer_(settings) {
     connector_.accept(self, [this](const Identity&, std::unique_ptr<Link> link) {
       const std::scoped_lock lock(mutex_);
       accepted_.set_value(std::move(link));
@@ -31,7 +31,7 @@ class Listener {
     accepted_ = {};
     auto accepted = accepted_.get_future();
     lock.unlock();
-    auto dialled = dialer_.dial(other, self, connector_.addresses(), deadline_in(30s), Signal());
+    auto dialled = dialer_.dial(other, self, connector_.addresses(), 30s);
     return {accepted.get(), std::move(dialled)};
   }
 
@@ -42,7 +42,7 @@ class Listener {
   std::mutex mutex_;
   std::promise<std::unique_ptr<Link>> accepted_;
   Connector connector_;
-  Connector dialer_;
+  Dialer dialer_;
 };
 
 /// A server that is linked to many workers, of which most are idle.

@@ -23,7 +23,7 @@ struct Ends {
 class Nodes {
  public:
   Nodes(const Settings& dialer, const Settings& acceptor)
-      : dialer_(dialer, "127.0.0.1"), acceptor_(acceptor, "127.0.0.1") {
+      : dialer_(dialer), acceptor_(acceptor, "127.0.0.1") {
     acceptor_.accept(server, [this](const Identity&, std::unique_ptr<Link> link) {
       const std::scoped_lock lock(mutex_);
       accepted_ = std::move(link);
@@ -36,8 +36,7 @@ class Nodes {
   Ends connect(Nodes& from) {
     Addresses addresses = acceptor_.addresses();
     addresses.erase("shm");
-    Ends ends{End(from.dialer_.dial(worker, server, addresses, deadline_in(patience), Signal())),
-              End(nullptr)};
+    Ends ends{End(from.dialer_.dial(worker, server, addresses, patience)), End(nullptr)};
     repeat_until([&] {
       const std::scoped_lock lock(mutex_);
       ends.acceptor.link = std::move(accepted_);
@@ -49,7 +48,7 @@ class Nodes {
  private:
   std::mutex mutex_;
   std::unique_ptr<Link> accepted_;
-  Connector dialer_;
+  Dialer dialer_;
   Connector acceptor_;
 };
 

@@ -59,10 +59,7 @@ class Listener {
 /// The name of the transport that was chosen.
 std::string dial(const Settings& settings, const Addresses& addresses,
                  const Identity& peer = server, Duration timeout = patience) {
-  return Connector(settings, loopback)
-      .dial(worker, peer, addresses, deadline_in(timeout), Signal())
-      ->capabilities()
-      .transport;
+  return Dialer(settings).dial(worker, peer, addresses, timeout)->capabilities().transport;
 }
 
 void expect_failure(Code code, const testing::Matcher<std::string>& message,
@@ -92,7 +89,7 @@ TEST(Connector, FallsBackWithOneWarningWhenSetupFails) {
   const Addresses addresses = listener.start();
   Settings settings = with("auto");
   settings.log_level = LogLevel::warning;
-  Connector connector(settings, loopback);
+  Dialer dialer(settings);
 
   // The limit on a file's size applies to a link's memfd too.
   rlimit previous{};
@@ -101,8 +98,8 @@ TEST(Connector, FallsBackWithOneWarningWhenSetupFails) {
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   testing::internal::CaptureStderr();
   setrlimit(RLIMIT_FSIZE, &small);
-  const auto first = connector.dial(worker, server, addresses, deadline_in(patience), Signal());
-  const auto second = connector.dial(worker, server, addresses, deadline_in(patience), Signal());
+  const auto first = dialer.dial(worker, server, addresses, patience);
+  const auto second = dialer.dial(worker, server, addresses, patience);
   setrlimit(RLIMIT_FSIZE, &previous);
   const std::string log = testing::internal::GetCapturedStderr();
   std::signal(SIGXFSZ, handler);
@@ -151,13 +148,13 @@ TEST(Connector, GoesOnToAPeersOtherAddresses) {
 TEST(Connector, KeepsNothingOfTheLinksThatItMade) {
   Connector acceptor(with("auto"), loopback);
   acceptor.accept(server, [](const auto&, auto) {});
-  Connector dialer(with("auto"), loopback);
+  Dialer dialer(with("auto"));
   const auto heap_after = [&](int links) {
     for (int count = 0; count < links; ++count) {
       const Identity newcomer{worker.job, worker.node, static_cast<std::uint64_t>(count)};
       const Addresses addresses = acceptor.addresses();
       dialer.dial(newcomer, server, count % 2 == 0 ? addresses : Addresses{*addresses.find("tcp")},
-                  deadline_in(patience), Signal());
+                  patience);
     }
     return static_cast<std::int64_t>(mallinfo2().uordblks);
   };
@@ -385,11 +382,11 @@ TEST_P(Handshakes, EndAtTheDeadlineOrWhenStopped) {
   expect_failure(Code::timeout, HasSubstr("no answer"), [&] {
     dial(settings, listener.addresses(), server, std::chrono::milliseconds(20));
   });
-  const Signal stop;
-  stop.raise();
-  expect_failure(Code::closed, HasSubstr("server 0"), [&] {
-    Connector(settings, loopback).dial(worker, server, listener.addresses(), never, stop);
-  });
+  Connector dialer(settings, loopback);
+  dialer.accept(worker, [](const auto&, auto) { ADD_FAILURE() << "nobody has answered"; });
+  dialer.start_dial({server, listener.addresses()},
+                    [](const Status& why) { ADD_FAILURE() << why.message(); });
+  dialer.stop(never);
 }
 
 TEST_P(Handshakes, DropJunkAndHalfClosedConnections) {

@@ -13,6 +13,7 @@
 #include "base/status.h"
 #include "memory/segment.h"
 #include "transport/connector.h"
+#include "transport/dialer.h"
 #include "transport/link.h"
 
 namespace pushmesh {

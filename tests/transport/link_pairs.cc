@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "transport/connector.h"
+#include "transport/dialer.h"
 #include "transport/simulated_link.h"
 #include "transport/tested_transports.h"
 #include "transport/watched_link.h"
@@ -27,9 +27,7 @@ LinkPair connect_with(const Settings& first, const Settings& second) {
   listener.accept(server, [&](const Identity&, std::unique_ptr<Link> link) {
     accepted.set_value(std::move(link));
   });
-  auto dialled =
-      Connector(first, "127.0.0.1")
-          .dial(worker, server, listener.addresses(), deadline_in(first.peer_timeout), Signal());
+  auto dialled = Dialer(first).dial(worker, server, listener.addresses(), first.peer_timeout);
   return {std::move(dialled), accepted.get_future().get()};
 }
 

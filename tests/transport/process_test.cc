@@ -65,8 +65,7 @@ class Peer : Immovable {
   [[noreturn]] static void live(const Settings& settings, const Addresses& addresses,
                                 const std::function<void(End&)>& body) noexcept {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    End own(Connector(settings, "127.0.0.1")
-                .dial(worker, server, addresses, deadline_in(patience), Signal()));
+    End own(Dialer(settings).dial(worker, server, addresses, patience));
     body(own);
     while (true) {
       pause();
