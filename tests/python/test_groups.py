@@ -127,7 +127,8 @@ def test_a_late_worker_is_waited_for(w):
     ops = [w.allreduce_async(x), w.barrier_async(group=w.group(range(WORKERS)))]
     if w.rank < 2:
         for op in ops:
-            with pytest.raises(Timeout, match="worker 2"):
+            # The other of these two may not have called yet either.
+            with pytest.raises(Timeout, match=r"workers? (\d(, |-))?2\b"):
                 op.wait(0.01)
         w.send(b"", 2)
     assert (ops[0].wait() == 3).all()

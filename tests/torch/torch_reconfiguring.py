@@ -76,6 +76,7 @@ def on_a_host_of_netlab():
         reconfigure(uuid, [handles[each] for each in order])
         assert_members(host, order)
         assert default_worker().transport("worker", 1 - dist.get_rank()) == "tcp"
+        dist.barrier()  # A peer that has left has no transport.
     dist.destroy_process_group()
 
 
