@@ -143,7 +143,7 @@ pushmesh_status pushmesh_worker_send(pushmesh_worker* worker, const pushmesh_ten
   } else if (strikes("crash", worker, destination)) {
     raise(SIGKILL);
   } else if (strikes("crawl", worker, destination)) {
-    usleep(100 * 1000);
+    usleep(700 * 1000); /* Far slower than a sound pair that is descheduled while it is timed. */
   }
   const pushmesh_tensor message = spoiled(tensor, "send");
   return REAL(pushmesh_worker_send)(worker, &message, destination, options, op, error);

@@ -227,10 +227,12 @@ def test_the_librarys_threads_are_pinned_and_the_applications_are_not(job, tmp_p
             node.receive()
         node.table("t", width=1)
         node.save_tables("s")
+        input()  # Until the server, too, has printed its pid.
         print("saved")
         time.sleep(1000)
     """
     running = job(1, 1, source, f"--cores= {max(allowed)} ", "--snapshot-dir", tmp_path)
+    running.process.popen.stdin.write(b"\n")
     assert running.process.line() == "[worker 0] saved"
     names = set()
     for pid in running.pids.values():

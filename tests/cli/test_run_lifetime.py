@@ -139,6 +139,7 @@ def test_nothing_survives(start, script, watch, end):
     launcher = process.popen.pid
     if end == "exit":
         for each in [each for each in family if os.getpgid(each.pid) == each.pid]:
+            each.wait_for_state("S")  # Python would not see a signal just before its sleep.
             each.send(signal.SIGUSR1)
     elif end == "kill group":
         os.killpg(launcher, signal.SIGKILL)

@@ -17,6 +17,11 @@ def test_training_ends_as_if_nothing_had_happened(cli, script, tmp_path, death):
         import elastic
         real = elastic.gradient
         def gradient(weights, rank, step):
+            # Workers can be a step apart at a loss, and the job goes on from the senior's.
+            if (rank, step) == (1, 50):
+                open("{tmp_path}/senior", "w").close()
+            while (rank, step) == (2, 50) and not os.path.exists("{tmp_path}/senior"):
+                time.sleep(0.001)
             mark = f"{tmp_path}/died{{rank}}"
             if (rank, step) in [(0, 20), (2, 50)] and not os.path.exists(mark):
                 open(mark, "x").close()

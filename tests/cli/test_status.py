@@ -44,7 +44,7 @@ def test_a_busy_job_has_links_rates_and_its_slow_server(job):
     (exchanges,) = worker["operations"]
     assert (exchanges["operation"], exchanges["failed"]) == ("push_pull", 0)
     # One exchange may be under way at either end of the time watched.
-    ended = exchanges["per_second"] * report["seconds"]
+    ended = round(exchanges["per_second"] * report["seconds"])
     sent = worker["links"][0]["sent_bytes_per_second"] * report["seconds"]
     assert ended >= 1
     assert sent / 100_000 == pytest.approx(ended, abs=1.1)

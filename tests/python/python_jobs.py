@@ -62,6 +62,14 @@ def task_state(task):
     return Path(f"/proc/{task}/stat").read_text().rpartition(")")[2].split()[0]
 
 
+def thread_states(pid):
+    states = set()
+    for task in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+            states.add(task_state(task))
+    return states
+
+
 def footprint(pid):
     """Resident KiB apart from shared rings, which fill up slowly; descriptors; and threads."""
     status = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
@@ -79,8 +87,7 @@ def doomed_job(job, fate, *size, **options):
 
 def freeze(program):
     program.signal(signal.SIGSTOP)
-    tasks = os.listdir(f"/proc/{program.pid}/task")
-    wait_until(lambda: all(task_state(task) == "T" for task in tasks))
+    wait_until(lambda: thread_states(program.pid) == {"T"})
 
 
 class Program:
@@ -128,6 +135,11 @@ class Program:
 
     def wait_asleep(self):
         wait_until(lambda: task_state(self.pid) == "S")
+
+    def wait_idle(self):
+        """Waits until no thread runs, so that none is ending, or keeps the GIL from the others."""
+        wait_until(lambda: thread_states(self.pid) == {"S"})
+        self.wait_asleep()  # It was looked at first, and may have got the GIL since.
 
     def signal(self, number):
         self.process.send_signal(number)

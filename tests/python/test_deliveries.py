@@ -181,7 +181,7 @@ except pushmesh.Closed:
     prelude = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])"
     program, _ = without_a_limit(plain_job(2, 0), prelude + STUCK + code)
     program.expect("calling")
-    program.wait_asleep()
+    program.wait_idle()
     program.signal(signal.SIGUSR2)
     program.expect("it was closed")
     program.finish()

@@ -146,7 +146,10 @@ def test_an_address_and_its_keys_are_stale_after_a_restart(endpoints):
 
 def listeners(pid):
     """The families and addresses at which a process listens."""
-    own = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    own = set()
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # The link to an earlier test's peer.
+            own.add(os.readlink(path))
     for row in map(str.split, Path("/proc/net/tcp").read_text().splitlines()):
         if row[3] == "0A" and f"socket:[{row[9]}]" in own:
             yield socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", int(row[1][-4:], 16))

@@ -126,6 +126,7 @@ def test_a_draining_server_answers_what_it_has_and_gets_no_more(job):
         dispatcher = knowing(worker, 2)
         earlier = dispatcher.dispatch_async(*work)
         leaver.expect("busy")
+        leaver.wait_asleep()  # Python would not see a signal that came just before its read.
         leaver.signal(signal.SIGTERM)
         wait_until_vacant(worker, 0)
         later = dispatcher.dispatch_async(*work)

@@ -333,6 +333,7 @@ def test_nodes_leave_no_descriptors_or_threads_behind(plain_job):
     counts = set()
     for _ in range(6):
         program.expect("measure")
+        program.wait_idle()  # A thread that has been joined is counted until it has quite ended.
         counts.add(footprint(program.pid)[1:])
         program.proceed()
     program.finish()
