@@ -1,5 +1,6 @@
 """Elastic Horovod. Most workers are forks of the test process, which has imported torch once."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -438,7 +439,12 @@ def test_a_signal_ends_the_workers_and_what_they_started():
         stat = Path(f"/proc/{process.stdout.readline().split()[-1]}/stat")
         process.terminate()
         assert process.wait(DEADLINE) == 128 + signal.SIGTERM
-    assert not stat.exists() or stat.read_text().split()[2] == "Z"
+    # Even a process that has been killed needs a turn on a core to end.
+    deadline = time.monotonic() + DEADLINE
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        while stat.read_text().split()[2] != "Z":
+            assert time.monotonic() < deadline, "the worker's child lives on"
+            time.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,10 @@ def bad_options():
 
 
 def bad_start_ups():
+    with Scheduler(scheduler="127.0.0.1:0", workers=2, join_timeout=0.1) as scheduler:
+        yield error_of(scheduler.wait, DEADLINE)
     with Job(2, 0, token="secret") as job:
         for role, mistake in [
-            (Worker, {"join_timeout": 0.5}),
             (Worker, {"token": "guess"}),
             (Worker, {"workers": 3}),
             (Server, {"servers": None}),

@@ -13,6 +13,7 @@ from pushmesh import PeerLost
 from pushmesh.torch import HookState, allreduce_hook, default_worker
 from torch_jobs import die, on_workers
 from torch_models import Branches, adam, assert_same, branch_loss, mlp, sgd, square_loss, train
+from torch_reconfiguring import Board
 
 ROUTES = pytest.mark.parametrize("backend", ["pushmesh", "gloo"], ids=["backend", "hook"])
 
@@ -140,22 +141,23 @@ def test_servers(rank, backend):
 def test_the_servers_do_the_adding(rank):
     wrapped = DistributedDataParallel(torch.nn.Linear(100_000, 1))
     dist.barrier()
+    kills = [default_worker().push_pull_async(server=server) for server in (0, 1) if rank == 0]
     with pytest.raises(RuntimeError, match="server"):  # noqa: PT012
-        if rank == 0:
-            for server in (0, 1):
-                default_worker().push_pull_async(server=server)
         for _ in range(10_000):
             wrapped(torch.ones(100_000)).backward()
+    for kill in kills:  # Closing would withdraw a request that its server has yet to take.
+        with pytest.raises(PeerLost):
+            kill.wait()
 
 
 @ROUTES
 @on_workers(3, killed=[1])
-def test_peer_killed_in_the_backward_pass(rank, backend):
+def test_peer_killed_in_the_backward_pass(rank, backend, tmp_path):
     dist.init_process_group(backend)
     wrapped = parallel(model := mlp())
     train(wrapped, sgd(model), [rank], steps=2)
     loss = square_loss(wrapped, 2, rank)
-    default_worker().barrier()
+    Board(tmp_path).meet("ready", rank, range(3))  # The death could fail another's barrier.
     if rank == 1:
         model[0].weight.register_hook(lambda _: die())
     with pytest.raises(PeerLost, match="worker 1") as lost:

@@ -401,6 +401,7 @@ def test_a_schedule_goes_on_from_the_restored_learning_rate(tmp_path):
         layer = Embedding(table)
         optimizer = EmbeddingOptimizer(layer)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        worker.barrier()  # A new schedule reads the rate, and writes it back.
         if resume and rank == 0:
             worker.restore_tables("latest")
         worker.barrier()

@@ -31,6 +31,7 @@ from torch_models import (
     square_loss,
     train,
 )
+from torch_reconfiguring import Board
 
 
 def distributed(model, optimizer, **keywords):
@@ -355,11 +356,11 @@ def test_different_models(rank, wrap):
 
 
 @on_workers(3, killed=[1])
-def test_peer_killed_in_the_backward_pass(rank, wrap):
+def test_peer_killed_in_the_backward_pass(rank, wrap, tmp_path):
     model = mlp()
     optimizer = wrap(model, sgd(model))
     train(model, optimizer, [rank], steps=2).state_dict()
-    default_worker().barrier()
+    Board(tmp_path).meet("ready", rank, range(3))  # The death could fail another's barrier.
     if rank == 1:
         model[2].weight.register_hook(lambda _: die())
     with pytest.raises(pushmesh.PeerLost, match="worker 1"):

@@ -187,6 +187,7 @@ def test_all_who_came_name_the_rank_that_did_not():
 def test_a_group_on_its_own_store_outlasts_the_default_one(rank, tmp_path):
     side = ProcessGroupPushmesh(dist.FileStore(str(tmp_path / "store"), 2), 1 - rank, 2)
     dist.init_process_group("gloo")
+    dist.barrier()  # Rank 1 may still need the store, which ends with rank 0's group.
     dist.destroy_process_group()
     dist.broadcast(x := torch.tensor(rank), 0, side)
     assert x == 1

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pushmesh.torch import _job
 from torch_jobs import DEADLINE, run_job
 
 BACKEND = os.environ.get("TORCH_SUITE_BACKEND", "pushmesh")
@@ -76,6 +77,9 @@ def run_as_rank(rank, name, folder):
     pauses = {0.1: 0.01}
     suite.time = SimpleNamespace(time=time.time, sleep=lambda s: time.sleep(pauses.get(s, s)))
     suite.Barrier.sync.__func__.__defaults__ = (None, DEADLINE)
+    # One test gives a new world 1 s, which is meant for its barrier and not for the meeting.
+    join = _job._join
+    _job._join = lambda store, rank, size, _: join(store, rank, size, DEADLINE)
 
     case = Case(name)
     case.rank, case.file_name = rank, str(folder / "store")

@@ -141,6 +141,7 @@ def test_a_slow_reader_ends_however_often_the_trainer_publishes(cluster):
     trainer("publish")
     later = pause(cluster.reader())
     assert trainer("publish", 5) == 7
+    trainer("await_withdrawals")
     assert slow.resume().result() == (1, NBYTES, 0)
     assert later.resume().result() == (7, NBYTES, 0)
 
@@ -154,6 +155,7 @@ def test_a_frozen_reader_holds_up_nobody_and_recovers(cluster):
     assert trainer("publish", 4) == 6
     assert cluster.reader()("fetch") == (6, NBYTES, 0)
     frozen.thaw()
+    trainer("await_withdrawals")
     assert frozen.resume().result() == (6, 0, NBYTES)
 
 
@@ -162,6 +164,7 @@ def test_a_version_that_was_asked_for_by_number_is_not_replaced(cluster):
     use_up_the_spare_snapshot(cluster, trainer)
     reader = pause(cluster.reader(), version=2)
     trainer("publish", 2)
+    trainer("await_withdrawals")
     with pytest.raises(pushmesh.RemoteError, match="does not have version 2"):
         reader.resume().result()
     assert reader("held") is None

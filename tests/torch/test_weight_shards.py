@@ -31,7 +31,7 @@ from pushmesh.torch import ProcessGroupPushmesh, WeightPublisher, WeightSlice, W
 from pushmesh.torch._weights.relay import Relay
 from pushmesh.torch._weights.tracker import Tracker
 from torch_jobs import DEADLINE, die, fork, on_workers, run_processes
-from torch_weights import LOOPBACK, NBYTES, assert_equal, blank, sliced, weights
+from torch_weights import LOOPBACK, NBYTES, assert_equal, await_withdrawals, blank, sliced, weights
 
 
 def run_jobs(*jobs, killed=()):
@@ -270,6 +270,7 @@ def test_a_group_starts_again_if_one_rank_loses_the_version(rank):
         Tracker.trim = lambda self, count, _: trim(self, count, math.inf)  # Leases have lapsed.
         for version in (2, 3):
             publisher.publish(weights(version))
+        await_withdrawals()
 
     add, trim, addresses = Relay.add, Tracker.trim, [None]
     if rank == 1:

@@ -17,7 +17,7 @@ from pushmesh.torch import WeightPublisher, WeightSlice, WeightSubscriber
 from pushmesh.torch._weights.boxes import Box
 from pushmesh.torch._weights.checksum import checksum
 from torch_jobs import DEADLINE, on_workers
-from torch_weights import LOOPBACK, NBYTES, assert_equal, blank, sliced, weights
+from torch_weights import LOOPBACK, NBYTES, assert_equal, await_withdrawals, blank, sliced, weights
 
 
 @pytest.fixture
@@ -381,13 +381,18 @@ def test_memory_is_flat_over_versions_and_readers(rank):
         counts = len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()
         return pages * os.sysconf("SC_PAGE_SIZE"), *counts
 
+    def relays():
+        return sum(thread.name == "pushmesh-relay" for thread in threading.enumerate())
+
     def rounds(count):
         for _ in range(count):
             publisher.publish(source)
             lasting.fetch(state)
             with WeightSubscriber(publisher.address, **LOOPBACK) as passing:
                 passing.fetch(other)
-        while len(publisher._service._readers) > 1:  # The test's own deadline ends this.
+        await_withdrawals()
+        # The test's own deadline ends this.
+        while len(publisher._service._readers) > 1 or relays() > 1:
             threading.Event().wait(0.05)
         return usage()
 

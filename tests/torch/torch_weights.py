@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 import traceback
 from multiprocessing.reduction import ForkingPickler
 
@@ -40,6 +41,13 @@ def assert_equal(actual, expected):
         return {name: getattr(value, "tensor", value) for name, value in state.items()}
 
     torch.testing.assert_close(tensors(actual), tensors(expected), rtol=0, atol=0)
+
+
+def await_withdrawals():
+    """`publish` waits only briefly for the threads that make old versions unreadable."""
+    for thread in threading.enumerate():
+        if thread.name.endswith("(_withdraw)"):
+            thread.join()
 
 
 class Remote:
@@ -112,6 +120,9 @@ class Trainer:
             for tensor in self._state.values():
                 tensor.fill_(torch.nan)
         return version
+
+    def await_withdrawals(self):
+        await_withdrawals()
 
 
 class Reader:
