@@ -64,7 +64,8 @@ def run_worker(
     attention, texts = Attention(folder), [Text(prompt) for prompt in prompts]
     answers: Counter[int] = Counter()
     with pushmesh.Worker(scheduler=scheduler, rank=rank, **JOB) as worker:
-        dispatcher = Dispatcher(worker)
+        # On shared cores a slow server is usually just waiting for its turn, so ask no other.
+        dispatcher = Dispatcher(worker, hedge_after=None)
         for token in range(count):
             if token == count - 1:
                 wait_for_newcomer(dispatcher)
