@@ -19,7 +19,13 @@ GRACE = 5
 
 
 def free_address() -> str:
+    """For a minute the kernel gives its port to nobody else, while the scheduler's process starts.
+
+    That is because a connection at it is in TIME_WAIT, which does not keep the scheduler out.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
