@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import pickle
 import time
 import weakref
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import pushmesh
+from pushmesh import _delivery
 from pushmesh.torch import CrossBarrier, broadcast_optimizer_state, default_worker
 from torch_jobs import DEADLINE, fork, on_workers, run_job
 from torch_models import adam, assert_same, batch, check, mlp, sgd, square_loss, train
@@ -71,6 +73,62 @@ def test_every_worker_ends_however_late_the_last_gradient_is(ending, steps):
             assert_same(model, reference)
 
     run_job(body, 3)
+
+
+@pytest.mark.parametrize("ending", ["close", "regroup", "discard"])
+def test_a_worker_that_has_dropped_its_model_waits_for_a_late_one(ending):
+    dropped = fork.Event()
+
+    def body(rank):
+        _delivery.LINGER_SECONDS = 0  # That limit is not for sums.
+        model, reference = mlp(), mlp()
+        optimizer = CrossBarrier(model, sgd(model))
+        if ending == "discard":
+            square_loss(model, 0, rank).backward()
+        if rank == 1:
+            assert dropped.wait(DEADLINE)
+            time.sleep(0.1)  # Gives the other the time to leave, were it to.
+        if ending == "discard":
+            optimizer.zero_grad()
+        else:
+            train(model, optimizer, [rank], steps=1)
+            train(reference, sgd(reference), [0, 1], steps=1)
+        if rank == 0:
+            model = optimizer = None
+            gc.collect()
+            dropped.set()
+        getattr(default_worker(), "regroup" if ending == "regroup" else "close")()
+        if rank == 1:
+            assert_same(model, reference)
+
+    assert run_job(body) == ["", ""]
+
+
+@on_workers(2)
+def test_a_finalizer_sees_the_last_update_and_can_close(rank):
+    class Trainer:
+        def __del__(self):
+            saved.append(self.model[0].weight.clone().detach())
+            self.optimizer.close()
+
+    saved, trainer, reference = [], Trainer(), mlp()
+    trainer.cycle, trainer.model = trainer, mlp()
+    trainer.optimizer = CrossBarrier(trainer.model, sgd(trainer.model))
+    train(trainer.model, trainer.optimizer, [rank], steps=1)
+    del trainer
+    gc.collect()
+    train(reference, sgd(reference), [0, 1], steps=1)
+    torch.testing.assert_close(saved, [reference[0].weight])
+
+
+@on_workers(2)
+def test_a_parameter_with_attributes_can_be_saved_before_the_step(rank):
+    model = mlp()
+    model[0].weight.decays = False
+    with CrossBarrier(model, sgd(model)) as optimizer:
+        square_loss(model, 0, rank).backward()
+        assert vars(pickle.loads(pickle.dumps(model))[0].weight) == {"decays": False}
+        optimizer.step()
 
 
 @on_workers(2)

@@ -179,12 +179,6 @@ def submit(
     else:
         raise InvalidArgument(f"queue must come from completion_queue(), not {queue!r:.80}")
     if delivers:
-        mark_delivery(op)
-    return op
-
-
-def mark_delivery(op: Op[Any]) -> None:
-    """Has its node finish it before closing, even if it is dropped. It may be repeated."""
-    if not op._delivers:
         op._delivers = True
-        _native.op_mark_delivery(op._handle, op._node._handle)
+        _native.op_mark_delivery(op._handle, node._handle)
+    return op

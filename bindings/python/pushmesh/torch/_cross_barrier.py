@@ -32,6 +32,10 @@ class CrossBarrier(Wrapper):
 
     More than `backward_passes_per_step` passes through one parameter are an error. A lost peer
     raises where a parameter is next used, and in every later `step` until a `Worker.regroup`.
+
+    If the model is dropped while its sums are in flight, their gradients are freed by a later
+    CrossBarrier, a regroup or the worker's `close`. If a hook of `optimizer` refers to a loss that
+    still has its graph, only `close` frees the model.
     """
 
     _gradients: Updates

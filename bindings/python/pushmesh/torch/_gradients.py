@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import unserializable_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import InvalidArgument
@@ -43,6 +43,7 @@ class Slot:
     parameter: torch.Tensor
     naming: Name
     layout: torch.layout
+    hooks: tuple[RemovableHandle, ...] = ()
     #: What the hook after accumulation calls.
     on_arrival: Callable[[torch.Tensor], None] | None = None
     priority: int = 0
@@ -107,7 +108,7 @@ class Gradients:
     def _watch(self, slot: Slot) -> None:
         parameter = slot.parameter
         if parameter in _hooks:
-            _unwatch(parameter)
+            _unwatch(*_hooks[parameter])
         # The garbage collector sees what the first hook refers to, but not what the second does.
         slot.on_arrival = partial(self._arrive, slot)
         after = weakref.proxy(slot.on_arrival)
@@ -119,14 +120,13 @@ class Gradients:
             first = parameter.register_hook(before)
             second = parameter.register_post_accumulate_grad_hook(after)
             parameter.requires_grad_(trained)
-        slot.naming.watched = True
-        _hooks[parameter] = slot.naming, first, second
+        slot.naming.watched, slot.hooks = True, (first, second)
+        _hooks[parameter] = slot.naming, slot.hooks
 
     def close(self) -> None:
         """Stops watching, and gives up a round that is under way."""
         for slot in self.slots.values():
-            if slot.watched:
-                _unwatch(slot.parameter)
+            _unwatch(slot.naming, slot.hooks)
         self._names.remove(self.owner)
         cancel(self._take_sums().values())
 
@@ -317,8 +317,7 @@ class Gradients:
             self.paused = before
 
 
-def _unwatch(parameter: torch.Tensor) -> None:
-    name, *hooks = _hooks[parameter]
+def _unwatch(name: Name, hooks: Iterable[RemovableHandle]) -> None:
     name.watched = False
     for hook in hooks:
         hook.remove()

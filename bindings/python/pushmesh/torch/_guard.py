@@ -26,9 +26,10 @@ class _Guard:
     refresh: Callable[[], None] | None
 
 
-# By the parameter's id. The parameter owns its guard, so that a dropped model can be collected.
-_guards: dict[int, weakref.ref[_Guard]] = {}
+# A parameter owns its guard, so that a dropped model can be collected.
 _ATTRIBUTE = "_pushmesh_guard"
+# Says whether there are any. It is a plain dict for the sake of torch.compile.
+_guards: dict[int, weakref.ref[_Guard]] = {}
 
 _Tensor = torch.Tensor
 _GRADIENT = {_Tensor.grad.__get__, _Tensor.grad.__set__}
@@ -40,8 +41,7 @@ _HARMLESS = _GRADIENT | {
 
 
 def _guard_of(candidate: object) -> _Guard | None:
-    reference = _guards.get(id(candidate))
-    return reference() if reference else None
+    return vars(candidate).get(_ATTRIBUTE) if isinstance(candidate, _Tensor) else None
 
 
 def guard(
@@ -59,8 +59,9 @@ def guard(
 
 
 def release(parameter: torch.Tensor) -> None:
-    if _guards.pop(id(parameter), None):
-        parameter.__class__ = vars(parameter).pop(_ATTRIBUTE).original
+    if known := vars(parameter).pop(_ATTRIBUTE, None):
+        _guards.pop(id(parameter), None)
+        parameter.__class__ = known.original
 
 
 def settle_all(candidates: Iterable[object]) -> None:
@@ -110,6 +111,7 @@ def _as_original(method: str) -> Callable[..., object]:
             return getattr(parameter, method)(*args)
         finally:
             if known:
+                parameter.__dict__ = dict(vars(parameter))  # pickle has yet to read the old one.
                 guard(parameter, known.settle, known.refresh)
 
     return call

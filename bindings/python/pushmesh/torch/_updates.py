@@ -1,13 +1,8 @@
 """The updates that a cross barrier owes: each is applied when its parameter is next needed."""
 
-import atexit
-import contextlib
-import os
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +10,11 @@ from torch.nn.parameter import is_lazy
 
 from .._errors import Error, InvalidArgument
 from .._group import Group
-from .._op import Op, mark_delivery
+from .._op import Op
 from .._worker import Worker
 from . import _guard
 from ._gradients import Gradients, Slot, cancel
+from ._last_step import LastStep, free_ended
 from ._regroups import RegroupWatch
 from ._sums import Sum
 
@@ -54,10 +50,16 @@ class Updates(Gradients):
         self._applying = False
         # Its own, since an update may be needed where gradients must not be discarded.
         self._regroups_of_updates = RegroupWatch(worker)
-        at_the_end = partial(_drain, weakref.ref(self), os.getpid())
-        atexit.register(at_the_end)
-        worker._before_close.append(at_the_end)
-        worker._before_regroup.append(partial(_await_sums, weakref.ref(self)))
+        self._last_step = LastStep(self)
+        free_ended()
+
+    def __del__(self) -> None:
+        self._last_step.take_over(self.operations())
+
+    def operations(self) -> list[Op[Any]]:
+        """Those of the last round that nothing has waited for."""
+        ops = [op for update in self._owed.values() for op in update.sum.ops]
+        return [*ops, self._census] if self._census else ops
 
     def _take_gradient(self, slot: Slot) -> torch.Tensor:
         parameter = slot.parameter
@@ -76,6 +78,7 @@ class Updates(Gradients):
         if self._failure:
             raise self._failure
         self.drain()
+        free_ended()
         sums = self._end()
         self._unused = False
         groups = self._optimizer.param_groups
@@ -86,21 +89,8 @@ class Updates(Gradients):
             if slot.parameter in group_of:
                 self._owed[slot.parameter] = _Update(sums[slot], group_of[slot.parameter])
                 _guard.guard(slot.parameter, self.settle)
-        # The other workers need these even if this one drops its model.
-        for op in self._operations():
-            mark_delivery(op)
         if due := [each for each in viewed if each in self._owed]:
             self.settle(due)
-
-    def _operations(self) -> list[Op[Any]]:
-        """Those of the last step that nothing has waited for."""
-        ops = [op for update in self._owed.values() for op in update.sum.ops]
-        return [*ops, self._census] if self._census else ops
-
-    def _drop_census(self) -> None:
-        census, self._census = self._census, None
-        if census:
-            census.cancel()
 
     def discard(self) -> None:
         """Drops the gradients since the last step. Sums that have begun end first."""
@@ -119,9 +109,8 @@ class Updates(Gradients):
         """Applies the updates that had arrived, and drops those that the regroup has cut short."""
         if not self._regroups_of_updates.changed():
             return
-        self._failure = None
+        self._failure = self._census = None
         failures = {each: _failure_of(update.sum) for each, update in self._owed.items()}
-        self._drop_census()
         cut = {each: error for each, error in failures.items() if error}
         for parameter in cut:
             self._owed.pop(parameter).sum.cancel()
@@ -181,8 +170,7 @@ class Updates(Gradients):
                     self._apply(ready)
         except Error as error:
             # Some workers may have applied what this one cannot, so no step before a regroup.
-            self._failure = error
-            self._drop_census()
+            self._failure, self._census = error, None
             cancel(update.sum for update in self._owed.values())
             for parameter in self._owed:
                 _guard.release(parameter)
@@ -234,20 +222,6 @@ def _with_views(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         for parameter, storage in storages.items()
         if torch._C._storage_Use_Count(storage._cdata) > sharers[storage._cdata] + 1
     ]
-
-
-def _drain(reference: weakref.ref[Updates], process: int) -> None:
-    """Updates that are owed last as long as their parameters, through the guards."""
-    if (updates := reference()) and os.getpid() == process:
-        updates.drain()
-
-
-def _await_sums(reference: weakref.ref[Updates], timeout: float | None) -> None:
-    """Lets the last step's sums arrive. After one failure, the regroup deals with the rest."""
-    if updates := reference():
-        with contextlib.suppress(Error):
-            for op in updates._operations():
-                op.wait(timeout)
 
 
 def _frozen(group: dict[str, Any]) -> dict[str, Any]:
