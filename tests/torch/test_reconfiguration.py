@@ -24,7 +24,9 @@ from pushmesh import Cancelled, Closed, InvalidArgument, Mismatch, PeerLost, Tim
 from pushmesh.torch import (
     ProcessGroupPushmesh,
     ReconfigureOptions,
+    _bootstrap,
     _flight_recorder,
+    _meeting,
     allreduce_hook,
     default_worker,
 )
@@ -387,6 +389,33 @@ def test_nobody_dials_for_the_scheduler_of_a_rank_0_that_has_left(rank, tmp_path
     while dials():  # The job has a deadline.
         threading.Event().wait(0.01)
     board.meet("done", rank, range(2))
+
+
+@reconfiguring(2, "pushmesh")
+def test_a_member_that_stalls_after_asking_still_gets_the_answer(rank, tmp_path):
+    notifying, first_worker = _bootstrap._notifying, _meeting.first_worker
+
+    @contextlib.contextmanager
+    def ask_and_stall(*question):
+        with notifying(*question) as ops:
+            ops[0].wait()
+            os.kill(late, signal.SIGSTOP)
+            yield ops
+
+    def resume_and_join(*job):
+        os.kill(late, signal.SIGCONT)
+        return first_worker(*job)
+
+    handles = (board := Board(tmp_path)).handles(rank, 2)
+    late = int(board.meet("pid", rank, range(2), str(os.getpid()))[1])
+    if rank == 1:
+        _bootstrap._notifying = ask_and_stall
+    else:
+        _meeting.first_worker = resume_and_join
+        while ") T " not in Path(f"/proc/{late}/stat").read_text():  # The job has a deadline.
+            threading.Event().wait(0.01)
+    reconfigure(0, handles, seconds=DEADLINE / 4)
+    assert_members(rank, [0, 1])
 
 
 def test_members_on_two_hosts():

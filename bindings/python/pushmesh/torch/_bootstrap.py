@@ -33,7 +33,7 @@ from ._meeting import Options
 _PREFIX = "pushmesh "
 #: How often one who waits looks for lost members and for an abort.
 _SLICE_SECONDS = 0.02
-#: How long rank 0 tries to deliver its answer, and how much longer than it the others wait.
+#: How long rank 0 tries to report a failure, and how much longer than it the others wait.
 _GRACE_SECONDS = 1.0
 #: How many uuids are remembered, and how many messages for reconfigurations still to come.
 _HISTORY = 4096
@@ -142,9 +142,10 @@ class Bootstrap:
                 failure = {"error": str(error), "kind": type(error).__name__, "rank": error.rank}
                 _tell(peers.values(), {"uuid": uuid, **failure})
                 raise
-            _tell(peers.values(), {"uuid": uuid, "scheduler": scheduler.address})
-            on_failure.pop_all()
-        return _meeting.first_worker(scheduler, options)
+            # The answer stays on its way until all have joined, however late one is to take it.
+            with _notifying(peers.values(), {"uuid": uuid, "scheduler": scheduler.address}):
+                on_failure.pop_all()
+                return _meeting.first_worker(scheduler, options)
 
     def _await_members(
         self, uuid: int, job: object, peers: Mapping[int, Peer], scheduler: Scheduler
